@@ -1,0 +1,81 @@
+"""The power average of Karras et al., arXiv 2312.02696."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_ema import _checks
+from optax_ema._checks import Count, Scalar
+from optax_ema._decays import COPY, Decay, choose, from_log
+from optax_ema._ema import average
+from optax_ema._masks import Mask
+from optax_ema._schedules import as_float
+
+
+def check_sigma_rel(sigma_rel: Any) -> Scalar:
+    # The widest profile is the uniform one. Its width may arrive rounded up, from float32.
+    widest = 12**-0.5 * (1 + 1e-7)
+    return _checks.in_range(
+        "sigma_rel",
+        _checks.full_precision("sigma_rel", sigma_rel),
+        lambda width: 0 < width <= widest,
+        "a width above 0 and at most 12**-0.5 = 0.28867",
+    )
+
+
+def exponent(sigma_rel: Any) -> Any:
+    """The `g >= 0` for which `sigma_rel**2 = (g + 1) / ((g + 2)**2 * (g + 3))`."""
+    xp: Any = jnp if _checks.is_traced(sigma_rel) else np
+    # With z = g + 7/3 this is the cubic z**3 - 3*r**2*z + q = 0, of which g is the largest root.
+    inverse = sigma_rel**-2.0
+    r, q = xp.sqrt(inverse / 3 + 1 / 9), 4 * inverse / 3 + 2 / 27
+    return xp.maximum(2 * r * xp.cos(xp.arccos(-q / r**2 / (2 * r)) / 3) - 7 / 3, 0)
+
+
+def power_ema(
+    sigma_rel: Scalar = 0.10,
+    *,
+    update_every: Count = 1,
+    mask: Mask = None,
+    state_dtype: Any = None,
+    compensated: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """An average whose width is a fixed share of the run so far. It goes last in the chain.
+
+    After `T` steps the weights of step `s` count `(g+1) * s**g / T**(g+1)`. From snapshots of two
+    such averages, `optax_ema.posthoc` rebuilds any other. On call `t`, counted from 1, it updates
+    if `t % update_every == 0`, with the decay `(1 - update_every/t)**(g+1)`.
+
+    Args:
+        sigma_rel: The profile's standard deviation over the length of the run, above 0 and at
+            most `12**-0.5`, which is the uniform mean.
+        update_every: The stride. The width does not depend on it.
+        mask: As in `ema`.
+        state_dtype: As in `ema`.
+        compensated: As in `ema`.
+
+    Examples:
+        >>> tx = oe.power_ema(12**-0.5)
+        >>> state = tx.init(100.0)
+        >>> for weight in (1.0, 2.0, 6.0):
+        ...     state = oe.update_ema(tx, state, weight)
+        >>> print(f"{oe.ema_params(state):.2f}")
+        3.00
+    """
+    sigma_rel = check_sigma_rel(sigma_rel)
+    every = _checks.whole("update_every", update_every, 1)
+    g = exponent(sigma_rel)
+    return average(
+        lambda n: _plan(n, every, g), every, mask, state_dtype, compensated, sigma_rel=sigma_rel
+    )
+
+
+@jax.jit
+def _plan(n: jax.Array, every: Count, g: Scalar) -> tuple[jax.Array, Decay]:
+    first = n < every
+    # The first decay is 0, and its logarithm would make derivatives NaN.
+    share = jnp.where(first, 0, as_float(every) / (as_float(n) + 1))
+    return n % every == every - 1, choose(first, COPY, from_log((g + 1) * jnp.log1p(-share)))
