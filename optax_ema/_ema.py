@@ -15,8 +15,11 @@ from optax_ema._masks import Mask, check_mask, selected
 from optax_ema._placement import copy_of, scalar_beside, zeros_like
 from optax_ema._precision import (
     BFLOAT16,
+    cast,
     check_state_dtype,
+    dtype_of,
     is_float,
+    is_key,
     rounding_seed,
     storage_dtype,
     store,
@@ -177,10 +180,10 @@ def average(
 
 def updated(param: jax.Array, step: jax.Array | None) -> jax.Array:
     """The very expression of the caller's own `apply_updates`, so that XLA computes it once."""
-    if step is None or step.dtype == jax.dtypes.float0:
+    if step is None or dtype_of(step) == jax.dtypes.float0:
         return param
     with jax.numpy_dtype_promotion("standard"):
-        return optax.apply_updates(param, step)  # type: ignore[return-value]
+        return optax.apply_updates(param, step)
 
 
 @functools.partial(jax.jit, static_argnames="strided")
@@ -193,7 +196,7 @@ def _step(
     strided: bool,
 ) -> Any:
     """One call, on a state whose trees have been laid out by path."""
-    keep, take = optax.tree.cast(decay, state.ema_decay.dtype)
+    keep, take = cast(decay, state.ema_decay.dtype)
     weight = state.ema_weight
     if weight is not None:
         total = weight + take * (1 - weight)
@@ -223,19 +226,34 @@ def _move(moving: Any, inputs: Any) -> tuple[dict[Path, Any], dict[Path, Any]]:
 @jax.jit  # Leaves of one shape are traced once.
 def _move_leaf(a: Any, residual: Any, x: Any, take: jax.Array, seed: jax.Array) -> tuple[Any, Any]:
     if not is_float(a):
-        return (x if x.dtype == a.dtype else x.astype(a.dtype)), residual
+        return (x if is_key(a) else cast(x, a.dtype)), residual
     stored, dtype = a.dtype, working_dtype(a.dtype)
     a, x, rate = a.astype(dtype), widen(x, dtype), take.astype(dtype)
 
-    # An infinite average, such as an attention mask, would turn into NaN. So would 0 * (a - inf).
-    moves = jnp.isfinite(a) & (take != 0)
-    # The change is subtracted because -0.0 - 0.0 keeps its sign, and -0.0 + 0.0 does not.
-    gap = jnp.where(moves, a - x, 0)
-    if residual is None:
-        new = a - rate * gap
-    else:  # Kahan's summation: the true average is `a + residual`.
-        change = jnp.where(moves, rate * (gap + residual) - residual, 0)
-        new = a - change
-        residual = jnp.where(take == 1, 0, jnp.where(moves, (a - new) - change, residual))
+    # Kahan's summation, where there is a residual: the true average is `a + residual`.
+    change = _scale(rate, a - x) if residual is None else _scale(rate, a - x + residual) - residual
+    # It is subtracted because -0.0 - 0.0 keeps its sign, and -0.0 + 0.0 does not.
+    new = a - change
+
+    # With a decay of 1, or an infinite constant such as an attention mask, `new` may be NaN.
+    moves = abs(a) < jnp.where(take == 0, 0, jnp.inf).astype(a.real.dtype)
     # a - 1 * (a - x) is not x in floating point, so a copy takes its own branch.
-    return store(jnp.where(take == 1, x, new), stored, seed), residual
+    copies = take == 1
+    if residual is not None:
+        residual = jnp.where(copies, 0, jnp.where(moves, (a - new) - change, residual))
+    return store(jnp.where(copies, x, jnp.where(moves, new, a)), stored, seed), residual
+
+
+@jax.custom_jvp
+def _scale(rate: jax.Array, gap: jax.Array) -> jax.Array:
+    """`rate * gap`, where an infinite gap does not spoil the derivative in `rate`.
+
+    Clearing such gaps in the step itself would slow the CPU's loop by a third.
+    """
+    return rate * gap
+
+
+@_scale.defjvp
+def _scale_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (rate, gap), (d_rate, d_gap) = primals, tangents
+    return _scale(rate, gap), rate * d_gap + d_rate * jnp.where(jnp.isfinite(gap), gap, 0)

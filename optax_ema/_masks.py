@@ -7,7 +7,17 @@ import jax
 import numpy as np
 
 from optax_ema._checks import is_traced
-from optax_ema._trees import Leaves, Path, PyTree, is_array, is_under, path_of, show, strings
+from optax_ema._trees import (
+    Leaves,
+    Path,
+    PyTree,
+    is_array,
+    is_numeric,
+    is_under,
+    path_of,
+    show,
+    strings,
+)
 
 Mask: TypeAlias = PyTree | Callable[[PyTree], PyTree] | None
 
@@ -35,16 +45,17 @@ def selected(mask: Mask, params: PyTree) -> frozenset[Path]:
     of_branch = {strings(keys): keys for keys in flags}
 
     chosen = {}
-    for keys, _ in jax.tree.leaves_with_path(params):
+    for keys, leaf in jax.tree.leaves_with_path(params):
         path, full = path_of(keys), strings(keys)
         branches = (full[:length] for length in range(len(full) + 1))
         entry = of_leaf.get(path, next((of_branch[b] for b in branches if b in of_branch), None))
-        if entry is None:
+        if entry is not None:
+            chosen[path] = entry
+        elif is_numeric(leaf):  # An Equinox model also holds functions.
             raise ValueError(
                 f"mask has no entry for the parameter at {show(path)}. Give it the structure of "
                 "the parameters, or of a prefix of them. No mask works inside optax.flatten."
             )
-        chosen[path] = entry
 
     used = set(chosen.values())
     around_holes = {hole[:length] for hole in leaves.holes for length in range(len(hole) + 1)}

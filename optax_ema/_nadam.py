@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ema import _checks
+from optax_ema import _checks, _pacing
 from optax_ema._checks import Scalar, Schedule
 from optax_ema._masks import Mask, check_mask, selected
 from optax_ema._placement import scalar_beside, zeros_like
 from optax_ema._precision import (
+    cast,
     check_state_dtype,
+    dtype_of,
     is_float,
     rounding_seed,
     storage_dtype,
@@ -229,7 +231,7 @@ def _step(
     decay: Scalar,
     decoupled: bool,
 ) -> tuple[Any, jax.Array, list[dict[Path, jax.Array]]]:
-    c, rate, decay = optax.tree.cast((constants, rate, decay), mu_product.dtype)
+    c, rate, decay = cast((constants, rate, decay), mu_product.dtype)
     t = count.astype(mu_product.dtype) + 1
 
     def shortfall(t: jax.Array) -> jax.Array:
@@ -250,9 +252,14 @@ def _step(
         eps=c.eps * correction,
     )
     seed = rounding_seed(count)
-    results = {path: _step_leaf(*leaf, factors, seed, decoupled) for path, leaf in leaves.items()}
-    columns = [{path: result[i] for path, result in results.items()} for i in range(3)]
-    return optax.safe_increment(count), mu_product, columns
+    steps, new_mu, new_nu = {}, {}, {}
+    for path, leaf in leaves.items():
+        steps[path], m, v = _step_leaf(*leaf, factors, seed, decoupled)
+        new_mu[path], new_nu[path] = m, v
+        if _pacing.is_worth_waiting_for(v):
+            one = _pacing.one_after(m, v)
+            factors = factors._replace(one_minus_b1=one * c.one_minus_b1, b2=one * c.b2)
+    return optax.safe_increment(count), mu_product, [steps, new_mu, new_nu]
 
 
 @functools.partial(jax.jit, static_argnames="decoupled")  # Leaves of one shape are traced once.
@@ -270,7 +277,7 @@ def _step_leaf(
         return tuple(map(jax.lax.complex, real, imag))
 
     stored, dtype = m.dtype, working_dtype(m.dtype)
-    g, m, v, f = jax.tree.map(lambda x: x.astype(dtype), (grad, m, v, factors))
+    g, m, v, f = cast((grad, m, v, factors), dtype)
     if param is not None and not decoupled:
         g = add_scaled(g, f.of_param, param)
     m = store(m + f.one_minus_b1 * (g - m), stored, seed)
@@ -278,7 +285,7 @@ def _step_leaf(
     step = (f.of_gradient * g + f.of_moment * m.astype(dtype)) / (_sqrt(v.astype(dtype)) + f.eps)
     if param is not None and decoupled:
         step = add_scaled(step, f.of_param, param)
-    return step.astype(grad.dtype), m, v
+    return step.astype(dtype_of(grad)), m, v
 
 
 @jax.custom_jvp

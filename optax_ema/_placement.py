@@ -18,7 +18,7 @@ from optax_ema._precision import dtype_of, is_float, is_key
 def zeros_like(leaf: Any, dtype: Any) -> Any:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return copy_of(leaf, dtype)
-    zeros = jnp.zeros_like(leaf, dtype)
+    zeros = jnp.zeros_like(leaf, None if is_key(leaf) else dtype)
     if is_traced(leaf) and is_float(leaf):
         # Under jit, automatic sharding reaches only what is computed from the parameter.
         return jnp.where(abs(leaf) < 0, 1, zeros)
@@ -30,6 +30,15 @@ def copy_of(leaf: Any, dtype: Any) -> Any:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=leaf.sharding)
     return jnp.copy(leaf) if is_key(leaf) else jnp.array(leaf, dtype)
+
+
+def zeroed(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: zeros_like(leaf, dtype_of(leaf)), tree)
+
+
+def copied(tree: Any) -> Any:
+    """A tree that no later donation touches."""
+    return jax.tree.map(lambda x: jnp.copy(x) if isinstance(x, jax.Array) else x, tree)
 
 
 def placed_like(value: Any, leaf: Any) -> Any:

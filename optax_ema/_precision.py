@@ -65,8 +65,14 @@ def storage_dtype(leaf: Any, state_dtype: np.dtype | None) -> Any:
     return state_dtype
 
 
+def cast(tree: Any, dtype: Any) -> Any:
+    """Unlike optax.tree.cast, it takes the Python floats that jax.disable_jit lets through."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
+
+
 def widen(x: jax.Array, dtype: Any) -> jax.Array:
     """Casts `x` up, keeping the rounding to half precision that XLA would skip under `jit`."""
+    x = jnp.asarray(x)
     wide = x.astype(dtype)
     if x.dtype.itemsize >= 4:
         return wide

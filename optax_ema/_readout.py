@@ -9,8 +9,7 @@ import numpy as np
 import optax
 
 from optax_ema._ema import TOWARD_PARAMS, ParamsEmaState
-from optax_ema._placement import copy_of, placed_like, zeros_like
-from optax_ema._precision import dtype_of
+from optax_ema._placement import copied, placed_like, zeroed
 from optax_ema._search import Found, find_all, find_average, leaves_of, merged, rewrite
 from optax_ema._trees import Leaves, Path, PyTree, is_array, is_masked, show
 
@@ -38,7 +37,7 @@ def ema_params(opt_state: PyTree, params: PyTree = None, *, name: Any = None) ->
     if params is not None:
         return shaped_like(stored, params)
     refuse_holes(stored)
-    return jax.tree.map(_copy, merged(parts, "ema_params"))
+    return copied(merged(parts, "ema_params"))
 
 
 def reset_ema(opt_state: PyTree, params: PyTree, *, name: Any = None) -> PyTree:
@@ -61,6 +60,7 @@ def reset_ema(opt_state: PyTree, params: PyTree, *, name: Any = None) -> PyTree:
     """
     parts = find_average(opt_state, name)
     stored, live = leaves_of(parts, "ema_params"), Leaves(params)
+    values: dict[Path, Any]
     if _is_flattened(stored, live):
         dtype = stored[()].dtype
         values = {(): jnp.concatenate([jnp.ravel(jnp.asarray(x, dtype)) for x in live.values()])}
@@ -68,8 +68,8 @@ def reset_ema(opt_state: PyTree, params: PyTree, *, name: Any = None) -> PyTree:
         values = stored.match(live, "params")
 
     def fields(part: Found) -> dict[str, PyTree]:
-        zeroed = ("ema_count", "ema_decay", "ema_weight", "ema_residual")
-        fresh = {field: zeroed_copy(part.field(field)) for field in zeroed}
+        starting_at_zero = ("ema_count", "ema_decay", "ema_weight", "ema_residual")
+        fresh = {field: zeroed(part.field(field)) for field in starting_at_zero}
         return fresh | {"ema_params": refilled(part.field("ema_params"), values)}
 
     return rewrite(opt_state, parts, fields)
@@ -111,11 +111,13 @@ def shaped_like(stored: Leaves, params: PyTree) -> PyTree:
     live = Leaves(params)
     if _is_flattened(stored, live):
         pieces = jnp.split(stored[()], np.cumsum([np.size(x) for x in live.values()])[:-1])
-        values = {p: piece.reshape(np.shape(live[p])) for p, piece in zip(live, pieces, strict=True)}
+        values = {
+            p: piece.reshape(np.shape(live[p])) for p, piece in zip(live, pieces, strict=True)
+        }
     else:
         values = {path: stored[path] for path in stored.match(live, "params")}
     return live.rebuild(
-        {p: placed_like(values[p], x) if p in values else _copy(x) for p, x in live.items()}
+        {p: placed_like(values[p], x) if p in values else copied(x) for p, x in live.items()}
     )
 
 
@@ -134,17 +136,9 @@ def refilled(tree: PyTree, values: Mapping[Path, Any]) -> PyTree:
     return leaves.rebuild({path: placed_like(values[path], old) for path, old in leaves.items()})
 
 
-def zeroed_copy(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: zeros_like(leaf, dtype_of(leaf)), tree)
-
-
-def _copy(leaf: Any) -> Any:
-    return copy_of(leaf, leaf.dtype) if isinstance(leaf, jax.Array) else leaf
-
-
 def _is_flattened(stored: Leaves, live: Leaves) -> bool:
     """Whether the average is the one vector that `optax.flatten` makes of all the parameters."""
-    vector = stored.get(())
+    vector: Any = stored.get(())
     if len(stored) != 1 or not is_array(vector) or np.ndim(vector) != 1:
         return False
     if list(live) == [()] and np.ndim(live[()]) == 1:

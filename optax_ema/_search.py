@@ -1,7 +1,6 @@
 """Finding a transformation's state in an optimizer's, however wrapped, saved or restored."""
 
 import itertools
-import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -56,8 +55,7 @@ def find_one(opt_state: PyTree, kind: Any, what: str, name: Any = None) -> list[
             f"name={name!r} leads to no {what}. opt_state holds one at {_places(everything)}. "
             "Pass a key from one of these paths."
         )
-    forks = (os.path.commonprefix([a.path, b.path]) for a, b in itertools.combinations(parts, 2))
-    if any(tuple(fork[-1:]) != ("inner_states",) for fork in forks):
+    if not all(_are_parts_of_one(a.path, b.path) for a, b in itertools.combinations(parts, 2)):
         raise ValueError(
             f"opt_state holds more than one {what}: at {_places(parts)}. Choose by name=, which "
             "is any key on the way (optax.named_chain gives such keys), or pass that part alone."
@@ -78,11 +76,7 @@ def merged(parts: list[Found], field: str) -> PyTree:
 
 
 def leaves_of(parts: list[Found], field: str) -> Leaves:
-    """The leaves of the merged `field`. Where holes go unmarked, any other path is one."""
-    leaves = Leaves(merged(parts, field))
-    if not all(part.marks_holes for part in parts):
-        leaves.holes.setdefault((), None)
-    return leaves
+    return Leaves(merged(parts, field), open_ended=not all(part.marks_holes for part in parts))
 
 
 def rewrite(
@@ -117,6 +111,12 @@ def contents(opt_state: PyTree) -> str:
     pairs = jax.tree.leaves_with_path(opt_state, is_leaf=note)
     paths = dict.fromkeys(show(strings(keys[:3])) for keys, _ in pairs)
     return ", ".join(classes or list(paths)[:12]) or "nothing"
+
+
+def _are_parts_of_one(a: Path, b: Path) -> bool:
+    """Whether two paths fork at the labels of an `optax.partition`."""
+    fork = next(index for index in itertools.count() if a[index] != b[index])
+    return a[:fork][-1:] == ("inner_states",)
 
 
 def _places(parts: list[Found]) -> str:

@@ -9,7 +9,7 @@ import optax
 from optax_ema import _checks
 from optax_ema._checks import Count, Scalar
 from optax_ema._ema import TOWARD_PARAMS, ParamsEmaState, updated
-from optax_ema._precision import is_float, widen, working_dtype
+from optax_ema._precision import cast, dtype_of, is_float, widen, working_dtype
 from optax_ema._search import contents
 from optax_ema._trees import Leaves, Path, PyTree
 
@@ -82,7 +82,7 @@ def _switch(leaves: dict[Path, Any], n: jax.Array, every: Count, keep: Scalar) -
         x, a = widen(updated(param, step), dtype), average.astype(dtype)
         # An infinite constant keeps its update, which would otherwise be inf - inf.
         finite = jnp.isfinite(a)
-        target = a + jnp.asarray(keep, dtype) * jnp.where(finite, x - a, 0)
-        return jnp.where(due & finite, (target - param.astype(dtype)).astype(step.dtype), step)
+        target = a + cast(keep, dtype) * jnp.where(finite, x - a, 0)
+        return jnp.where(due & finite, (target - cast(param, dtype)).astype(dtype_of(step)), step)
 
     return {path: switched(*leaf) for path, leaf in leaves.items()}

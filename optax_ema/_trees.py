@@ -48,18 +48,27 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
-class Leaves(dict[Path, Any]):
-    """A tree's leaves by path. `holes` has the places of its `None`s and `MaskedNode`s."""
+def is_numeric(leaf: Any) -> bool:
+    return is_array(leaf) or isinstance(leaf, int | float | complex)
 
-    def __init__(self, tree: PyTree) -> None:
+
+class Leaves(dict[Path, Any]):
+    """A tree's leaves by path. `holes` has the places of its `None`s and `MaskedNode`s.
+
+    If `open_ended`, the root is among them, which makes a hole of every path that is not a leaf's.
+    """
+
+    def __init__(self, tree: PyTree, *, open_ended: bool = False) -> None:
         pairs, self._structure = jax.tree.flatten_with_path(tree, is_leaf=is_hole)
         self._nodes = {path_of(keys): node for keys, node in pairs}
         super().__init__((path, node) for path, node in self._nodes.items() if not is_hole(node))
         self.holes = {path: node for path, node in self._nodes.items() if is_hole(node)}
+        if open_ended:
+            self.holes.setdefault((), None)
 
     def rebuild(self, values: Mapping[Path, Any]) -> PyTree:
         """The same tree, with `values` in place of the leaves at their paths."""
-        return self._structure.unflatten([values.get(*item) for item in self._nodes.items()])
+        return jax.tree.unflatten(self._structure, [values.get(*x) for x in self._nodes.items()])
 
     def match(self, other: "Leaves", name: str, *, optional: bool = False) -> dict[Path, Any]:
         """The leaves of `other`, the argument called `name`, that belong to this state's.
@@ -86,7 +95,7 @@ class Leaves(dict[Path, Any]):
 
 def check_numeric(leaves: Mapping[Path, Any]) -> None:
     for path, leaf in leaves.items():
-        if not (is_array(leaf) or isinstance(leaf, int | float | complex)):
+        if not is_numeric(leaf):
             raise TypeError(
                 f"params holds {leaf!r} at {show(path)}, which is not an array. Pass the arrays "
                 "alone, as nnx.state(model) or eqx.filter(model, eqx.is_array) gives them."

@@ -11,7 +11,7 @@ from optax_ema import _checks
 from optax_ema._checks import Scalar, Schedule
 from optax_ema._masks import Mask, check_mask, selected
 from optax_ema._placement import scalar_beside
-from optax_ema._precision import is_float, working_dtype
+from optax_ema._precision import cast, dtype_of, is_float, working_dtype
 from optax_ema._trees import Leaves, Path, PyTree, path_of
 
 
@@ -28,7 +28,7 @@ class DecoupledWeightDecayState(NamedTuple):
 
 def add_scaled(x: jax.Array, scale: Scalar, param: jax.Array) -> jax.Array:
     """`x + scale * param` in the dtype of `x`, which is weight decay of either kind."""
-    return x + jnp.asarray(scale, x.dtype) * param.astype(x.dtype)
+    return x + cast(scale, x.dtype) * cast(param, x.dtype)
 
 
 def add_decoupled_weight_decay(
@@ -67,18 +67,22 @@ def add_decoupled_weight_decay(
         floats = {p: (matched[p], weight) for p, weight in decaying.items() if is_float(weight)}
         decayed = _decay(floats, rate_at(count), decay_at(count))
         zeros = {p: jnp.zeros_like(weights[p]) for p in matched if not is_float(weights[p])}
-        return steps.rebuild(decayed | zeros), DecoupledWeightDecayState(optax.safe_increment(count))
+        return steps.rebuild(decayed | zeros), DecoupledWeightDecayState(
+            optax.safe_increment(count)
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 @jax.jit
 def _decay(leaves: dict[Path, Any], rate: Scalar, decay: Scalar) -> dict[Path, jax.Array]:
-    scale = -jnp.asarray(rate, float) * jnp.asarray(decay, float)
-    return {
-        path: add_scaled(step.astype(working_dtype(step.dtype)), scale, weight).astype(step.dtype)
-        for path, (step, weight) in leaves.items()
-    }
+    scale = -cast(rate, float) * cast(decay, float)
+
+    def decayed(step: Any, weight: Any) -> jax.Array:
+        dtype = dtype_of(step)
+        return add_scaled(cast(step, working_dtype(dtype)), scale, weight).astype(dtype)
+
+    return {path: decayed(*leaf) for path, leaf in leaves.items()}
 
 
 def weight_decay_mask(params: PyTree) -> PyTree:

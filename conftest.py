@@ -1,0 +1,39 @@
+"""Settings for the tests and the doctests alike."""
+
+import flax.linen
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import optax_ema as oe
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(autouse=True)
+def _names_for_doctests(doctest_namespace):
+    doctest_namespace.update(flax=flax, jax=jax, jnp=jax.numpy, nnx=nnx, np=np, oe=oe, optax=optax)
+
+
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    """Runs a test with 64-bit mode off and on."""
+    with jax.enable_x64(request.param == "float64"):
+        yield np.dtype(request.param)
+
+
+@pytest.fixture
+def standard_promotion():
+    """For code that is not ours and needs it, such as optax.MultiSteps and Flax's layers."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def pytest_terminal_summary(terminalreporter):
+    errors = sorted(p for r in terminalreporter.getreports("passed") for p in r.user_properties)
+    for name, worst in dict(errors).items():
+        terminalreporter.write_line(f"largest error: {name}: {worst:.1e}")

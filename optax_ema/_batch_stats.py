@@ -1,0 +1,53 @@
+"""The plain mean of batch statistics, from layers that only ever report a running one.
+
+A layer gives `momentum * old + (1 - momentum) * statistic`. From an old value of 0, and with the
+momentum known, that is the statistic. The momentum shows when the old value dwarfs the statistic.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optax_ema import presets
+from optax_ema._placement import placed_like
+from optax_ema._precision import working_dtype
+from optax_ema._readout import ema_params, update_ema
+from optax_ema._trees import Leaves, PyTree
+
+_HUGE = 2.0**60  # A power of two, so that the momentum comes back unrounded.
+
+
+def recompute(step: Callable[[PyTree, Any], PyTree], stats: PyTree, batches: Iterable[Any]) -> Any:
+    """`stats`, with each running mean and variance that `step(stats, batch)` moves recomputed."""
+    batches = iter(batches)
+    head = list(itertools.islice(batches, 1))
+    if not head:
+        raise ValueError("batches is empty. Pass at least one batch; an iterator may be used up.")
+    old = Leaves(stats)
+    # Spectral normalization keeps its vectors in the same collection.
+    running = [path for path in old if path and path[-1].endswith(("mean", "var"))]
+    if not running:
+        return stats
+
+    def run(value: float, batch: Any) -> dict[Any, jax.Array]:
+        start = {p: jnp.full_like(old[p], value, working_dtype(old[p].dtype)) for p in running}
+        new = old.match(Leaves(step(old.rebuild(start), batch)), "the returned batch_stats")
+        return {path: new[path] for path in running}
+
+    # Frozen layers are found first: they feed the others, so they must see their true values.
+    running = [path for path, new in run(_HUGE, head[0]).items() if jnp.any(new != _HUGE)]
+    if not running:
+        raise ValueError(
+            "The forward pass updated no batch statistics. Make it run the normalization layers "
+            "in training mode, with use_running_average=False."
+        )
+    shares = {path: 1 - new / _HUGE for path, new in run(_HUGE, head[0]).items()}
+
+    mean = presets.swa()
+    state = mean.init(shares)
+    for batch in itertools.chain(head, batches):
+        state = update_ema(mean, state, {p: new / shares[p] for p, new in run(0, batch).items()})
+    return old.rebuild({path: placed_like(x, old[path]) for path, x in ema_params(state).items()})

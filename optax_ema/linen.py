@@ -1,0 +1,53 @@
+"""For Flax Linen. The averaged weights themselves are `ema_params(state.opt_state, params)`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import flax.core
+
+from optax_ema import _batch_stats
+
+__all__ = ["recompute_batch_stats"]
+
+
+def recompute_batch_stats(
+    apply_fn: Callable[[Any, Any], Any], variables: Mapping[str, Any], batches: Iterable[Any]
+) -> Any:
+    """Recomputes BatchNorm's statistics for the weights in `variables`, as torch's `update_bn`.
+
+    The live statistics belong to the live weights, and can ruin the averaged ones. The new ones are
+    the plain mean over the batches, whatever each layer's momentum. Layers that `apply_fn` does not
+    update keep theirs. The first batch is run twice more, to find the momenta.
+
+    Args:
+        apply_fn: `apply_fn(variables, batch)` runs the model in training mode, and returns the new
+            `batch_stats` collection. Jit it for speed.
+        variables: The model's variables, with the averaged `params`.
+        batches: Any iterable, read once.
+
+    Returns:
+        `variables` with the new `batch_stats`.
+
+    Examples:
+        >>> model = flax.linen.BatchNorm(use_running_average=False)
+        >>> batches = jnp.array([[[0.0], [2.0]], [[4.0], [8.0]]])
+        >>> def apply_fn(variables, batch):
+        ...     return model.apply(variables, batch, mutable="batch_stats")[1]["batch_stats"]
+        >>> variables = model.init(jax.random.key(0), batches[0])
+        >>> stats = oe.linen.recompute_batch_stats(apply_fn, variables, batches)["batch_stats"]
+        >>> print(f"{stats['mean'][0]:.2f} {stats['var'][0]:.2f}")
+        3.50 2.50
+    """
+    if "batch_stats" not in variables:
+        raise ValueError(
+            f"variables has no 'batch_stats', only {list(variables)}. "
+            "Pass {'params': averaged, 'batch_stats': batch_stats}."
+        )
+
+    def holding(stats: Any) -> Any:
+        return flax.core.copy(variables, {"batch_stats": stats})  # type: ignore[arg-type]
+
+    def step(stats: Any, batch: Any) -> Any:
+        return apply_fn(holding(stats), batch)
+
+    return holding(_batch_stats.recompute(step, variables["batch_stats"], batches))

@@ -1,0 +1,147 @@
+import contextlib
+import functools
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+
+import optax_ema as oe
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+
+
+def recorded(file, name):
+    return json.loads((DATA / file).read_text())[name]
+
+
+def step(tx, params, state, grads):
+    updates, state = tx.update(grads, state, params)
+    return optax.apply_updates(params, updates), state
+
+
+def train(tx, params, grads, state=None, jit=False):
+    """The parameters and the state after one step for each of `grads`."""
+    state = tx.init(params) if state is None else state
+    run = functools.partial(step, tx)
+    run = jax.jit(run) if jit else run
+    for grad in grads:
+        params, state = run(params, state, grad)
+    return params, state
+
+
+def scan(tx, params, grads, record=lambda params, state, updates: params):
+    """What `record` gives after each step, for gradients that are stacked along time."""
+
+    def body(carry, grad):
+        updates, state = tx.update(grad, carry[1], carry[0])
+        params = optax.apply_updates(carry[0], updates)
+        return (params, state), record(params, state, updates)
+
+    return jax.lax.scan(body, (params, tx.init(params)), grads)[1]
+
+
+def states(tx, start, targets):
+    """An average's state after each of `targets`, stacked."""
+
+    def body(state, target):
+        state = oe.update_ema(tx, state, target)
+        return state, state
+
+    return jax.lax.scan(body, tx.init(start), targets)[1]
+
+
+def averages(tx, start, targets):
+    return states(tx, start, jnp.asarray(targets, jnp.asarray(start).dtype)).ema_params
+
+
+def sgd_with_half():
+    return optax.chain(optax.sgd(1.0), oe.ema(0.5))
+
+
+def random_like(tree, seed):
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda x: jnp.asarray(rng.normal(size=np.shape(x)), x.dtype), tree)
+
+
+def gradients(tree, steps):
+    return [random_like(tree, seed) for seed in range(1, steps + 1)]
+
+
+def relative_error(actual, expected, axis=None):
+    actual, expected = (np.asarray(x).astype(np.complex128) for x in (actual, expected))
+    return np.linalg.norm(actual - expected, axis=axis) / np.linalg.norm(expected, axis=axis)
+
+
+def assert_same_bits(actual, expected):
+    def bits(leaf):
+        is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        return (
+            leaf.dtype,
+            leaf.shape,
+            np.asarray(jax.random.key_data(leaf) if is_key else leaf).tobytes(),
+        )
+
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    assert [*map(bits, jax.tree.leaves(actual))] == [*map(bits, jax.tree.leaves(expected))]
+
+
+def python(*arguments, cwd=ROOT):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=240)
+
+
+# Every transformation, and every option of the state.
+TRANSFORMATIONS = {
+    "nadam": lambda: oe.nadam(0.1),
+    "coupled": lambda: oe.nadam(0.1, weight_decay=0.1),
+    "nadamw": lambda: oe.nadamw(
+        oe.warmup_cosine_schedule(0.01, 0.1, 2, 10),
+        weight_decay=oe.cosine_weight_decay_schedule(0.1, 0.4, 10),
+        mask=oe.weight_decay_mask,
+    ),
+    "nadamw bfloat16": lambda: oe.nadamw(0.1, state_dtype="bfloat16"),
+    "direction": oe.scale_by_nadam,
+    "decay": lambda: oe.add_decoupled_weight_decay(0.1, 0.5),
+    "ema": oe.ema,
+    "ema strided": lambda: oe.ema(0.9, update_after_step=1, update_every=2),
+    "ema masked": lambda: oe.ema(0.9, mask=oe.weight_decay_mask),
+    "ema bfloat16": lambda: oe.ema(0.9, update_every=2, state_dtype=jnp.bfloat16),
+    "ema exact": lambda: oe.ema(0.9, update_every=2, debias=True, compensated=True),
+    "power": lambda: oe.power_ema(0.1, update_every=2),
+    "switch": lambda: oe.switch_ema(oe.ema(0.9), every=2, keep=0.25),
+    "preset": lambda: oe.presets.dalle2(update_after_step=0, update_every=1),
+}
+
+
+@contextlib.contextmanager
+def background(*arguments):
+    """A Python process that is killed, with SIGKILL, when the block ends."""
+    with subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_for(path, process, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not path.exists():
+        assert process.poll() is None, f"The process ended before {path.name} appeared."
+        assert time.monotonic() < deadline, f"{path.name} did not appear."
+        time.sleep(0.01)
+
+
+def restored(path):
+    """An Orbax checkpoint as NumPy arrays, whichever devices wrote it."""
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        tree = checkpointer.metadata(path).item_metadata.tree
+        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
+        return checkpointer.restore(path, restore_args=as_numpy)

@@ -1,0 +1,34 @@
+import re
+
+from tests.helpers import assert_same_bits, background, python, restored, wait_for
+
+
+def held_out(result):
+    """The loss and the accuracy in each line that an example reports."""
+    assert result.returncode == 0, result.stderr
+    rows = re.findall(r"held-out loss ([\d.]+)  accuracy ([\d.]+)%", result.stdout)
+    return [tuple(map(float, row)) for row in rows]
+
+
+def test_in_the_demo_the_average_wins():
+    (live_loss, _), (loss, accuracy) = held_out(python("examples/train_mnist.py"))
+    assert loss < live_loss
+    assert accuracy >= 95
+
+
+def test_the_sharded_example_learns():
+    assert held_out(python("examples/train_sharded.py"))[1][1] >= 95
+
+
+def test_the_linen_example_ends_the_same_after_a_kill(tmp_path):
+    # An odd interval stops it with a gradient half accumulated.
+    command = ["examples/train_linen.py", "--batches=1500", "--save-every=301", "--checkpoints"]
+    with background(*command, tmp_path / "killed") as process:
+        wait_for(tmp_path / "killed/301", process)
+    assert not (tmp_path / "killed/1500").exists()
+    resumed, unbroken = (python(*command, tmp_path / name) for name in ("killed", "unbroken"))
+    assert "Resuming" in resumed.stdout
+    assert held_out(resumed) == held_out(unbroken)
+    assert_same_bits(
+        *(restored(tmp_path / name / "1500/default") for name in ("killed", "unbroken"))
+    )

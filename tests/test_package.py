@@ -1,0 +1,46 @@
+"""What the package offers, and what it loads."""
+
+import pytest
+
+import optax_ema as oe
+from tests.helpers import python
+
+# Programs are written against these, so a name may be added but never removed.
+PUBLIC = {
+    "": "DecoupledWeightDecayState NAdamState ParamsEmaState add_decoupled_weight_decay "
+    "cosine_weight_decay_schedule ema ema_cosine_schedule ema_linear_schedule "
+    "ema_num_updates_schedule ema_params ema_warmup_schedule half_life_decay nadam nadamw "
+    "power_ema presets reset_ema scale_by_nadam switch_ema update_ema warmup_cosine_schedule "
+    "weight_decay_mask",
+    "presets": "dalle2 diffusers ema_pytorch ijepa swa timm torch_ema",
+    "nnx": "average_parameters copy_to ema_model recompute_batch_stats",
+    "linen": "recompute_batch_stats",
+    "posthoc": "Reconstruction SnapshotWriter reconstruct sweep",
+    "pytorch": "export_ema export_nadam load_ema load_nadam",
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_public_names(name):
+    module = getattr(oe, name) if name else oe
+    assert module.__all__ == PUBLIC[name].split()
+    assert all(getattr(module, public).__doc__ for public in module.__all__)
+
+
+def test_it_works_without_torch_flax_and_orbax_and_says_how_to_get_orbax():
+    result = python(
+        "-c",
+        """
+import sys
+sys.modules.update(dict.fromkeys(["torch", "flax", "orbax"]))
+import jax, numpy as np, optax_ema as oe
+
+oe.switch_ema(oe.presets.dalle2(), 2), oe.power_ema(), oe.nadamw(oe.warmup_cosine_schedule(0, 1, 1, 2))
+jax.config.update("jax_num_cpu_devices", 2)  # This fails if anything above has started a device.
+saved = {"module.w": np.array(2.0), "n_averaged": np.array(7)}
+print(oe.ema_params(oe.pytorch.load_ema(oe.ema().init({"w": 0.0}), saved, convert=dict))["w"])
+oe.posthoc
+""",
+    )
+    assert result.stdout == "2.0\n"
+    assert result.stderr.endswith("needs Orbax. Run: pip install orbax-checkpoint\n")

@@ -1,0 +1,157 @@
+"""`ema_params` and `reset_ema`, through Optax's wrappers."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import optax_ema as oe
+from tests.helpers import assert_same_bits, sgd_with_half, step, train
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+S = sgd_with_half()
+LABELS = {"a": "x", "b": "y"}
+WRAPPED = {
+    "chain": optax.chain(optax.identity(), S),
+    "named_chain": optax.named_chain(("sgd", optax.sgd(1.0)), ("average", oe.ema(0.5))),
+    "MultiSteps": optax.MultiSteps(S, 1),
+    "apply_if_finite": optax.apply_if_finite(S, 5),
+    "inject": optax.chain(optax.sgd(1.0), optax.inject_hyperparams(oe.ema)(0.5)),
+    "masked": optax.masked(S, {"a": True, "b": True}),
+    "partition": optax.partition({"x": S, "y": S}, LABELS),
+    "flatten": optax.flatten(S),
+    "nested": optax.apply_if_finite(
+        optax.MultiSteps(optax.partition({"x": S, "y": S}, LABELS), 1), 1
+    ),
+}
+
+
+def full(value, dtype=jnp.float32):
+    return {
+        "a": jnp.full((2, 3), value, dtype),
+        "b": [jnp.full((), value, dtype), jnp.full(2, value, dtype)],
+    }
+
+
+def two_steps(tx):
+    return train(tx, full(0), [full(1), full(3)])
+
+
+@pytest.mark.parametrize("wrapper", WRAPPED)
+@pytest.mark.parametrize("compile", [jax.jit, lambda f: f])
+def test_read_and_reset_through_a_wrapper(wrapper, compile):
+    params, state = two_steps(WRAPPED[wrapper])
+    assert_same_bits(compile(oe.ema_params)(state, params), full(-2.25))
+    if wrapper != "flatten":
+        assert_same_bits(compile(oe.ema_params)(state), full(-2.25))
+    state = compile(oe.reset_ema)(state, full(5))
+    assert_same_bits(oe.ema_params(state, params), full(5))
+    assert all(count == 0 for _, count in optax.tree.get_all_with_path(state, "ema_count"))
+
+
+def test_gradient_accumulation_advances_the_average_once_per_optimizer_step():
+    state = train(optax.MultiSteps(S, 2), jnp.float32(0), [jnp.float32(1)] * 4)[1]
+    assert (oe.ema_params(state), optax.tree.get(state, "ema_count")) == (-1.25, 2)
+
+
+def test_a_rejected_step_does_not_advance_the_average():
+    state = train(optax.apply_if_finite(S, 5), jnp.float32(0), jnp.array([1, jnp.nan, 3]))[1]
+    assert (oe.ema_params(state), optax.tree.get(state, "ema_count")) == (-2.25, 2)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.chain(optax.sgd(1.0), oe.ema(0.5, mask={"a": True, "b": False})),
+        optax.chain(optax.sgd(1.0), optax.masked(oe.ema(0.5), {"a": True, "b": False})),
+        optax.partition({"x": S, "y": optax.sgd(1.0)}, LABELS),
+    ],
+)
+def test_holes_need_params_and_the_result_survives_donation(tx):
+    params, state = two_steps(tx)
+    with pytest.raises(ValueError, match="no value at 'b.*Pass params"):
+        oe.ema_params(state)
+    result = oe.ema_params(state, params)
+    jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))(params, state, full(1))
+    assert_same_bits(result, full(-4) | {"a": full(-2.25)["a"]})
+
+
+@pytest.mark.parametrize("read", [oe.ema_params, jax.jit(oe.ema_params)])
+def test_the_stored_tree_survives_donation(read):
+    params, state = two_steps(S)
+    result = read(state)
+    jax.jit(functools.partial(step, S), donate_argnums=(0, 1))(params, state, full(1))
+    assert_same_bits(result, full(-2.25))
+
+
+def test_the_result_takes_the_containers_and_dtypes_of_params():
+    def as_tuple(tree):
+        return tree | {"b": tuple(tree["b"])}
+
+    result = oe.ema_params(two_steps(S)[1], as_tuple(full(0, jnp.bfloat16)))
+    assert_same_bits(result, as_tuple(full(-2.25, jnp.bfloat16)))
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"params": full(0)}, "no leaf at 'a'.*unexpected leaf at 'params/a'"),
+        (full(0) | {"c": 1.0}, "unexpected leaf at 'c'"),
+        (full(0) | {"a": jnp.ones(3)}, r"shape \(3,\) at 'a'"),
+    ],
+)
+@pytest.mark.parametrize("function", [oe.ema_params, oe.reset_ema])
+def test_other_params_are_refused(function, params, message):
+    with pytest.raises(ValueError, match=message):
+        function(S.init(full(0)), params)
+
+
+def test_names_choose_among_averages_and_errors_list_them():
+    two = optax.named_chain(("sgd", optax.sgd(1.0)), ("fast", oe.ema(0.5)), ("live", oe.ema(0.0)))
+    params, state = two_steps(optax.partition({"x": two, "y": two}, LABELS))
+    assert_same_bits(oe.ema_params(state, name="fast"), full(-2.25))
+    reset = oe.reset_ema(state, full(5), name="fast")
+    assert_same_bits(oe.ema_params(reset, params, name="live"), params)
+    with pytest.raises(ValueError, match="more than one average: at .*/fast', .*/live'.*name="):
+        oe.ema_params(state)
+    with pytest.raises(ValueError, match="name='slow' leads to no average.*/fast', .*/live'"):
+        oe.ema_params(state, name="slow")
+
+
+def test_an_index_in_a_chain_is_a_name():
+    state = two_steps(optax.chain(optax.scale(-1.0), oe.ema(0.5), oe.ema(0.0)))[1]
+    assert_same_bits(oe.ema_params(state, name=2), full(-4))
+
+
+def test_with_no_average_the_error_lists_what_there_is():
+    with pytest.raises(ValueError, match="no average. It holds NAdamState, EmaState"):
+        oe.ema_params(optax.chain(oe.nadam(), optax.ema(0.9)).init(1.0))
+    with pytest.raises(ValueError, match="no average. It holds 'a', 'b/0', 'b/1'"):
+        oe.ema_params(full(0))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.masked(optax.flatten(S), {"a": True, "b": False}),
+        optax.partition({"x": optax.flatten(S), "y": optax.flatten(S)}, LABELS),
+    ],
+)
+def test_flatten_inside_masked_or_partition_is_an_error(tx):
+    with pytest.raises(ValueError, match="optax.flatten"):
+        oe.ema_params(tx.init(full(0)), full(0))
+
+
+@pytest.mark.parametrize(
+    "average",
+    [
+        oe.ema(0.9, debias=True, compensated=True, mask={"a": False, "b": True}),
+        oe.power_ema(state_dtype="bfloat16"),
+    ],
+)
+def test_a_reset_is_a_fresh_init_and_leaves_the_moments_alone(average):
+    state = two_steps(optax.chain(oe.nadam(), average))[1]
+    assert_same_bits(oe.reset_ema(state, full(5)), (state[0], average.init(full(5))))
