@@ -209,10 +209,11 @@ def truncate_data(save):
         ),
     ],
 )
-def test_damage_is_named(sample, damage, message):
-    damage(sample / "step_0000000002")
+def test_damage_is_named(tmp_path, damage, message):
+    save_run(tmp_path, [1, 2, 6])
+    damage(tmp_path / "step_0000000002")
     with pytest.raises(ValueError, match=message):
-        mean(sample)
+        mean(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -290,9 +291,11 @@ def test_the_command(sample):
     assert "Fit error" in written.stdout
     np.testing.assert_allclose(restored(sample.parent / "out")["w"], 1.5, rtol=1e-6)
 
+    truncate_data(sample / "step_0000000003")
     before = files(sample.parent)
     for bad, message in [
         (arguments, "already exists"),
+        (["snapshots", "--sigma-rel", UNIFORM, "--out", "new"], "0003 is damaged"),
         (["snapshots", "--decay", 2, "--out", "new"], "decay=2.0 is out of range"),
         (["snapshots", "--decay", 0.9], "Pass --out"),
     ]:

@@ -47,7 +47,7 @@ def _list(directory: str) -> None:
 
 
 def _show_progress(done: int, total: int) -> None:
-    print(f"\rreading snapshot {done}/{total}", end="\n" * (done == total), flush=True)
+    print(f"reading snapshot {done}/{total}", end="\n" if done == total else "\r", flush=True)
 
 
 def _write(args: argparse.Namespace) -> None:
@@ -70,6 +70,8 @@ def _write(args: argparse.Namespace) -> None:
 def _main() -> None:
     args = _parse()
     warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
+    # After one array has failed, Orbax's reads of the others report to an event loop that is gone.
+    sys.unraisablehook = lambda unraisable: None
     try:
         _write(args) if args.out else _list(args.directory)
     except (OSError, ValueError) as error:

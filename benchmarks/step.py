@@ -1,0 +1,140 @@
+"""Times a step of NAdamW with an average beside each peer, on whatever device is present.
+
+Each peer gets a process of its own, in which it takes turns with optax_ema, so that both meet the
+same noise. A ratio is the median of the peer's time over ours: above 1, optax_ema is faster.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import peers
+
+
+def transformer(width: int, layers: int, vocabulary: int) -> peers.Shapes:
+    matrices = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    vectors = [(columns,) for _, columns in matrices] + [(width,)] * 4
+    return [(vocabulary, width)] + (matrices + vectors) * layers
+
+
+TREES = {
+    "23M": transformer(512, 6, 8192),
+    "231M": transformer(1024, 16, 29_000),
+    "1000-leaves": [(32, 32), (32,)] * 500,
+}
+
+
+def seconds(run: peers.Step) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def warm(run: peers.Step) -> float:
+    run()
+    return (seconds(run) + seconds(run)) / 2
+
+
+def cold(run: peers.Step) -> float:
+    jax.clear_caches()
+    return seconds(run)
+
+
+def take_turns(timer: Callable[..., float], runs: list[peers.Step], budget: float) -> list[float]:
+    """The first one's median time, and the median of its ratio to the second's."""
+    rounds, deadline = [], time.monotonic() + budget
+    while len(rounds) < 3 or (len(rounds) < 50 and time.monotonic() < deadline):
+        rounds.append([timer(run) for run in runs])
+    theirs, ours = np.array(rounds).T
+    return [np.median(theirs), np.median(theirs / ours)]
+
+
+def peak_bytes(peer: str) -> int:
+    if jax.default_backend() == "cpu":
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    if peer in peers.JAX_PEERS:
+        return jax.devices()[0].memory_stats()["peak_bytes_in_use"]
+    return sys.modules["torch"].cuda.max_memory_allocated()
+
+
+def measure(tree: str, peer: str) -> None:
+    """Prints each figure as soon as it is known, so that a time-out loses only the rest."""
+
+    def emit(**figures: object) -> None:
+        print(json.dumps(figures), flush=True)
+
+    make, shapes = peers.PEERS[peer], TREES[tree]
+    if "torch" in peer:
+        import ema_pytorch  # noqa: F401  # Its import is no part of the step's memory.
+    idle, run = peak_bytes(peer), make(shapes)
+    first = seconds(run)
+    warm(run)
+    emit(compile=[first, None], memory=peak_bytes(peer) - idle)
+    runs = [run, peers.ours(shapes)]
+    emit(step=take_turns(warm, runs, budget=8))
+    if peer in peers.JAX_PEERS:
+        if first < 30:
+            emit(compile=take_turns(cold, runs, budget=min(6 * first, 100)))
+        del run, runs
+        emit(eager=take_turns(warm, [make(shapes, jit=False), peers.ours(shapes, jit=False)], 8))
+
+
+def row(tree: str, peer: str, limit: float) -> str:
+    command = [sys.executable, __file__, "--trees", tree, "--peers", peer, "--worker"]
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    try:
+        output = subprocess.check_output(command, timeout=limit, env=environment)
+    except subprocess.TimeoutExpired as error:
+        output, peer = error.output or b"", f"{peer} (stopped after {limit:.0f} s)"
+    figures = {k: v for line in output.splitlines() for k, v in json.loads(line).items()}
+
+    def cell(name: str, scale: float, unit: str) -> str:
+        if name not in figures:
+            return "-"
+        value, ratio = figures[name]
+        return f"{value * scale:.1f} {unit}" + (f" ({ratio:.2f}x)" if ratio else "")
+
+    memory = f"{figures['memory'] / 2**20:.0f} MiB" if figures else "-"
+    cells = [
+        peer,
+        cell("step", 1e3, "ms"),
+        cell("compile", 1, "s"),
+        cell("eager", 1e3, "ms"),
+        memory,
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trees", nargs="+", choices=TREES, default=["23M"])
+    parser.add_argument("--peers", nargs="+", choices=[*peers.PEERS, "all"], default=["optax pair"])
+    parser.add_argument("--limit", type=float, default=300, help="seconds for each peer and tree")
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.worker:
+        return measure(*args.trees, *args.peers)
+
+    # Asked of another process, because a TPU serves only one.
+    query = "import jax; print(jax.default_backend(), jax.devices()[0].device_kind, sep=',')"
+    backend, kind = subprocess.check_output([sys.executable, "-c", query], text=True).split(",", 1)
+    everyone = {"cpu": peers.PEERS, "gpu": peers.JAX_PEERS | peers.TORCH_PEERS}
+    names = everyone.get(backend, peers.JAX_PEERS) if "all" in args.peers else args.peers
+    print(f"Run on {kind.strip()}, with {os.cpu_count()} cores and jax {jax.__version__}.")
+    for tree in args.trees:
+        print(f"\n| {tree} | step | first call | eager step | peak memory |\n|---|---|---|---|---|")
+        for peer in names:
+            print(row(tree, peer, args.limit), flush=True)
+    return None
+
+
+if __name__ == "__main__":
+    main()
