@@ -66,6 +66,7 @@ def cases() -> list[Case]:
         Case("update_every=10", chain(oe.ema(update_every=STRIDE)), 29.3, 1.1, 12),
         Case("bfloat16 state", chain(oe.ema(**half), **half), 24.1, 1, 6),
         Case("both", chain(oe.ema(update_every=STRIDE, **half), **half), 20.9, 1.1, 6),
+        Case("compensated", chain(oe.ema(compensated=True)), 44.1, 1, 16),
         Case("two averages", chain(oe.power_ema(0.05), oe.power_ema(0.10)), 48.0, 2, 16),
     ]
 

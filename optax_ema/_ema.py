@@ -232,16 +232,15 @@ def _move_leaf(a: Any, residual: Any, x: Any, take: jax.Array, seed: jax.Array) 
 
     # Kahan's summation, where there is a residual: the true average is `a + residual`.
     change = _scale(rate, a - x) if residual is None else _scale(rate, a - x + residual) - residual
-    # It is subtracted because -0.0 - 0.0 keeps its sign, and -0.0 + 0.0 does not.
-    new = a - change
-
-    # With a decay of 1, or an infinite constant such as an attention mask, `new` may be NaN.
+    # With a decay of 1, or an infinite constant such as an attention mask, it may be NaN.
     moves = abs(a) < jnp.where(take == 0, 0, jnp.inf).astype(a.real.dtype)
+    # It is subtracted because -0.0 - 0.0 keeps its sign, and -0.0 + 0.0 does not.
+    moved = jnp.where(moves, a - change, a)
     # a - 1 * (a - x) is not x in floating point, so a copy takes its own branch.
-    copies = take == 1
+    new = jnp.where(take == 1, x, moved)
     if residual is not None:
-        residual = jnp.where(copies, 0, jnp.where(moves, (a - new) - change, residual))
-    return store(jnp.where(copies, x, jnp.where(moves, new, a)), stored, seed), residual
+        residual = jnp.where(take == 1, 0, jnp.where(moves, (a - new) - change, residual))
+    return store(new, stored, seed), residual
 
 
 @jax.custom_jvp
