@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.experimental import topologies
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 import optax_ema as oe
@@ -77,7 +77,8 @@ def compile_step(tx: optax.GradientTransformation, mesh: Mesh) -> tuple[Any, Any
         return optax.apply_updates(params, updates), state
 
     shape = (SHAPE[0] * mesh.size, SHAPE[1])
-    leaf = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=NamedSharding(mesh, P("data")))
+    rows, alone = NamedSharding(mesh, P("data")), make_single_device_sharding(mesh.devices[0])
+    leaf = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=rows if mesh.size > 1 else alone)
     params = {f"layer{i}": {"bias" if i == 0 else "kernel": leaf} for i in range(LEAVES)}
     state = tx.init(params)
     return jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile(), state

@@ -29,6 +29,7 @@ TREES = {
     "231M": transformer(1024, 16, 29_000),
     "1000-leaves": [(32, 32), (32,)] * 500,
 }
+EAGER_PEERS = ["optax_ema", "optax pair"]
 
 
 def seconds(run: peers.Step) -> float:
@@ -38,8 +39,9 @@ def seconds(run: peers.Step) -> float:
 
 
 def warm(run: peers.Step) -> float:
-    run()
-    return (seconds(run) + seconds(run)) / 2
+    """The mean of a burst of steps, once the caches and the allocator have settled on this peer."""
+    settling = seconds(run) + seconds(run)
+    return np.mean([seconds(run) for _ in range(5 if settling < 2 else 1)])
 
 
 def cold(run: peers.Step) -> float:
@@ -65,35 +67,44 @@ def peak_bytes(peer: str) -> int:
     return sys.modules["torch"].cuda.max_memory_allocated()
 
 
-def measure(tree: str, peer: str) -> None:
-    """Prints each figure as soon as it is known, so that a time-out loses only the rest."""
+def emit(**figures: object) -> None:
+    """Prints figures as soon as they are known, so that a time-out loses only the rest."""
+    print(json.dumps(figures), flush=True)
 
-    def emit(**figures: object) -> None:
-        print(json.dumps(figures), flush=True)
 
-    make, shapes = peers.PEERS[peer], TREES[tree]
+def measure_compiled(shapes: peers.Shapes, peer: str) -> None:
     if "torch" in peer:
         import ema_pytorch  # noqa: F401  # Its import is no part of the step's memory.
-    idle, run = peak_bytes(peer), make(shapes)
+    idle, run = peak_bytes(peer), peers.PEERS[peer](shapes)
     first = seconds(run)
     warm(run)
     emit(compile=[first, None], memory=peak_bytes(peer) - idle)
     runs = [run, peers.ours(shapes)]
-    emit(step=take_turns(warm, runs, budget=8))
-    if peer in peers.JAX_PEERS:
-        if first < 30:
-            emit(compile=take_turns(cold, runs, budget=min(6 * first, 100)))
-        del run, runs
-        emit(eager=take_turns(warm, [make(shapes, jit=False), peers.ours(shapes, jit=False)], 8))
+    runs[1]()
+    emit(step=take_turns(warm, runs, budget=15))
+    if peer == "optax pair":
+        emit(compile=take_turns(cold, runs, budget=10 * first))
+
+
+def measure_eager(shapes: peers.Shapes, peer: str) -> None:
+    runs = [peers.PEERS[peer](shapes, jit=False), peers.ours(shapes, jit=False)]
+    for run in runs:
+        run()
+    emit(eager=take_turns(warm, runs, budget=20))
+
+
+WORKERS = {"compiled": measure_compiled, "eager": measure_eager}
 
 
 def row(tree: str, peer: str, limit: float) -> str:
     command = [sys.executable, __file__, "--trees", tree, "--peers", peer, "--worker"]
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    output = b""
     try:
-        output = subprocess.check_output(command, timeout=limit, env=environment)
+        for worker in WORKERS if peer in EAGER_PEERS else ["compiled"]:
+            output += subprocess.check_output([*command, worker], timeout=limit, env=environment)
     except subprocess.TimeoutExpired as error:
-        output, peer = error.output or b"", f"{peer} (stopped after {limit:.0f} s)"
+        output, peer = output + (error.output or b""), f"{peer} (stopped after {limit:.0f} s)"
     figures = {k: v for line in output.splitlines() for k, v in json.loads(line).items()}
 
     def cell(name: str, scale: float, unit: str) -> str:
@@ -118,10 +129,10 @@ def main() -> None:
     parser.add_argument("--trees", nargs="+", choices=TREES, default=["23M"])
     parser.add_argument("--peers", nargs="+", choices=[*peers.PEERS, "all"], default=["optax pair"])
     parser.add_argument("--limit", type=float, default=300, help="seconds for each peer and tree")
-    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--worker", choices=WORKERS, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
-        return measure(*args.trees, *args.peers)
+        return WORKERS[args.worker](TREES[args.trees[0]], args.peers[0])
 
     # Asked of another process, because a TPU serves only one.
     query = "import jax; print(jax.default_backend(), jax.devices()[0].device_kind, sep=',')"

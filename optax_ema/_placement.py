@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_ema._checks import is_traced
 from optax_ema._precision import dtype_of, is_float, is_key
@@ -59,7 +59,7 @@ def scalar_beside(leaves: Iterable[Any], value: Any, dtype: Any) -> Any:
     leaves = list(leaves)
     shardings = [_sharding(leaf) for leaf in leaves]
     meshes = (NamedSharding(s.mesh, PartitionSpec()) for s in shardings if hasattr(s, "mesh"))
-    devices = (s for s in shardings if isinstance(s, SingleDeviceSharding))
+    devices = (s for s in shardings if s is not None and s.num_devices == 1)
     sharding = next(meshes, next(devices, None))
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from optax_ema._ema import ParamsEmaState
-from optax_ema._trees import Leaves, Path, PyTree, is_array, is_hole, show, strings
+from optax_ema._trees import Leaves, Path, PyTree, is_array, is_hole, is_numeric, show, strings
 
 
 class Found(NamedTuple):
@@ -26,7 +26,7 @@ class Found(NamedTuple):
     @property
     def marks_holes(self) -> bool:
         """False if leaves may be absent unmarked: outside NNX's `wrt`, or lost in a checkpoint."""
-        return isinstance(self.node, tuple) and is_array(self.node[0])
+        return isinstance(self.node, tuple) and is_numeric(self.node[0])
 
 
 def find_all(opt_state: PyTree, kind: Any) -> list[Found]:

@@ -4,6 +4,7 @@ Paths are tuples of strings, so a tree matches itself in another container: a li
 a restored dict for a NamedTuple, bare arrays for NNX Variables.
 """
 
+import functools
 from collections.abc import Container, Mapping
 from typing import Any, TypeAlias
 
@@ -59,8 +60,8 @@ class Leaves(dict[Path, Any]):
     """
 
     def __init__(self, tree: PyTree, *, open_ended: bool = False) -> None:
-        pairs, self._structure = jax.tree.flatten_with_path(tree, is_leaf=is_hole)
-        self._nodes = {path_of(keys): node for keys, node in pairs}
+        nodes, self._structure = jax.tree.flatten(tree, is_leaf=is_hole)
+        self._nodes = dict(zip(_paths(self._structure), nodes, strict=True))
         super().__init__((path, node) for path, node in self._nodes.items() if not is_hole(node))
         self.holes = {path: node for path, node in self._nodes.items() if is_hole(node)}
         if open_ended:
@@ -91,6 +92,12 @@ class Leaves(dict[Path, Any]):
                     f"{np.shape(self[path])} is expected. {remedy}"
                 )
         return matched
+
+
+@functools.lru_cache(maxsize=64)  # An eager step asks for the same few, many times.
+def _paths(structure: Any) -> tuple[Path, ...]:
+    skeleton = jax.tree.unflatten(structure, range(structure.num_leaves))
+    return tuple(path_of(keys) for keys, _ in jax.tree.leaves_with_path(skeleton))
 
 
 def check_numeric(leaves: Mapping[Path, Any]) -> None:

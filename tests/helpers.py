@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import json
+import re
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+import pytest
 
 import optax_ema as oe
 
@@ -145,3 +147,22 @@ def restored(path):
         tree = checkpointer.metadata(path).item_metadata.tree
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
         return checkpointer.restore(path, restore_args=as_numpy)
+
+
+def pages(torch):
+    """The README and the pages of the manual that have Python in them, with or without torch."""
+    texts = {
+        path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    }
+    chosen = [
+        p for p, text in texts.items() if "```python" in text and ("import torch" in text) == torch
+    ]
+    assert chosen
+    return pytest.mark.parametrize("page", chosen, ids=lambda path: path.name)
+
+
+def run_snippets(page):
+    """Runs a page's Python blocks, in order and in one namespace."""
+    namespace = {}
+    for block in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S):
+        exec(compile(block, page.name, "exec"), namespace)

@@ -113,7 +113,12 @@ def test_a_large_step_needs_no_scratch_and_pacing_changes_no_bit(monkeypatch, op
     tx = optax.chain(oe.nadamw(), oe.ema(**options))
     params = [jnp.ones((512, 512)), jnp.ones((512, 512)), jnp.ones(8)]
     grads = gradients(params, 2)
-    unpaced = train(tx, params, grads, jit=True)
+
+    def results():
+        first = lambda rate: train(oe.nadam(rate), params, grads)[0][1][0, 0]  # noqa: E731
+        return train(tx, params, grads, jit=True), jax.vmap(jax.grad(first))(jnp.ones(2))
+
+    unpaced = results()
 
     jax.clear_caches()
     monkeypatch.setattr(jax, "device_count", lambda: 1)
@@ -121,5 +126,5 @@ def test_a_large_step_needs_no_scratch_and_pacing_changes_no_bit(monkeypatch, op
     traced = jitted.trace(params, tx.init(params), grads[0])
     assert "platform_index" in str(traced.jaxpr)
     assert traced.lower().compile().memory_analysis().temp_size_in_bytes < 2**14
-    assert_same_bits(train(tx, params, grads, jit=True), unpaced)
+    assert_same_bits(results(), unpaced)
     jax.clear_caches()

@@ -127,6 +127,19 @@ def test_evaluating_on_the_average_leaves_training_bit_identical():
     assert_same_bits(snapshot(model, optimizer), snapshot(*trained(steps=5)[:2]))
 
 
+def test_variables_with_sharding_annotations():
+    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
+    tx = optax.chain(optax.sgd(1.0), oe.ema(0.5, mask=oe.weight_decay_mask))
+    with jax.set_mesh(mesh):
+        zeros = nnx.with_partitioning(nnx.initializers.zeros, ("x",))
+        model = nnx.Linear(4, 4, kernel_init=zeros, bias_init=zeros, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        optimizer.update(model, optax.tree.ones_like(nnx.state(model)))
+        kernel = oe.nnx.ema_model(model, optimizer).kernel[...]
+    assert np.all(np.asarray(kernel) == -0.5)
+    assert kernel.sharding.shard_shape((4, 4)) == (1, 4)
+
+
 def test_a_reset_state_goes_back_into_the_optimizer():
     model, optimizer, _ = trained()
     optimizer.opt_state = oe.reset_ema(optimizer.opt_state, nnx.state(model, nnx.Param))

@@ -137,6 +137,14 @@ def test_a_writer_notices_another_in_its_folder(tmp_path):
         writer.save(later[1])
 
 
+def test_going_back_in_time_takes_a_new_writer(tmp_path):
+    history = save_run(tmp_path / "other", [1, 2])
+    writer = posthoc.SnapshotWriter(tmp_path, history[0])
+    writer.save(history[2])
+    with pytest.raises(ValueError, match="at step 1, but step 2 .* open a new SnapshotWriter"):
+        writer.save(history[1])
+
+
 def test_a_resumed_run_that_diverges_rebuilds_its_own_history(tmp_path):
     history = save_run(tmp_path, [1, 3, 100, 100])
     save_run(tmp_path, [5], history[2])

@@ -52,6 +52,11 @@ class SnapshotWriter:
         step = max((average.time for average in trees), default=0)
         if step == 0 or step in self._saved:
             return
+        if step < max(self._saved, default=0):
+            raise ValueError(
+                f"opt_state is at step {step}, but step {max(self._saved)} is already saved. "
+                "After a restore or a reset, open a new SnapshotWriter."
+            )
         if _folder.list_saves(self._folder)[0].keys() - self._saved:
             raise FileExistsError(
                 f"Another run is saving into {self._folder}. Give each run a folder of its own."

@@ -93,7 +93,7 @@ def export_nadam(
         state_dict: The optimizer's, which may be fresh. Its `param_groups` are kept.
         convert: Maps the parameter tree to `{torch name: array}`.
         param_names: As in `load_nadam`.
-        params: The parameters, if some have no moments. Those get no state in torch either.
+        params: The parameters, if some have no moments. Those keep the template's state, if any.
     """
     parts = find_one(opt_state, NAdamState, "NAdam")
     names, old = _index(state_dict, param_names), state_dict["state"]
