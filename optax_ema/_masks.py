@@ -34,6 +34,12 @@ def check_mask(mask: Mask) -> None:
         _flags(mask)
 
 
+def check_fit(mask: Mask, params: PyTree) -> None:
+    """Refuses at `init` a tree that `update` would refuse. A function waits for `update`."""
+    if not _is_function(mask):
+        selected(mask, params)
+
+
 def selected(mask: Mask, params: PyTree) -> frozenset[Path]:
     """The paths of the leaves of `params` for which the mask is True."""
     leaves = Leaves(params)

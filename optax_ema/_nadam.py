@@ -10,7 +10,7 @@ import optax
 
 from optax_ema import _checks, _pacing
 from optax_ema._checks import Scalar, Schedule
-from optax_ema._masks import Mask, check_mask, selected
+from optax_ema._masks import Mask, check_fit, check_mask, selected
 from optax_ema._placement import scalar_beside, zeros_like
 from optax_ema._precision import (
     cast,
@@ -189,6 +189,7 @@ def _nadam(
     def init(params: PyTree) -> NAdamState:
         leaves = Leaves(params)
         check_numeric(leaves)
+        check_fit(mask, params)
         mu, nu = (
             jax.tree.map(lambda leaf: zeros_like(leaf, storage_dtype(leaf, state_dtype)), params)
             for _ in range(2)

@@ -11,7 +11,7 @@ import optax
 from optax_ema._ema import TOWARD_PARAMS, ParamsEmaState
 from optax_ema._placement import copied, placed_like, zeroed
 from optax_ema._search import Found, find_all, find_average, leaves_of, merged, rewrite
-from optax_ema._trees import Leaves, Path, PyTree, is_array, is_masked, show
+from optax_ema._trees import Leaves, Path, PyTree, is_masked, is_vector, show
 
 
 def ema_params(opt_state: PyTree, params: PyTree = None, *, name: Any = None) -> PyTree:
@@ -139,15 +139,12 @@ def refilled(tree: PyTree, values: Mapping[Path, Any]) -> PyTree:
 def _is_flattened(stored: Leaves, live: Leaves) -> bool:
     """Whether the average is the one vector that `optax.flatten` makes of all the parameters."""
     vector: Any = stored.get(())
-    if len(stored) != 1 or not is_array(vector) or np.ndim(vector) != 1:
-        return False
-    if list(live) == [()] and np.ndim(live[()]) == 1:
+    if not is_vector(vector) or is_vector(live.get(())):
         return False
     size = sum(np.size(leaf) for leaf in live.values())
     if size != np.size(vector):
         raise ValueError(
             f"params has {size} elements, but the average is one vector of {np.size(vector)}. "
-            "Pass the tree that the state was made from. An average under optax.flatten inside "
-            "optax.masked or optax.partition cannot be read: move it outside them."
+            "Pass the tree that the state was made from."
         )
     return True

@@ -5,9 +5,26 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import optax
 
 from optax_ema._ema import ParamsEmaState
-from optax_ema._trees import Leaves, Path, PyTree, is_array, is_hole, is_numeric, show, strings
+from optax_ema._trees import (
+    Leaves,
+    Path,
+    PyTree,
+    is_array,
+    is_hole,
+    is_numeric,
+    is_under,
+    is_vector,
+    show,
+    strings,
+)
+
+_FLATTENED_PART = (
+    "The state lies under optax.flatten inside optax.masked or optax.partition, which keeps no "
+    "record of the leaves in its vector. Move it outside optax.flatten."
+)
 
 
 class Found(NamedTuple):
@@ -64,7 +81,12 @@ def find_one(opt_state: PyTree, kind: Any, what: str, name: Any = None) -> list[
 
 
 def find_average(opt_state: PyTree, name: Any = None) -> list[Found]:
-    return find_one(opt_state, ParamsEmaState, "average", name)
+    parts = find_one(opt_state, ParamsEmaState, "average", name)
+    for path in (part.path for part in parts if is_vector(part.field("ema_params"))):
+        masks = find_all(opt_state, optax.MaskedState)
+        if is_under(path, [found.path for found in masks if isinstance(found.node, tuple)]):
+            raise ValueError(_FLATTENED_PART)
+    return parts
 
 
 def merged(parts: list[Found], field: str) -> PyTree:
@@ -129,10 +151,7 @@ def _merge(a: PyTree, b: PyTree) -> PyTree:
     if not jax.tree.leaves(a):
         return b
     if is_array(a) or is_array(b):
-        raise ValueError(
-            "opt_state holds parts that cannot be merged, as optax.flatten makes them inside "
-            "optax.partition. Keep the average outside optax.flatten."
-        )
+        raise ValueError(_FLATTENED_PART)
     if isinstance(a, Mapping):
         return type(a)({key: _merge(a.get(key), b.get(key)) for key in {**a, **b}})  # type: ignore[call-arg]
     return jax.tree.map(_merge, a, b, is_leaf=lambda node: node is not a)

@@ -49,6 +49,10 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
+def is_vector(tree: PyTree) -> bool:
+    return is_array(tree) and np.ndim(tree) == 1
+
+
 def is_numeric(leaf: Any) -> bool:
     return is_array(leaf) or isinstance(leaf, int | float | complex)
 

@@ -9,7 +9,7 @@ import optax
 
 from optax_ema import _checks
 from optax_ema._checks import Scalar, Schedule
-from optax_ema._masks import Mask, check_mask, selected
+from optax_ema._masks import Mask, check_fit, check_mask, selected
 from optax_ema._placement import scalar_beside
 from optax_ema._precision import cast, dtype_of, is_float, working_dtype
 from optax_ema._trees import Leaves, Path, PyTree, path_of
@@ -55,6 +55,7 @@ def add_decoupled_weight_decay(
     check_mask(mask)
 
     def init(params: PyTree) -> DecoupledWeightDecayState:
+        check_fit(mask, params)
         return DecoupledWeightDecayState(scalar_beside(jax.tree.leaves(params), 0, jnp.int32))
 
     def update(

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -46,8 +48,11 @@ def test_trees_prefixes_and_functions(mask, expected):
     ],
 )
 def test_a_mask_that_does_not_fit_names_the_path(mask, message):
+    for factory in (oe.nadamw, oe.ema, functools.partial(oe.add_decoupled_weight_decay, 1, 1)):
+        with pytest.raises(ValueError, match=message):
+            factory(mask=mask).init(PARAMS)
     with pytest.raises(ValueError, match=message):
-        decayed(oe.nadamw(mask=mask))
+        decayed(oe.nadamw(mask=lambda params: mask))
 
 
 @pytest.mark.parametrize("body", [False, (False, False)])

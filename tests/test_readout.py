@@ -141,8 +141,9 @@ def test_with_no_average_the_error_lists_what_there_is():
     ],
 )
 def test_flatten_inside_masked_or_partition_is_an_error(tx):
-    with pytest.raises(ValueError, match="optax.flatten"):
-        oe.ema_params(tx.init(full(0)), full(0))
+    for params in (full(0), None):
+        with pytest.raises(ValueError, match="Move it outside optax.flatten"):
+            oe.ema_params(tx.init(full(0)), params)
 
 
 @pytest.mark.parametrize(
