@@ -29,6 +29,8 @@ def copy_of(leaf: Any, dtype: Any) -> Any:
     """A copy with a buffer of its own, which the donation of `leaf` does not delete."""
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=leaf.sharding)
+    if isinstance(leaf, np.ndarray):  # JAX reads it later, when its owner may have changed it.
+        leaf = leaf.copy()
     return jnp.copy(leaf) if is_key(leaf) else jnp.array(leaf, dtype)
 
 

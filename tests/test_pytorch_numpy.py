@@ -89,8 +89,8 @@ def test_loaded_arrays_take_the_dtype_and_the_sharding_of_the_state():
 
 
 def test_loaded_arrays_do_not_share_memory_with_the_checkpoint():
-    saved = {"module.w": np.ones(2**16, np.float32), "n_averaged": np.array(1)}
-    state = load_ema(oe.ema().init({"w": jnp.zeros(2**16)}), saved, convert=dict)
+    saved = {"module.w": np.ones(2**22, np.float32), "n_averaged": np.array(1)}
+    state = load_ema(oe.ema().init({"w": jnp.zeros(2**22)}), saved, convert=dict)
     saved["module.w"][:] = 5
     assert np.all(state.ema_params["w"] == 1)
 
