@@ -55,7 +55,7 @@ def load_ema(
 
     stored, run = leaves_of(parts, "ema_params"), functools.partial(_convert.to_tree, convert)
     loaded = run(arrays)
-    sent = _convert.routes(run, arrays, [*_parameters(layout, param_names), *ties])
+    sent = _convert.routes(run, arrays, [*_parameters(averages, param_names), *ties])
     _convert.check_loaded(stored, loaded, sent)
 
     live = layout.live | live
@@ -114,7 +114,7 @@ def export_ema(
 
     ties = _tensors.twins(old.keys() - values.keys(), values, old)
     values |= {n: values[twin] for n, twin in ties.items()}
-    if lacking := [n for n in _parameters(layout, param_names) if n not in values]:
+    if lacking := [n for n in _parameters(old, param_names) if n not in values]:
         raise ValueError(
             f"convert gave nothing for {lacking}. If it is frozen, pass params=. If it is a "
             "buffer, pass param_names without it."
@@ -135,13 +135,12 @@ def export_ema(
     return result
 
 
-def _parameters(layout: _layouts.Layout, param_names: list[str] | None) -> list[str]:
+def _parameters(averages: _tensors.Arrays, param_names: list[str] | None) -> list[str]:
     """The names that must be carried over: all but those known to be buffers."""
     if param_names is None:
         statistics = ("running_mean", "running_var")
-        floats = (n for n, value in layout.averages.items() if is_float(_tensors.to_numpy(value)))
-        return [n for n in floats if not n.endswith(statistics)]
+        return [n for n, x in averages.items() if is_float(x) and not n.endswith(statistics)]
     names = _tensors.clean_all(param_names)
-    if unknown := [n for n in names if n not in layout.averages]:
+    if unknown := [n for n in names if n not in averages]:
         raise ValueError(f"param_names has {unknown}, which the checkpoint lacks. Check the names.")
     return names

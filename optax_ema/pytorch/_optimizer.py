@@ -56,8 +56,9 @@ def load_nadam(
         return zeros | {alias: own[name] for alias, name in ties.items()} | own
 
     stored, run = leaves_of(parts, "mu"), functools.partial(_convert.to_tree, convert)
-    moments = {field: run(arrays(key)) for field, key in _MOMENTS.items()}
-    sent = _convert.routes(run, arrays("exp_avg"), [*entries, *ties])
+    sources = {field: arrays(key) for field, key in _MOMENTS.items()}
+    moments = {field: run(source) for field, source in sources.items()}
+    sent = _convert.routes(run, sources["mu"], [*entries, *ties])
     _convert.check_loaded(stored, moments["mu"], sent)
     for alias, name in ties.items():
         sent[name] |= sent[alias]
