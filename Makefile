@@ -1,45 +1,72 @@
-# Each target installs what it needs into a virtual environment of its own, the first time.
+# Each target installs what it needs into a virtual environment under .venv, the first time.
 PYTHON ?= python3
 NEWEST_PYTHON ?= python3.13
+# With SHARED=all, the targets that can share an environment do.
+DEMO = .venv/$(or $(SHARED),demo)
+TEST = .venv/$(or $(SHARED),test)
+TOOLS = .venv/$(or $(SHARED),tools)
+TREES ?= 23M 231M 1000-leaves
 
 NEEDS_demo = -e '.[examples]'
 NEEDS_test = -e '.[test,oracles]'
 NEEDS_tools = -e '.[lint,notebooks,docs]'
-NEEDS_newest = -e '.[test]'
-NEEDS_oldest = -e '.[test]' jax==0.10.0 jaxlib==0.10.0 numpy==2.0.0 optax==0.2.8 flax==0.12.8 \
-	orbax-checkpoint==0.12.0
-NEEDS_tpu = -e '.[examples]' 'jax[tpu]'
+NEEDS_all = -e '.[test,oracles,lint,notebooks,docs]'
+# The core is tested on the newest JAX, and NNX on the newest that the `flax` extra allows.
+NEEDS_newest = -e '.[posthoc]' flax chex equinox pytest pytest-xdist
+NEEDS_newest-nnx = -e '.[flax,posthoc]' chex pytest pytest-xdist
+# The lower bounds, with the Flax and Orbax of their time, through which some tests save a state.
+NEEDS_oldest = -e . jax==0.5.3 jaxlib==0.5.3 numpy==1.26.4 optax==0.2.4 flax==0.10.2 \
+	orbax-checkpoint==0.11.13 chex equinox pytest pytest-xdist
+# Without the bound, a pip that cannot get libtpu tries every older JAX before it gives up.
+NEEDS_tpu = -e '.[examples]' 'jax[tpu]>=0.10'
 NEEDS_gpu = -e . 'jax[cuda12]'
+NEEDS_gpu-newest = $(NEEDS_gpu)
 NEEDS_real-size = -e '.[real-size]'
 
+# The workers and the programs that they start share what they compile.
+CACHED = JAX_COMPILATION_CACHE_DIR="$(CURDIR)/.jax_cache" JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
+# Each worker has a core, so threads of torch or NumPy would only fight over them.
+test notebooks: export OMP_NUM_THREADS = 1
 PYTEST = -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+# On the other versions of JAX, most of the time would go to optimizing tiny programs.
+QUICKLY = XLA_FLAGS=--xla_backend_optimization_level=0
+CORE = $(addprefix tests/, base math schedules ema state pytorch test_nadam.py test_rounding.py \
+	test_rules.py test_weight_decay.py)
 
 .PHONY: demo test test-newest test-oldest lint notebooks docs bench check-tpu check-gpu real-size
 
-demo: .venv/demo/ready
-	.venv/demo/bin/python examples/train_mnist.py
+demo: $(DEMO)/ready
+	$(DEMO)/bin/python examples/train_mnist.py
 
-test: .venv/test/ready
-	.venv/test/bin/python $(PYTEST)
+test: $(TEST)/ready
+	$(CACHED) $(TEST)/bin/python $(PYTEST)
 
-test-newest test-oldest: test-%: .venv/%/ready
-	.venv/$*/bin/python $(PYTEST) --ignore tests/parity
+test-newest: .venv/newest/ready .venv/newest-nnx/ready
+	$(CACHED) $(QUICKLY) .venv/newest/bin/python $(PYTEST) $(CORE)
+	$(CACHED) $(QUICKLY) .venv/newest-nnx/bin/python $(PYTEST) tests/nnx
 
-lint: .venv/tools/ready
-	.venv/tools/bin/ruff check .
-	.venv/tools/bin/ruff format --check .
-	.venv/tools/bin/mypy
+test-oldest: .venv/oldest/ready
+	$(QUICKLY) .venv/oldest/bin/python $(PYTEST) $(CORE) -m "not extras"
 
-notebooks: .venv/tools/ready
-	PATH="$(CURDIR)/.venv/tools/bin:$$PATH" jupyter nbconvert --execute --inplace --coalesce-streams \
-		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
+lint: $(TOOLS)/ready
+	$(TOOLS)/bin/ruff check .
+	$(TOOLS)/bin/ruff format --check .
+	$(TOOLS)/bin/mypy
 
-docs: .venv/tools/ready
-	.venv/tools/bin/mkdocs build --strict
+notebooks: $(TOOLS)/ready
+	ls notebooks/*.ipynb | PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" xargs -n 1 -P 2 jupyter nbconvert \
+		--execute --inplace --coalesce-streams --ExecutePreprocessor.record_timing=False
 
-bench: .venv/test/ready
-	.venv/test/bin/python benchmarks/step.py --trees 23M 231M 1000-leaves --peers all
-	.venv/test/bin/python benchmarks/posthoc.py
+docs: $(TOOLS)/ready
+	$(TOOLS)/bin/python docs/write_api.py
+	$(TOOLS)/bin/mkdocs build --strict
+
+bench: $(TEST)/ready
+	$(TEST)/bin/python benchmarks/training.py
+	$(TEST)/bin/python benchmarks/scaling.py
+	$(TEST)/bin/python benchmarks/merge.py
+	$(TEST)/bin/python benchmarks/posthoc.py
+	$(TEST)/bin/python benchmarks/step.py --trees $(TREES) --peers all
 
 # TPU_SKIP_MDS_QUERY keeps libtpu from asking a cloud's metadata service which TPU this is.
 check-tpu: .venv/tpu/ready
@@ -47,13 +74,14 @@ check-tpu: .venv/tpu/ready
 		TPU_WORKER_HOSTNAMES=localhost TPU_LOG_DIR=disabled \
 		.venv/tpu/bin/python benchmarks/compiled.py tpu
 
-check-gpu: .venv/gpu/ready
-	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 .venv/gpu/bin/python benchmarks/compiled.py gpu
+check-gpu: .venv/gpu/ready .venv/gpu-newest/ready
+	for env in gpu gpu-newest; do JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
+		.venv/$$env/bin/python benchmarks/compiled.py gpu || exit; done
 
 real-size: .venv/real-size/ready
 	.venv/real-size/bin/python examples/move_distilgpt2.py
 
-.venv/newest/ready: override PYTHON = $(NEWEST_PYTHON)
+.venv/newest/ready .venv/newest-nnx/ready .venv/gpu-newest/ready: override PYTHON = $(NEWEST_PYTHON)
 .venv/%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv/$*
 	.venv/$*/bin/python -m pip install --quiet $(NEEDS_$*)

@@ -1,21 +1,32 @@
 """Settings for the tests and the doctests alike."""
 
+import os
+
 import flax.linen
 import jax
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import optax_ema as oe
+from tests.lower_bounds import add_missing_names
 
+add_missing_names()
+# The workers, and the programs that they start, may have to share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
+# A GPU's float32 products are coarser by default.
+jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
 @pytest.fixture(autouse=True)
-def _names_for_doctests(doctest_namespace):
+def _names_for_doctests(request, doctest_namespace):
+    if not isinstance(request.node, pytest.DoctestItem):
+        return
+    from flax import nnx  # The core's tests also run on a JAX that is too new for NNX.
+
     doctest_namespace.update(flax=flax, jax=jax, jnp=jax.numpy, nnx=nnx, np=np, oe=oe, optax=optax)
 
 
@@ -24,6 +35,13 @@ def dtype(request):
     """Runs a test with 64-bit mode off and on."""
     with jax.enable_x64(request.param == "float64"):
         yield np.dtype(request.param)
+
+
+@pytest.fixture
+def on_the_cpu():
+    """For tests of several devices, or of what XLA makes for a CPU, on a machine with a GPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 @pytest.fixture

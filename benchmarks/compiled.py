@@ -10,21 +10,27 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+import transformer
 from jax.experimental import topologies
-from jax.sharding import AxisType, Mesh, NamedSharding, make_single_device_sharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_ema as oe
 
-# A leaf's shape on each chip. The TPU would prefetch a smaller one, which reads as a copy.
-SHAPE, LEAVES, STRIDE = (8192, 8192), 4, 10
-PARAMETERS = LEAVES * math.prod(SHAPE)
+STRIDE = 10
+LAYOUTS = {
+    "plain": transformer.shapes(2048, 1, 8192),  # Further layers would only repeat its leaves.
+    "stacked": transformer.shapes(2048, 4, 8192, stacked=True),
+    "a billion": transformer.shapes(2048, 20, 8192),
+}
+LARGE = 2**18  # Elements. A smaller array is a bias or a scalar.
 COLLECTIVE = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(-start)?\("
 
 H100 = """
@@ -44,92 +50,130 @@ gpu_device_info {
 
 
 class Case(NamedTuple):
-    """A chain, and its limits: bytes a parameter, and kernels a leaf, on an average TPU step."""
+    """A chain, and its limits in bytes a parameter: moved on an average TPU step, and held."""
 
     name: str
     tx: optax.GradientTransformation
     moved: float
-    kernels: float
-    state: float
+    held: float
+    weights: str = "float32"
 
 
-def cases() -> list[Case]:
-    def chain(*averages: Any, **options: Any) -> optax.GradientTransformation:
-        rate = oe.warmup_cosine_schedule(0.0, 1e-3, 1000, 100_000)
-        decay = oe.cosine_weight_decay_schedule(0.04, 0.4, 100_000)
-        optimizer = oe.nadamw(rate, weight_decay=decay, mask=oe.weight_decay_mask, **options)
-        return optax.chain(optimizer, *averages)
+def chain(*after: Any, **options: Any) -> optax.GradientTransformation:
+    rate = oe.warmup_cosine_schedule(0.0, 1e-3, 1000, 100_000)
+    decay = oe.cosine_weight_decay_schedule(0.04, 0.4, 100_000)
+    optimizer = oe.nadamw(rate, weight_decay=decay, mask=oe.weight_decay_mask, **options)
+    return optax.chain(optimizer, *after)
 
+
+def cases() -> dict[str, Case]:
     half = {"state_dtype": "bfloat16"}
-    return [
-        Case("float32", chain(oe.ema()), 36.1, 1, 12),
-        Case("update_every=10", chain(oe.ema(update_every=STRIDE)), 29.3, 1.1, 12),
-        Case("bfloat16 state", chain(oe.ema(**half), **half), 24.1, 1, 6),
-        Case("both", chain(oe.ema(update_every=STRIDE, **half), **half), 20.9, 1.1, 6),
-        Case("compensated", chain(oe.ema(compensated=True)), 44.1, 1, 16),
-        Case("two averages", chain(oe.power_ema(0.05), oe.power_ema(0.10)), 48.0, 2, 16),
+    rounded = chain(oe.stochastic_rounding(), oe.ema(**half), **half)
+    listed = [
+        Case("float32", chain(oe.ema()), 36.1, 16),
+        Case("cautious decay", chain(oe.ema(), cautious_weight_decay=True), 36.1, 16),
+        Case("stride", chain(oe.ema(update_every=STRIDE)), 29.3, 16),
+        Case("bfloat16 state", chain(oe.ema(**half), **half), 24.1, 10),
+        Case("bfloat16, stride", chain(oe.ema(update_every=STRIDE, **half), **half), 20.9, 10),
+        Case("all bfloat16", rounded, 18.3, 8, "bfloat16"),
+        Case("compensated", chain(oe.ema(compensated=True)), 44.1, 20),
+        Case("two averages", chain(oe.power_ema(0.05), oe.power_ema(0.10)), 48.1, 20),
+        Case("offload", chain(oe.ema(offload=True)), math.inf, 12),
+        Case("offload, stride", chain(oe.ema(update_every=STRIDE, offload=True)), math.inf, 12),
     ]
+    return {case.name: case for case in listed}
 
 
-def compile_step(tx: optax.GradientTransformation, mesh: Mesh) -> tuple[Any, Any]:
+def lower(case: Case, shapes: dict[str, Any], mesh: Mesh) -> Any:
     def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
-        updates, state = tx.update(grads, state, params)
+        updates, state = case.tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    shape = (SHAPE[0] * mesh.size, SHAPE[1])
-    rows, alone = NamedSharding(mesh, P("data")), make_single_device_sharding(mesh.devices[0])
-    leaf = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=rows if mesh.size > 1 else alone)
-    params = {f"layer{i}": {"bias" if i == 0 else "kernel": leaf} for i in range(LEAVES)}
-    state = tx.init(params)
-    return jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile(), state
+    def leaf(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+        columns = NamedSharding(mesh, P(*[None] * (len(shape) - 1), "data"))
+        return jax.ShapeDtypeStruct(shape, jnp.dtype(case.weights), sharding=columns)
+
+    params = {name: {name.split("_")[-1]: leaf(shape)} for name, shape in shapes.items()}
+    return jax.jit(step, donate_argnums=(0, 1)).lower(params, case.tx.init(params), params)
 
 
-def large_operations(program: str, elements: int) -> list[tuple[str, int, bool]]:
-    """Each kernel or copy that writes a leaf: its kind, its bytes, and whether it is in a loop."""
-    bodies = set(re.findall(r"body=(%[\w.-]+)", program))
+class Operation(NamedTuple):
+    """A kernel or a copy that writes a large array."""
+
+    kind: str
+    size: int  # The bytes of the large arrays that it reads and writes.
+    in_branch: bool
+
+
+def large_operations(program: str) -> list[Operation]:
+    branches = set(
+        re.findall(r"%[\w.-]+", " ".join(re.findall(r"_computations?=(?:\{.*?\}|\S+)", program)))
+    )
+    free = ("parameter", "tuple", "get-tuple-element", "conditional", "bitcast", "opt-barrier")
     operations = []
     for entry, name, text in re.findall(
         r"^(ENTRY )?(%[\w.-]+) .*?\{\n(.*?)^\}", program, re.M | re.S
     ):
-        if not entry and name not in bodies:
+        if not entry and name not in branches:
             continue
         lines = re.findall(r"(%[\w.-]+) = (.*?) ([a-z][\w-]*)\((.*?)\)", text)
-        sizes = {result: leaf_bytes(shapes, elements) for result, shapes, _, _ in lines}
+        sizes = {result: large_bytes(shapes) for result, shapes, _, _ in lines}
         for result, _, kind, operands in lines:
-            free = kind in ("parameter", "tuple", "get-tuple-element", "while", "bitcast")
-            if sizes[result] and not free:
+            if sizes[result] and kind not in free:
                 read = sum(sizes[operand] for operand in re.findall(r"%[\w.-]+", operands))
-                operations.append((kind, sizes[result] + read, not entry))
+                operations.append(Operation(kind, sizes[result] + read, not entry))
+    if not operations:
+        sys.exit("Found no kernel in the compiled program. Has its text format changed?")
     return operations
 
 
-def leaf_bytes(shapes: str, elements: int) -> int:
+def large_bytes(shapes: str) -> int:
     arrays = re.findall(r"\b(?:[a-z]+(\d+)|pred)\[([\d,]+)\]", shapes)
-    leaves = (bits for bits, dims in arrays if math.prod(map(int, dims.split(","))) >= elements)
-    return sum(int(bits or 8) // 8 * elements for bits in leaves)
+    sizes = ((int(bits or 8) // 8, math.prod(map(int, dims.split(",")))) for bits, dims in arrays)
+    return sum(width * elements for width, elements in sizes if elements >= LARGE)
 
 
-def measure(case: Case, mesh: Mesh, tpu: bool) -> dict[str, tuple[float, float]]:
+def measure(
+    case: Case, shapes: dict[str, Any], mesh: Mesh, tpu: bool
+) -> dict[str, tuple[float, float]]:
     """Each figure beside its limit."""
-    compiled, state = compile_step(case.tx, mesh)
-    program = compiled.as_text()
-    operations = large_operations(program, math.prod(SHAPE))
-    if not operations:
-        sys.exit("Found no kernel in the compiled program. Has its text format changed?")
-    share = {False: 1, True: 1 / STRIDE}
-    moved = sum(size * share[looped] for _, size, looped in operations)
-    if tpu:  # The compiler's own total has the small arrays too, but counts a loop's body once.
-        skipped = sum(size * (1 - share[looped]) for _, size, looped in operations)
-        moved = compiled.cost_analysis()["bytes accessed"] - skipped
-    kernels = sum(share[looped] for _, _, looped in operations) / LEAVES
-    held = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
-    return {
-        "moved": (moved / PARAMETERS, case.moved if tpu else math.inf),
-        "kernels": (kernels, case.kernels if tpu else math.inf),
-        "state": (held / mesh.size / PARAMETERS, case.state),
-        "scratch": (compiled.memory_analysis().temp_size_in_bytes / PARAMETERS, 0),
-        "copies": (sum(kind.startswith("copy") for kind, _, _ in operations), 0),
-        "collectives": (len(re.findall(COLLECTIVE, program)), 0),
+    sizes = [math.prod(shape) / mesh.size for shape in shapes.values()]
+    parameters, offloaded = sum(sizes), "offload" in case.name
+    lowered = lower(case, shapes, mesh)
+    compiled = lowered.compile()
+    memory = compiled.memory_analysis()
+    gradients = jnp.dtype(case.weights).itemsize
+    scratch = 0.0
+    if offloaded:
+        scratch = 5 * 4 * max(sizes) / parameters
+    elif tpu and "bfloat16" in case.name:  # Rounding takes a few megabytes, but never a matrix.
+        scratch = 2 * min(size for size in sizes if size >= LARGE) / parameters
+    figures = {
+        "held": (memory.argument_size_in_bytes / parameters - gradients, case.held + 0.05),
+        "scratch": (memory.temp_size_in_bytes / parameters, scratch),
+        "loops": (len(re.findall(r" while\(", compiled.as_text())), 0),
+        "collectives": (len(re.findall(COLLECTIVE, compiled.as_text())), 0),
+    }
+    if offloaded:
+        return figures
+
+    if tpu:  # Otherwise prefetches into on-chip memory would count as traffic.
+        compiled = lowered.compile({"xla_msa_enable": "false"})
+    operations = large_operations(compiled.as_text())
+    always = sum(operation.size for operation in operations if not operation.in_branch)
+    when_due = sum(operation.size for operation in operations if operation.in_branch)
+    if tpu:  # The compiler's own total has the small arrays too, and counts a branch once.
+        always = compiled.cost_analysis()["bytes accessed"] - when_due
+    # The older GPU compilers get no branch, and so no saving from a stride.
+    limit = (
+        case.moved
+        if tpu or jax.__version_info__ >= (0, 11, 2) or "stride" not in case.name
+        else 36.1
+    )
+    return figures | {
+        "copies": (sum(operation.kind.startswith("copy") for operation in operations), 0),
+        "moved": ((always + when_due / STRIDE) / parameters, limit),
+        "when skipped": (always / parameters, limit),
     }
 
 
@@ -165,19 +209,28 @@ def main() -> None:
     meshes = [Mesh(chips[:n], "data", axis_types=(AxisType.Auto,)) for n in sorted({1, len(chips)})]
 
     print(f"Compiled, not run, for {'TPU v5e' if tpu else 'H100'} by jax {jax.__version__}.")
-    print("Moved, state and scratch are bytes a parameter; kernels are a leaf, on an average step.")
+    print(
+        "Held, scratch and moved are bytes a parameter. Held is weights and state, on the device."
+    )
+    every = cases()
+    # The GPU's stand-in devices have no host memory, so it cannot be told that an input is there.
+    chosen = [case for case in every.values() if tpu or "offload" not in case.name]
+    runs = [(case, layout, meshes[0]) for layout in ("plain", "stacked") for case in chosen]
+    if tpu:
+        runs = [(every["offload"], "a billion", meshes[0]), *runs]
+        runs += [(case, "stacked", meshes[-1]) for case in chosen]
     missed = []
-    for mesh in meshes:
-        for case in cases():
-            figures = measure(case, mesh, tpu)
-            row = "  ".join(f"{key} {value:5.2f}" for key, (value, _) in figures.items())
-            print(f"{case.name:16} chips {mesh.size}  {row}", flush=True)
-            # Two decimals leave room for scalars; a leaf of scratch would be 0.5 or more.
-            missed += [
-                f"{case.name} on {mesh.size}: {key} is {value:.3f}, over {limit}"
-                for key, (value, limit) in figures.items()
-                if round(value, 2) > limit
-            ]
+    results = ThreadPoolExecutor(2).map(
+        lambda run: measure(run[0], LAYOUTS[run[1]], run[2], tpu), runs
+    )
+    for (case, layout, mesh), figures in zip(runs, results, strict=True):
+        row = "  ".join(f"{key} {round(value, 2):g}" for key, (value, _) in figures.items())
+        print(f"{case.name:16} {layout:9} chips {mesh.size}  {row}", flush=True)
+        missed += [
+            f"{case.name}, {layout}, on {mesh.size}: {key} is {value:.3f}, over {limit:.3f}"
+            for key, (value, limit) in figures.items()
+            if round(value, 2) > limit
+        ]
     if tpu and not check_example(meshes[-1]):
         missed.append("train_sharded.py has more collectives than under SGD")
     if missed:

@@ -3,21 +3,18 @@
 It writes 6 GB to a temporary folder. The parameters are one array, which is the worst case.
 """
 
-import multiprocessing
-import resource
-import sys
 import tempfile
 import time
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from merge import in_a_new_process
 
 import optax_ema as oe
-from optax_ema import _decays, _power
+from optax_ema._math.power import exponent
+from optax_ema._schedules.decay_pair import as_decays
 from optax_ema.posthoc import _fit
 
 SIZE, SAVES = 25_000_000, 32
@@ -33,33 +30,16 @@ def write(folder: str) -> None:
 
 
 def read(folder: str, step: int) -> None:
-    def peak() -> int:
-        unit = 1 if sys.platform == "darwin" else 1024
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-    jax.devices()
-    idle, start = peak(), time.perf_counter()
     oe.posthoc.reconstruct(folder, sigma_rel=0.075, step=step)
-    print(
-        f"{2 * step} snapshots of {SIZE:,} parameters: {time.perf_counter() - start:.1f} s, and a "
-        f"peak of {(peak() - idle) / (4 * SIZE):.1f} times one snapshot above the idle process"
-    )
-
-
-def in_a_new_process(function: Callable[..., None], *arguments: Any) -> None:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        pool.apply(function, arguments)
-        pool.close()
-        pool.join()
 
 
 def time_fits(steps: int = 10**7, saves: int = 200) -> None:
     times = np.repeat(np.linspace(steps / saves, steps, saves), 2)
-    snapshots = _fit.Profiles(np.tile(_power.exponent(np.array([0.05, 0.10])), saves), times)
+    snapshots = _fit.Profiles(np.tile(exponent(np.array([0.05, 0.10])), saves), times)
     for name, fit, target in [
-        ("sigma_rel=0.075", _fit.fit_power, _power.exponent(0.075)),
-        ("decay=0.99999", _fit.fit_decay, _decays.as_decays(0.99999)),
-        ("a warmup schedule", _fit.fit_decay, _decays.as_decays(oe.ema_warmup_schedule(0.99999))),
+        ("sigma_rel=0.075", _fit.fit_power, exponent(0.075)),
+        ("decay=0.99999", _fit.fit_decay, as_decays(0.99999)),
+        ("a warmup schedule", _fit.fit_decay, as_decays(oe.ema_warmup_schedule(0.99999))),
     ]:
         start = time.perf_counter()
         fit(snapshots, target, steps)
@@ -70,5 +50,9 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         in_a_new_process(write, folder)
         for step in (SAVES // 8, SAVES):
-            in_a_new_process(read, folder, step)
+            seconds, memory = in_a_new_process(read, folder, step)
+            print(
+                f"{2 * step} snapshots of {SIZE:,} parameters: {seconds:.1f} s, and a peak of "
+                f"{memory / (4 * SIZE):.1f} times one snapshot above the idle process"
+            )
     time_fits()

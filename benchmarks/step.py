@@ -16,17 +16,11 @@ from collections.abc import Callable
 import jax
 import numpy as np
 import peers
-
-
-def transformer(width: int, layers: int, vocabulary: int) -> peers.Shapes:
-    matrices = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
-    vectors = [(columns,) for _, columns in matrices] + [(width,)] * 4
-    return [(vocabulary, width)] + (matrices + vectors) * layers
-
+import transformer
 
 TREES = {
-    "23M": transformer(512, 6, 8192),
-    "231M": transformer(1024, 16, 29_000),
+    "23M": list(transformer.shapes(512, 6, 8192).values()),
+    "231M": list(transformer.shapes(1024, 16, 29_000).values()),
     "1000-leaves": [(32, 32), (32,)] * 500,
 }
 EAGER_PEERS = ["optax_ema", "optax pair"]

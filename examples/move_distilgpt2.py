@@ -6,15 +6,18 @@ distilbert/distilgpt2 from Hugging Face, and needs the `real-size` extra and 10 
 
 import pydoc_data.topics
 import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-import numpy as np
 import optax
+import psutil
 import torch
 from ema_pytorch import EMA
 from flax import nnx
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
 import optax_ema as oe
 
@@ -44,13 +47,34 @@ class TorchRun(NamedTuple):
         self.average.update()
 
 
-def to_jax(arrays: dict[str, Any]) -> dict[str, Any]:
-    """GPT-2 keeps its matrices as Flax does, so only the names change."""
-    return {
-        name.replace(".", "_"): jnp.array(np.asarray(x))
-        for name, x in arrays.items()
-        if name != TIED
-    }
+def flax_mirror(module: torch.nn.Module) -> nnx.Module:
+    """A Flax model's Variables under the torch model's names, as a port of it would have them."""
+    rngs = nnx.Rngs(0)
+    if isinstance(module, torch.nn.Embedding):
+        return nnx.Embed(*module.weight.shape, rngs=rngs)
+    if isinstance(module, torch.nn.LayerNorm):
+        return nnx.LayerNorm(*module.weight.shape, rngs=rngs)
+    if isinstance(module, Conv1D):
+        return nnx.Linear(*module.weight.shape, rngs=rngs)
+    if isinstance(module, torch.nn.ModuleList):
+        return nnx.List(map(flax_mirror, module))
+    return nnx.Dict({name: flax_mirror(child) for name, child in module.named_children()})
+
+
+def timed_inverse(
+    convert: Callable[..., Any], weights: dict[str, torch.Tensor]
+) -> Callable[..., Any]:
+    """`inverse`, with its time and the most memory that the process takes meanwhile."""
+    process, start = psutil.Process(), time.perf_counter()
+    idle = peak = process.memory_info().rss
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(oe.pytorch.inverse, convert, weights)
+        while not wait([result], timeout=0.002).done:
+            peak = max(peak, process.memory_info().rss)
+    size = sum(x.nbytes for name, x in weights.items() if name != TIED)
+    seconds, memory = time.perf_counter() - start, (peak - idle) / size
+    print(f"inverse took {seconds:.1f} s, and {memory:.1f} times the weights' memory")
+    return result.result()
 
 
 def main() -> None:
@@ -61,8 +85,14 @@ def main() -> None:
     tokens = AutoTokenizer.from_pretrained(MODEL)(text, max_length=length, truncation=True)
     batches = iter(torch.tensor(tokens.input_ids).reshape(-1, 2, 32))
 
-    def to_torch(tree: Any) -> dict[str, Any]:
-        return {name: tree[name.replace(".", "_")][...] for name in names}
+    weights = before.model.state_dict()
+    model = flax_mirror(before.model.transformer)
+    convert = oe.pytorch.by_name(
+        nnx.state(model),
+        rename=lambda name: None if name == TIED else name.removeprefix("transformer."),
+        in_out="*.c_*.weight",  # GPT-2's Conv1D layers.
+    )
+    to_torch = timed_inverse(convert, weights)
 
     def next_gradients() -> dict[str, torch.Tensor]:
         batch = next(batches)
@@ -74,25 +104,22 @@ def main() -> None:
         print(f"loss {loss.item():.3f}", flush=True)
         return grads
 
-    def as_module(arrays: dict[str, Any]) -> nnx.Dict:
-        return nnx.Dict({name: nnx.Param(x) for name, x in to_jax(arrays).items()})
-
     print("In PyTorch:")
     for _ in range(STEPS_PER_LEG):
         before.step(next_gradients())
 
     print("In NNX:")
-    model = as_module(before.model.state_dict())
+    nnx.update(model, convert(weights))
     nadamw = oe.nadamw(RATE, weight_decay=WEIGHT_DECAY, mask=oe.weight_decay_mask)
     tx = optax.chain(nadamw, oe.presets.ema_pytorch(**AVERAGE))
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
     state = oe.pytorch.load_nadam(
-        optimizer.opt_state, before.optimizer.state_dict(), convert=to_jax
+        optimizer.opt_state, before.optimizer.state_dict(), convert=convert
     )
-    optimizer.opt_state = oe.pytorch.load_ema(state, before.average.state_dict(), convert=to_jax)
-    del before, state
+    optimizer.opt_state = oe.pytorch.load_ema(state, before.average.state_dict(), convert=convert)
+    del before, state, weights
     for _ in range(STEPS_PER_LEG):
-        optimizer.update(model, as_module(next_gradients()))
+        optimizer.update(model, convert(next_gradients()))
 
     print("In PyTorch again:")
     after, state = TorchRun.start(), optimizer.opt_state
@@ -102,7 +129,7 @@ def main() -> None:
     after.average.load_state_dict(
         oe.pytorch.export_ema(state, after.average.state_dict(), convert=to_torch)
     )
-    live = {name: torch.tensor(np.asarray(x)) for name, x in to_torch(nnx.state(model)).items()}
+    live = {name: torch.tensor(x) for name, x in to_torch(nnx.state(model)).items()}
     after.model.load_state_dict(live | {TIED: live["transformer.wte.weight"]})
     for _ in range(STEPS_PER_LEG):
         after.step(next_gradients())

@@ -1,22 +1,27 @@
-"""PyTorch's NAdam, decoupled weight decay and averages of the weights, for Optax."""
+"""Averages of the weights, PyTorch's NAdam and decoupled weight decay, for Optax."""
 
 import importlib as _importlib
 import types as _types
 
 from optax_ema import presets
-from optax_ema._decays import (
+from optax_ema._ema import ParamsEmaState
+from optax_ema._ema.classic import ema
+from optax_ema._ema.power import power_ema
+from optax_ema._ema.switch import switch_ema
+from optax_ema._nadam import NAdamLeafState, NAdamState
+from optax_ema._nadam.optimizers import nadam, nadamw, scale_by_nadam
+from optax_ema._rounding import StochasticRoundingState, stochastic_rounding
+from optax_ema._schedules.decays import (
     ema_cosine_schedule,
     ema_linear_schedule,
     ema_num_updates_schedule,
     ema_warmup_schedule,
     half_life_decay,
 )
-from optax_ema._ema import ParamsEmaState, ema
-from optax_ema._nadam import NAdamState, nadam, nadamw, scale_by_nadam
-from optax_ema._power import power_ema
-from optax_ema._readout import ema_params, reset_ema, update_ema
-from optax_ema._schedules import cosine_weight_decay_schedule, warmup_cosine_schedule
-from optax_ema._switch import switch_ema
+from optax_ema._schedules.rates import cosine_weight_decay_schedule, warmup_cosine_schedule
+from optax_ema._state.migrate import Migration, migrate
+from optax_ema._state.read import ema_params
+from optax_ema._state.write import reset_ema, set_ema_params, update_ema
 from optax_ema._weight_decay import (
     DecoupledWeightDecayState,
     add_decoupled_weight_decay,
@@ -25,8 +30,11 @@ from optax_ema._weight_decay import (
 
 __all__ = [
     "DecoupledWeightDecayState",
+    "Migration",
+    "NAdamLeafState",
     "NAdamState",
     "ParamsEmaState",
+    "StochasticRoundingState",
     "add_decoupled_weight_decay",
     "cosine_weight_decay_schedule",
     "ema",
@@ -36,12 +44,15 @@ __all__ = [
     "ema_params",
     "ema_warmup_schedule",
     "half_life_decay",
+    "migrate",
     "nadam",
     "nadamw",
     "power_ema",
     "presets",
     "reset_ema",
     "scale_by_nadam",
+    "set_ema_params",
+    "stochastic_rounding",
     "switch_ema",
     "update_ema",
     "warmup_cosine_schedule",

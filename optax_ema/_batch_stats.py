@@ -6,21 +6,24 @@ momentum known, that is the statistic. The momentum shows when the old value dwa
 
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from optax_ema import presets
-from optax_ema._placement import placed_like
-from optax_ema._precision import working_dtype
-from optax_ema._readout import ema_params, update_ema
-from optax_ema._trees import Leaves, PyTree
+from optax_ema._base.dtypes import working_dtype
+from optax_ema._base.placement import placed_like
+from optax_ema._base.trees import Leaves
+from optax_ema._base.types import Path, PyTree
+from optax_ema._state.read import ema_params
+from optax_ema._state.write import update_ema
 
 _HUGE = 2.0**60  # A power of two, so that the momentum comes back unrounded.
 
 
-def recompute(step: Callable[[PyTree, Any], PyTree], stats: PyTree, batches: Iterable[Any]) -> Any:
+def recompute(
+    step: Callable[[PyTree, PyTree], PyTree], stats: PyTree, batches: Iterable[PyTree]
+) -> PyTree:
     """`stats`, with each running mean and variance that `step(stats, batch)` moves recomputed."""
     batches = iter(batches)
     head = list(itertools.islice(batches, 1))
@@ -32,7 +35,7 @@ def recompute(step: Callable[[PyTree, Any], PyTree], stats: PyTree, batches: Ite
     if not running:
         return stats
 
-    def run(value: float, batch: Any) -> dict[Any, jax.Array]:
+    def run(value: float, batch: PyTree) -> dict[Path, jax.Array]:
         start = {p: jnp.full_like(old[p], value, working_dtype(old[p].dtype)) for p in running}
         new = old.match(Leaves(step(old.rebuild(start), batch)), "the returned batch_stats")
         return {path: new[path] for path in running}

@@ -1,18 +1,32 @@
 """Decoupled weight decay, and the usual choice of the leaves that decay."""
 
-from typing import Any, NamedTuple
+import fnmatch
+import functools
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ema import _checks
-from optax_ema._checks import Scalar, Schedule
-from optax_ema._masks import Mask, check_fit, check_mask, selected
-from optax_ema._placement import scalar_beside
-from optax_ema._precision import cast, dtype_of, is_float, working_dtype
-from optax_ema._trees import Leaves, Path, PyTree, path_of
+from optax_ema._base import checks, disagreement, host
+from optax_ema._base.dtypes import cast, dtype_of, is_float, working_dtype
+from optax_ema._base.masks import check_fit, check_mask, selected
+from optax_ema._base.placement import scalars_beside
+from optax_ema._base.trees import Leaves, is_masked
+from optax_ema._base.types import (
+    Leaf,
+    Mask,
+    Params,
+    Path,
+    PyTree,
+    Scalar,
+    Schedule,
+    Updates,
+)
+from optax_ema._base.underflow import warn_of_narrow_updates
+from optax_ema._math import weight_decay as formulas
 
 
 class DecoupledWeightDecayState(NamedTuple):
@@ -26,13 +40,12 @@ class DecoupledWeightDecayState(NamedTuple):
     decay_count: jax.Array
 
 
-def add_scaled(x: jax.Array, scale: Scalar, param: jax.Array) -> jax.Array:
-    """`x + scale * param` in the dtype of `x`, which is weight decay of either kind."""
-    return x + cast(scale, x.dtype) * cast(param, x.dtype)
-
-
 def add_decoupled_weight_decay(
-    weight_decay: Scalar | Schedule, learning_rate: Scalar | Schedule, *, mask: Mask = None
+    weight_decay: Scalar | Schedule,
+    learning_rate: Scalar | Schedule,
+    *,
+    mask: Mask = None,
+    cautious: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Adds `-learning_rate * weight_decay * params` to the updates of any optimizer.
 
@@ -43,6 +56,8 @@ def add_decoupled_weight_decay(
         learning_rate: The optimizer's own for PyTorch's behaviour, or 1.0 for a decay that does
             not follow the rate.
         mask: A tree of bools, a prefix of one, or a function of the parameters. True decays.
+        cautious: Decays an element only where its update does not move it away from zero
+            (arXiv 2510.12402).
 
     Examples:
         >>> tx = optax.chain(optax.sgd(0.5), oe.add_decoupled_weight_decay(0.1, 0.5))
@@ -50,56 +65,86 @@ def add_decoupled_weight_decay(
         >>> tx.update(jnp.zeros(1), tx.init(params), params)[0]
         Array([-0.1], dtype=float32)
     """
-    decay_at = _checks.rate_schedule("weight_decay", weight_decay)
-    rate_at = _checks.rate_schedule("learning_rate", learning_rate)
+    weight_decay_at = checks.rate_schedule("weight_decay", weight_decay)
+    learning_rate_at = checks.rate_schedule("learning_rate", learning_rate)
+    cautious = checks.flag("cautious", cautious)
     check_mask(mask)
 
-    def init(params: PyTree) -> DecoupledWeightDecayState:
+    def init(params: Params) -> DecoupledWeightDecayState:
         check_fit(mask, params)
-        return DecoupledWeightDecayState(scalar_beside(jax.tree.leaves(params), 0, jnp.int32))
+        return DecoupledWeightDecayState(scalars_beside(Leaves(params).values())(0, jnp.int32))
 
     def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, DecoupledWeightDecayState]:
-        _checks.require_params(params, "weight decay")
+        updates: Updates,
+        state: DecoupledWeightDecayState,
+        params: Params = None,
+        **extra_args: object,
+    ) -> tuple[Updates, DecoupledWeightDecayState]:
+        checks.require_params(params, "weight decay")
+        disagreement.check_class(state, ("decay_count",), "add_decoupled_weight_decay")
         weights, steps, count = Leaves(params), Leaves(updates), state.decay_count
         matched = weights.match(steps, "updates", optional=True)
+        warn_of_narrow_updates(steps, weights)
         decaying = {p: weights[p] for p in selected(mask, params) & matched.keys()}
         floats = {p: (matched[p], weight) for p, weight in decaying.items() if is_float(weight)}
-        decayed = _decay(floats, rate_at(count), decay_at(count))
+        decayed = _decay(floats, learning_rate_at(count), weight_decay_at(count), cautious)
         zeros = {p: jnp.zeros_like(weights[p]) for p in matched if not is_float(weights[p])}
         return steps.rebuild(decayed | zeros), DecoupledWeightDecayState(
             optax.safe_increment(count)
         )
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(init, host.fetching_state(update))
 
 
-@jax.jit
-def _decay(leaves: dict[Path, Any], rate: Scalar, decay: Scalar) -> dict[Path, jax.Array]:
-    scale = -cast(rate, float) * cast(decay, float)
+@functools.partial(jax.jit, static_argnames="cautious")
+def _decay(
+    leaves: dict[Path, tuple[Leaf, Leaf]],
+    learning_rate: Scalar,
+    weight_decay: Scalar,
+    cautious: bool,
+) -> dict[Path, jax.Array]:
+    shrinkage = cast(learning_rate, float) * cast(weight_decay, float)
+    formula = formulas.cautious if cautious else formulas.decoupled
 
-    def decayed(step: Any, weight: Any) -> jax.Array:
-        dtype = dtype_of(step)
-        return add_scaled(cast(step, working_dtype(dtype)), scale, weight).astype(dtype)
+    def decayed(update: Leaf, param: Leaf) -> jax.Array:
+        dtype = dtype_of(update)
+        if jnp.issubdtype(dtype, jnp.complexfloating):  # Two independent reals, as in `nadam`.
+            return jax.lax.complex(*(decayed(f(update), f(param)) for f in (jnp.real, jnp.imag)))
+        return formula(*cast((update, param, shrinkage), working_dtype(dtype))).astype(dtype)
 
     return {path: decayed(*leaf) for path, leaf in leaves.items()}
 
 
-def weight_decay_mask(params: PyTree) -> PyTree:
+def weight_decay_mask(params: Params, *, exclude: str | Iterable[str] = ()) -> PyTree:
     """A ready `mask`: False for leaves named `bias` or `scale`, or of fewer than two dimensions.
 
     The names matter in scanned layers, whose stacked biases have two dimensions.
 
     Args:
         params: Any tree of parameters, with or without NNX Variables.
+        exclude: One shell pattern or several, for paths such as `"blocks/0/norm/weight"` that do
+            not decay either. Pass it with `functools.partial`. A pattern that matches nothing is
+            an error, except in a part of `optax.partition`.
 
     Examples:
-        >>> oe.weight_decay_mask({"kernel": jnp.ones((2, 3, 3)), "bias": jnp.ones((2, 3))})
-        {'bias': False, 'kernel': True}
+        >>> params = {"kernel": jnp.ones((2, 3, 3)), "bias": jnp.ones((2, 3)), "embed": jnp.eye(3)}
+        >>> oe.weight_decay_mask(params, exclude="emb*")
+        {'bias': False, 'embed': False, 'kernel': True}
     """
+    leaves, excluded = Leaves(params), set[Path]()
+    is_whole = bool(leaves) and not any(map(is_masked, leaves.absent.values()))
+    for pattern in checks.patterns("exclude", exclude):
+        matches = {path for path in leaves if fnmatch.fnmatchcase(leaves.name(path), pattern)}
+        if is_whole and not matches:
+            raise ValueError(
+                f"exclude={pattern!r} matches no parameter. A pattern must match a whole path, "
+                f"such as {', '.join(map(leaves.show, list(leaves)[:5]))}."
+            )
+        excluded |= matches
 
-    def decays(keys: tuple[Any, ...], leaf: Any) -> bool:
-        return np.ndim(leaf) >= 2 and path_of(keys)[-1:] not in (("bias",), ("scale",))
+    def decays(path: Path, leaf: Leaf) -> bool:
+        return (
+            np.ndim(leaf) >= 2 and path[-1:] not in (("bias",), ("scale",)) and path not in excluded
+        )
 
-    return jax.tree.map_with_path(decays, params)
+    return leaves.rebuild({path: decays(path, leaf) for path, leaf in leaves.items()})

@@ -1,18 +1,20 @@
 """For Flax Linen. The averaged weights themselves are `ema_params(state.opt_state, params)`."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import flax.core
 
 from optax_ema import _batch_stats
+from optax_ema._base.types import PyTree
 
 __all__ = ["recompute_batch_stats"]
 
 
 def recompute_batch_stats(
-    apply_fn: Callable[[Any, Any], Any], variables: Mapping[str, Any], batches: Iterable[Any]
-) -> Any:
+    apply_fn: Callable[[PyTree, PyTree], PyTree],
+    variables: Mapping[str, PyTree],
+    batches: Iterable[PyTree],
+) -> PyTree:
     """Recomputes BatchNorm's statistics for the weights in `variables`, as torch's `update_bn`.
 
     The live statistics belong to the live weights, and can ruin the averaged ones. The new ones are
@@ -23,7 +25,7 @@ def recompute_batch_stats(
         apply_fn: `apply_fn(variables, batch)` runs the model in training mode, and returns the new
             `batch_stats` collection. Jit it for speed.
         variables: The model's variables, with the averaged `params`.
-        batches: Any iterable, read once.
+        batches: PyTree iterable, read once.
 
     Returns:
         `variables` with the new `batch_stats`.
@@ -44,10 +46,10 @@ def recompute_batch_stats(
             "Pass {'params': averaged, 'batch_stats': batch_stats}."
         )
 
-    def holding(stats: Any) -> Any:
+    def holding(stats: PyTree) -> PyTree:
         return flax.core.copy(variables, {"batch_stats": stats})  # type: ignore[arg-type]
 
-    def step(stats: Any, batch: Any) -> Any:
+    def step(stats: PyTree, batch: PyTree) -> PyTree:
         return apply_fn(holding(stats), batch)
 
     return holding(_batch_stats.recompute(step, variables["batch_stats"], batches))

@@ -2,11 +2,13 @@ import contextlib
 import functools
 import json
 import re
+import shlex
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import optax_ema as oe
+from optax_ema import _command
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
@@ -64,6 +67,13 @@ def averages(tx, start, targets):
     return states(tx, start, jnp.asarray(targets, jnp.asarray(start).dtype)).ema_params
 
 
+def cpu_mesh(shape=(4,), names=("x",), explicit=False):
+    """A mesh of simulated CPU devices, which a machine with one GPU has too."""
+    devices = np.reshape(jax.devices("cpu")[: np.prod(shape)], shape)
+    kinds = {"axis_types": (jax.sharding.AxisType.Explicit,) * len(names)} if explicit else {}
+    return jax.sharding.Mesh(devices, names, **kinds)
+
+
 def sgd_with_half():
     return optax.chain(optax.sgd(1.0), oe.ema(0.5))
 
@@ -110,8 +120,10 @@ TRANSFORMATIONS = {
         mask=oe.weight_decay_mask,
     ),
     "nadamw bfloat16": lambda: oe.nadamw(0.1, state_dtype="bfloat16"),
+    "nadamw per leaf": lambda: oe.nadamw(0.1, per_leaf_count=True),
     "direction": oe.scale_by_nadam,
     "decay": lambda: oe.add_decoupled_weight_decay(0.1, 0.5),
+    "rounding": oe.stochastic_rounding,
     "ema": oe.ema,
     "ema strided": lambda: oe.ema(0.9, update_after_step=1, update_every=2),
     "ema masked": lambda: oe.ema(0.9, mask=oe.weight_decay_mask),
@@ -144,9 +156,39 @@ def wait_for(path, process, seconds=120):
 def restored(path):
     """An Orbax checkpoint as NumPy arrays, whichever devices wrote it."""
     with ocp.PyTreeCheckpointer() as checkpointer:
-        tree = checkpointer.metadata(path).item_metadata.tree
+        metadata = checkpointer.metadata(path)
+        tree = getattr(metadata, "item_metadata", metadata).tree  # The older Orbax has no items.
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
         return checkpointer.restore(path, restore_args=as_numpy)
+
+
+def manage(folder, save, steps, **options):
+    with ocp.CheckpointManager(folder, options=ocp.CheckpointManagerOptions(**options)) as manager:
+        for step in steps:
+            manager.save(step, args=save(step))
+    return folder
+
+
+def files(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def template_of(tree):
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), tree)
+
+
+def through_orbax(folder, tree, template=None):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "checkpoint", tree)
+        checkpointer.wait_until_finished()
+        return checkpointer.restore(folder / "checkpoint", template)
+
+
+def through_flax(folder, tree, template=None):
+    data = flax.serialization.to_bytes(tree)
+    if template is None:
+        return flax.serialization.msgpack_restore(data)
+    return flax.serialization.from_bytes(template, data)
 
 
 def pages(torch):
@@ -162,7 +204,10 @@ def pages(torch):
 
 
 def run_snippets(page):
-    """Runs a page's Python blocks, in order and in one namespace."""
+    """Runs a page's Python blocks and its `optax-ema` commands, in order."""
     namespace = {}
-    for block in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S):
-        exec(compile(block, page.name, "exec"), namespace)
+    for language, block in re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.M | re.S):
+        if language == "python":
+            exec(compile(block, page.name, "exec"), namespace)
+        for command in re.findall(r"^optax-ema (.*)", block, re.M):
+            _command.main(shlex.split(command, comments=True))

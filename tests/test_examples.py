@@ -32,3 +32,20 @@ def test_the_linen_example_ends_the_same_after_a_kill(tmp_path):
     assert_same_bits(
         *(restored(tmp_path / name / "1500/default") for name in ("killed", "unbroken"))
     )
+
+
+def test_fine_tuning_carries_what_still_fits():
+    result = python("examples/fine_tune.py")
+    assert held_out(result)[-1][1] >= 95
+    started, dropped = re.findall(r"^(?:started|dropped): (.*)", result.stdout, re.M)
+    assert {"mu/body/kernel", "mu/head/kernel", "ema_count"} <= set(started.split(", "))
+    assert "mu/hidden/kernel" not in started
+    assert all("/head/" in name for name in dropped.split(", "))
+
+
+def test_the_low_memory_example_runs_and_holds_half(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")  # It compiles sooner.
+    result = python("examples/low_memory.py", "--steps=20")
+    assert re.findall(r"([\d.]+) a parameter", result.stdout) == ["16.0", "8.0", "8.0"], (
+        result.stderr
+    )

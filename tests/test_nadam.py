@@ -9,7 +9,7 @@ import pytest
 from jax.test_util import check_grads
 
 import optax_ema as oe
-from tests.helpers import assert_same_bits, gradients, relative_error, scan, step, train
+from tests.helpers import assert_same_bits, relative_error, scan, train
 
 close = functools.partial(np.testing.assert_allclose, rtol=3e-7)
 
@@ -106,25 +106,3 @@ def test_derivatives_through_a_strided_chain_match_finite_differences():
 
     with jax.enable_x64():
         check_grads(jax.jit(averaged), (jnp.array([0.3, -0.7]), 0.1, 0.9, 0.8), order=2, eps=1e-6)
-
-
-@pytest.mark.parametrize("options", [{}, {"update_every": 10}])
-def test_a_large_step_needs_no_scratch_and_pacing_changes_no_bit(monkeypatch, options):
-    tx = optax.chain(oe.nadamw(), oe.ema(**options))
-    params = [jnp.ones((512, 512)), jnp.ones((512, 512)), jnp.ones(8)]
-    grads = gradients(params, 2)
-
-    def results():
-        first = lambda rate: train(oe.nadam(rate), params, grads)[0][1][0, 0]  # noqa: E731
-        return train(tx, params, grads, jit=True), jax.vmap(jax.grad(first))(jnp.ones(2))
-
-    unpaced = results()
-
-    jax.clear_caches()
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
-    jitted = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))
-    traced = jitted.trace(params, tx.init(params), grads[0])
-    assert "platform_index" in str(traced.jaxpr)
-    assert traced.lower().compile().memory_analysis().temp_size_in_bytes < 2**14
-    assert_same_bits(results(), unpaced)
-    jax.clear_caches()

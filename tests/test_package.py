@@ -7,16 +7,19 @@ from tests.helpers import python
 
 # Programs are written against these, so a name may be added but never removed.
 PUBLIC = {
-    "": "DecoupledWeightDecayState NAdamState ParamsEmaState add_decoupled_weight_decay "
-    "cosine_weight_decay_schedule ema ema_cosine_schedule ema_linear_schedule "
-    "ema_num_updates_schedule ema_params ema_warmup_schedule half_life_decay nadam nadamw "
-    "power_ema presets reset_ema scale_by_nadam switch_ema update_ema warmup_cosine_schedule "
-    "weight_decay_mask",
+    "": """
+        DecoupledWeightDecayState Migration NAdamLeafState NAdamState ParamsEmaState
+        StochasticRoundingState
+        add_decoupled_weight_decay cosine_weight_decay_schedule ema ema_cosine_schedule
+        ema_linear_schedule ema_num_updates_schedule ema_params ema_warmup_schedule half_life_decay
+        migrate nadam nadamw power_ema presets reset_ema scale_by_nadam set_ema_params
+        stochastic_rounding switch_ema update_ema warmup_cosine_schedule weight_decay_mask
+    """,
     "presets": "dalle2 diffusers ema_pytorch ijepa swa timm torch_ema",
-    "nnx": "average_parameters copy_to ema_model recompute_batch_stats",
+    "nnx": "EMA average_parameters copy_to ema_model recompute_batch_stats",
     "linen": "recompute_batch_stats",
-    "posthoc": "Reconstruction SnapshotWriter reconstruct sweep",
-    "pytorch": "export_ema export_nadam load_ema load_nadam",
+    "posthoc": "Merged Reconstruction SnapshotWriter merge read_average reconstruct sweep",
+    "pytorch": "by_name export_adam export_ema export_nadam inverse load_adam load_ema load_nadam",
 }
 
 

@@ -11,7 +11,16 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import optax_ema as oe
-from tests.helpers import TRANSFORMATIONS, assert_same_bits, gradients, random_like, step, train
+from tests.helpers import (
+    TRANSFORMATIONS,
+    assert_same_bits,
+    cpu_mesh,
+    gradients,
+    random_like,
+    step,
+    train,
+)
+from tests.lower_bounds import OLD_JAX
 
 
 @pytest.fixture(params=TRANSFORMATIONS)
@@ -64,11 +73,12 @@ def test_vmap_over_states_that_are_at_different_steps(tx, close):
     close(actual, stack([step(tx, *start, grads[2]) for start in starts]))
 
 
+@pytest.mark.usefixtures("on_the_cpu")
 def test_shard_map(tx, close):
     params = make_params()
     grads = gradients(params, 3)
     expected = train(tx, params, grads)
-    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
+    mesh = cpu_mesh()
     specs = jax.tree.map(lambda leaf: P("x") if leaf.ndim else P(), expected)
     run = jax.shard_map(functools.partial(train, tx), mesh=mesh, in_specs=P("x"), out_specs=specs)
     close(jax.jit(run)(params, grads), expected)
@@ -112,7 +122,8 @@ def test_odd_leaves(tx, eager):
         "none": None,
         "empty": jnp.ones((0, 3)),
         "python": 1.0,
-        "numpy": np.ones((2, 2)),
+        # Under strict promotion, an old JAX cannot even add an update to NumPy's float64.
+        "numpy": np.ones((2, 2), np.float32 if OLD_JAX and eager else np.float64),
         "complex": jnp.ones((2, 2), jnp.complex64),
         "integer": jnp.array([[2**24 + 1]]),
         "bool": jnp.array([True, False]),
@@ -139,7 +150,12 @@ def test_a_template_in_gives_a_template_out(tx):
 def test_tree_map_params_reaches_the_arrays_and_not_the_scalars(tx):
     state = tx.init(make_params())
     marked = optax.tree_map_params(tx, lambda x: True, state, transform_non_params=lambda x: False)
-    assert marked == jax.tree.map(lambda leaf: leaf.ndim > 0, state)
+    expected = jax.tree.map(lambda leaf: leaf.ndim > 0, state)
+    if isinstance(
+        state, oe.NAdamLeafState
+    ):  # Each tree of scalars is one thing that is no parameter.
+        expected = expected._replace(leaf_count=False, leaf_mu_product=False)
+    assert marked == expected
 
 
 def test_counters_saturate(tx):

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from optax_ema._decays import Curve
+from optax_ema._math import power
+from optax_ema._schedules.decay_pair import DecayAt
 
 _RIDGE = 1e-10
 _EDGES = 1000  # Of each kind: uniform, and geometric from either end.
@@ -33,7 +34,7 @@ def fit_power(snapshots: Profiles, g: float, time: int) -> Fit:
     return _solve(snapshots, _overlaps(snapshots, target)[:, 0], _overlaps(target, target).item())
 
 
-def fit_decay(snapshots: Profiles, decay_at: Curve, time: int) -> Fit:
+def fit_decay(snapshots: Profiles, decay_at: DecayAt, time: int) -> Fit:
     """The fit to what `ema(decay, debias=True)` holds after `time` calls."""
     geometric = np.geomspace(1, time, _EDGES)
     edges = np.r_[np.linspace(0, time, _EDGES), geometric, time - geometric, snapshots.time]
@@ -43,26 +44,25 @@ def fit_decay(snapshots: Profiles, decay_at: Curve, time: int) -> Fit:
         raise ValueError(f"decay gives the first {time} steps no weight. Pass one below 1.")
     mass /= mass.sum()
     density = mass / np.diff(edges)
-    g, end = snapshots.g[:, None], snapshots.time[:, None]
-    snapshot_mass = np.diff(np.minimum(edges / end, 1) ** (g + 1))
+    snapshot_mass = np.diff(
+        power.weight_up_to(edges, snapshots.g[:, None], snapshots.time[:, None])
+    )
     return _solve(snapshots, snapshot_mass @ density, float(mass @ density))
 
 
 def _overlaps(a: Profiles, b: Profiles) -> np.ndarray:
     """The inner product of each profile of `a` with each of `b`."""
-    ga, ta, gb, tb = a.g[:, None], a.time[:, None], b.g, b.time
-    early, late, g_late = np.minimum(ta, tb), np.maximum(ta, tb), np.where(ta <= tb, gb, ga)
-    return (ga + 1) * (gb + 1) * (early / late) ** g_late / ((ga + gb + 1) * late)
+    return power.overlap(a.g[:, None], a.time[:, None], b.g, b.time)
 
 
-def _weight_up_to(edges: np.ndarray, decay_at: Curve) -> np.ndarray:
+def _weight_up_to(edges: np.ndarray, decay_at: DecayAt) -> np.ndarray:
     """The share of the final average that was there at each edge: the product of later decays."""
-    takes = jax.jit(jax.vmap(lambda count: decay_at(count).take))
+    rates = jax.jit(jax.vmap(lambda count: decay_at(count).rate))
     log_decay = np.zeros(len(edges))  # Summed over the calls from each edge to the next.
     for start in range(0, edges[-1], _CHUNK):
         counts = np.arange(start, min(start + _CHUNK, edges[-1]), dtype=np.int32)
         with np.errstate(divide="ignore"):  # A copy has the logarithm -inf.
-            logs = np.log1p(-np.asarray(takes(counts), np.float64))
+            logs = np.log1p(-np.asarray(rates(counts), np.float64))
         bins = np.searchsorted(edges, counts, side="right") - 1
         log_decay += np.bincount(bins, logs, len(edges))
     return np.exp(np.cumsum(log_decay[::-1])[::-1])

@@ -1,53 +1,27 @@
 """The snapshot folder on disk. docs/posthoc.md describes the format."""
 
-import contextlib
+import functools
 import itertools
-import os
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
-from optax_ema._trees import PyTree
-from optax_ema.posthoc import _layout
-
-try:
-    import orbax.checkpoint as ocp
-    from etils import epath
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "optax_ema.posthoc needs Orbax. Run: pip install orbax-checkpoint", name=error.name
-    ) from error
+from optax_ema._base import checks
+from optax_ema._base.trees import Leaves
+from optax_ema._base.types import Leaf, PyTree
+from optax_ema._ema.power import check_sigma_rel
+from optax_ema.posthoc import _layout, _orbax
+from optax_ema.posthoc._orbax import epath, ocp
+from optax_ema.posthoc._power_averages import Average, Snapshot
+from optax_ema.posthoc._stored import Stored, reading
+from optax_ema.posthoc._sums import Source
 
 FORMAT = 1
-
-Directory: TypeAlias = str | os.PathLike[str]
-
-
-class Average(NamedTuple):
-    """A power average, as of its last update at `time`."""
-
-    sigma_rel: float
-    update_every: int
-    time: int
-
-
-class Snapshot(NamedTuple):
-    """An average on disk: the item `item` of the Orbax checkpoint `save`."""
-
-    save: epath.Path
-    item: str
-    average: Average
-    marks_holes: bool
-    entries: list[_layout.Entry]
-    checksums: dict[str, int]
-
-
-def locate(directory: Directory) -> epath.Path:
-    path = os.fspath(directory)  # Orbax refuses relative paths.
-    return epath.Path(path if "://" in path else os.path.abspath(os.path.expanduser(path)))
 
 
 def list_saves(folder: epath.Path) -> tuple[dict[int, epath.Path], list[epath.Path]]:
@@ -55,58 +29,62 @@ def list_saves(folder: epath.Path) -> tuple[dict[int, epath.Path], list[epath.Pa
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file. Pass a folder for the snapshots.")
     finished, unfinished = {}, []
+    pattern = rf"step_(\d{{10}})({re.escape(ocp.path.step.TMP_DIR_SUFFIX)}.*)?"
     for path in folder.iterdir() if folder.exists() else ():
-        name = re.fullmatch(
-            rf"step_(\d{{10}})({re.escape(ocp.utils.TMP_DIR_SUFFIX)}.*)?", path.name
-        )
-        if not (name and path.is_dir()):
-            continue
-        # Orbax ends a save by a rename on a file system, but by a marker in a bucket.
-        if name[2] or ("://" in str(path) and not ocp.utils.is_checkpoint_finalized(path)):
-            unfinished.append(path)
-        else:
-            finished[int(name[1])] = path
+        if (name := re.fullmatch(pattern, path.name)) and path.is_dir():
+            if _orbax.is_finished(path):
+                finished[int(name[1])] = path
+            else:
+                unfinished.append(path)
     return dict(sorted(finished.items())), unfinished
 
 
-def write(folder: epath.Path, step: int, trees: dict[Average, PyTree], marks_holes: bool) -> None:
+def holds_snapshots(folder: epath.Path) -> bool:
+    """A `CheckpointManager` can give its steps the same names, but not the same items."""
+    saves = list_saves(folder)[0].values() if folder.is_dir() else ()
+    return any((save / "manifest").exists() and (save / "average_0").exists() for save in saves)
+
+
+def write(folder: epath.Path, step: int, trees: dict[Average, PyTree], marks_absent: bool) -> None:
     """One checkpoint for all the averages, so that a save is whole or absent."""
     items, listed = {}, {}
     for index, (average, tree) in enumerate(trees.items()):
         entries, arrays = _layout.encode(tree)
         checksums = {key: _layout.checksum(array) for key, array in arrays.items()}
         listed[f"average_{index}"] = average._asdict() | {"leaves": entries, "checksums": checksums}
-        items[f"average_{index}"] = ocp.args.PyTreeSave(arrays)
-    manifest = ocp.args.JsonSave({"format": FORMAT, "marks_holes": marks_holes, "averages": listed})
+        items[f"average_{index}"] = ocp.args.PyTreeSave(jax.tree.map(_savable, arrays))
+    manifest = ocp.args.JsonSave(
+        {"format": FORMAT, "marks_holes": marks_absent, "averages": listed}
+    )
     with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
         checkpointer.save(
             folder / f"step_{step:010}", ocp.args.Composite(manifest=manifest, **items)
         )
 
 
+def next_superseded(folder: epath.Path) -> epath.Path:
+    places = (folder / "superseded" / str(number) for number in itertools.count())
+    return next(place for place in places if not place.exists())
+
+
 def supersede(folder: epath.Path, saves: list[epath.Path]) -> None:
     """Moves saves, in the order given, into a new folder under `superseded/`."""
-    places = (folder / "superseded" / str(number) for number in itertools.count())
-    place = next(place for place in places if not place.exists())
+    place = next_superseded(folder)
     for save in saves:
         place.mkdir(parents=True, exist_ok=True)
+        if not place.exists():  # In a bucket, a folder exists only once it holds a file.
+            (place / "README").write_text("Snapshots that a resumed or restarted run superseded.\n")
         save.rename(place / save.name)
 
 
 def snapshots_in(save: epath.Path) -> list[Snapshot]:
-    with _reading(save):
+    with reading(save):
         manifest: Any = ocp.JsonCheckpointHandler().restore(save / "manifest")
         if manifest["format"] <= FORMAT:
+            averages = manifest["averages"].items()
             return [
-                Snapshot(
-                    save,
-                    item,
-                    Average(*(listed[field] for field in Average._fields)),
-                    manifest["marks_holes"],
-                    listed["leaves"],
-                    listed["checksums"],
-                )
-                for item, listed in manifest["averages"].items()
+                _snapshot(_Item(save, item, listed), listed, manifest["marks_holes"])
+                for item, listed in averages
             ]
     raise ValueError(
         f"{save} has format version {manifest['format']}, which is newer than the {FORMAT} that "
@@ -114,53 +92,65 @@ def snapshots_in(save: epath.Path) -> list[Snapshot]:
     )
 
 
-def list_snapshots(directory: Directory) -> list[Snapshot]:
-    """Every distinct average in a folder, by time."""
-    folder = locate(directory)
-    if not folder.exists():
-        raise FileNotFoundError(f"{folder} does not exist. Pass the folder of a SnapshotWriter.")
-    saves = list_saves(folder)[0].values()
-    distinct = {snapshot.average: snapshot for save in saves for snapshot in snapshots_in(save)}
-    if not distinct:
-        raise ValueError(
-            f"{folder} holds no snapshots. Pass the folder of a SnapshotWriter that has saved "
-            "after an update."
-        )
-    return sorted(distinct.values(), key=lambda snapshot: snapshot.average.time)
+def differs(snapshot: Snapshot, tree: PyTree) -> bool:
+    """Whether `tree` has other values than were saved, as far as the checksums show."""
+    for path, leaf in Leaves(tree).items():
+        stored, array = snapshot.source.leaves[path], _layout.bare(leaf)
+        if (
+            stored.size
+            and stored.dtype == array.dtype
+            and not stored.store.matches(stored.key, array)
+        ):
+            return True
+    return False
 
 
-def read(snapshot: Snapshot) -> dict[str, np.ndarray]:
-    # As NumPy arrays, which do not need the devices that wrote them.
-    as_numpy = dict.fromkeys(snapshot.checksums, ocp.RestoreArgs(restore_type=np.ndarray))
-    with _reading(snapshot.save), contextlib.closing(_local_handler()) as handler:
-        restore = ocp.args.PyTreeRestore(restore_args=as_numpy)
-        arrays = handler.restore(snapshot.save / snapshot.item, args=restore)
-        if {key: _layout.checksum(array) for key, array in arrays.items()} != snapshot.checksums:
-            raise ValueError("its arrays do not match their checksums")
-    return arrays
+def _snapshot(item: "_Item", listed: Mapping[str, Any], marks_absent: bool) -> Snapshot:
+    average = Average(
+        float(check_sigma_rel(listed["sigma_rel"])),
+        *(int(checks.whole(field, listed[field], 1)) for field in ("update_every", "time")),
+    )
+    tree = _layout.decode(
+        listed["leaves"], lambda key, e: Stored(e["shape"], e["dtype"], item, key)
+    )
+    return Snapshot(average, Source(item.path, Leaves(tree, open_ended=not marks_absent)))
 
 
-def write_params(path: epath.Path, params: PyTree) -> None:
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(path, params)
+class _Item:
+    """One average of a save, whose arrays are checked as they are read."""
+
+    def __init__(self, save: epath.Path, name: str, listed: Mapping[str, Any]) -> None:
+        self.path, self._name = save, name
+        self._entries, self._checksums = listed["leaves"], listed["checksums"]
+
+    @functools.cached_property
+    def _arrays(self) -> _orbax.Item:
+        return _orbax.Item(self.path / self._name, named=self.path)
+
+    def matches(self, key: str, array: Leaf) -> bool:
+        # JAX packs narrower numbers into bytes and NumPy does not, so their sums do not compare.
+        return _layout.is_packed(array.dtype) or _layout.checksum(array) == self._checksums[key]
+
+    def read(self, wanted: Mapping[str, Sharding | None]) -> dict[str, Leaf]:
+        stored = self._arrays.tree
+        with reading(self.path):
+            keys = {key: stored[key].key for key in wanted if key in self._checksums}
+        arrays = self._arrays.read({inner: wanted[key] for key, inner in keys.items()})
+        with reading(self.path):
+            if not all(self.matches(key, arrays[inner]) for key, inner in keys.items()):
+                raise ValueError("its arrays do not match their checksums")
+
+        def leaf(key: str, entry: _layout.Entry) -> Leaf:
+            array = arrays[keys[key]] if key in keys else np.zeros(entry["shape"], entry["dtype"])
+            impl = entry.get("key_impl")
+            return jax.random.wrap_key_data(jnp.array(array), impl=impl) if impl else array
+
+        return {key: leaf(key, self._entries[int(key)]) for key in wanted}
 
 
-def _local_handler() -> Any:
-    """One that waits for no other process, so that one host of many can read alone."""
-    me = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    return ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-
-
-@contextlib.contextmanager
-def _reading(save: epath.Path) -> Iterator[None]:
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:  # Orbax raises even a bare Exception for a damaged array.
-        cause = str(error).partition("\n")[0][:200]
-        raise ValueError(
-            f"The snapshot {save} is damaged or unreadable ({type(error).__name__}: {cause}). "
-            "Restore it from a copy, or move it out of the folder to do without it."
-        ) from error
+def _savable(array: Leaf) -> Leaf:
+    """Among several hosts, Orbax refuses a JAX array that lies on one, as after `pmap`."""
+    is_local = (
+        isinstance(array, jax.Array) and array.is_fully_addressable and jax.process_count() > 1
+    )
+    return np.asarray(array) if is_local else array

@@ -1,5 +1,6 @@
 """A tree as plain data: JSON for its structure, and arrays that Orbax accepts for its leaves."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,54 +8,66 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ema._precision import is_key
-from optax_ema._trees import PyTree, is_hole, is_masked, strings
+from optax_ema._base import host
+from optax_ema._base.dtypes import is_key
+from optax_ema._base.trees import Leaves, is_absent, is_masked, strings
+from optax_ema._base.types import DType, Leaf, Path, PyTree
+from optax_ema._base.variables import value_of
 
 Entry = dict[str, Any]
 
 
-def encode(tree: PyTree) -> tuple[list[Entry], dict[str, Any]]:
-    """An entry for each leaf or hole, and the arrays under their entries' indices."""
+def encode(tree: PyTree) -> tuple[list[Entry], dict[str, Leaf]]:
+    """An entry for each leaf, absent or not, and the arrays under their entries' indices."""
     entries, arrays = [], {}
-    for index, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree, is_leaf=is_hole)):
+    for index, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree, is_leaf=is_absent)):
         path = [getattr(key, "idx", name) for key, name in zip(keys, strings(keys), strict=True)]
         entry: Entry = {"path": path}
         entries.append(entry)
-        if is_hole(leaf):
+        leaf = value_of(leaf)
+        if is_absent(leaf):
             entry["hole"] = "masked" if is_masked(leaf) else "none"
             continue
         if is_key(leaf):
-            entry["key_impl"], leaf = str(jax.random.key_impl(leaf)), jax.random.key_data(leaf)
+            entry["key_impl"] = str(jax.random.key_impl(leaf))
+        leaf = bare(leaf)
         entry |= {"shape": list(leaf.shape), "dtype": leaf.dtype.name}
         if leaf.size:  # Orbax refuses empty arrays.
             arrays[str(index)] = leaf
     return entries, arrays
 
 
-def decode(entries: list[Entry], arrays: dict[str, np.ndarray]) -> PyTree:
+def decode(entries: list[Entry], make: Callable[[str, Entry], Leaf]) -> PyTree:
     """The tree as nested dicts and lists, the form in which Orbax restores without a template."""
 
-    def leaf(index: int, entry: Entry) -> Any:
+    def leaf(index: int, entry: Entry) -> Leaf:
         if "hole" in entry:
             return optax.MaskedNode() if entry["hole"] == "masked" else None
-        if 0 in entry["shape"]:
-            return np.zeros(entry["shape"], entry["dtype"])
-        if "key_impl" in entry:
-            return jax.random.wrap_key_data(jnp.array(arrays[str(index)]), impl=entry["key_impl"])
-        return arrays[str(index)]
+        return make(str(index), entry)
 
     return _nest([(entry["path"], leaf(index, entry)) for index, entry in enumerate(entries)])
 
 
-def shapes(entries: list[Entry]) -> list[Any]:
+def bare(leaf: Leaf) -> Leaf:
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
+def shapes(leaves: Leaves) -> dict[Path, tuple[int, ...]]:
     """What must agree between two trees for their arrays to be mixed."""
-    return [([key for key in e["path"] if key != "value"], e.get("shape")) for e in entries]
+    return {path: bare(leaf).shape for path, leaf in leaves.items()}
 
 
-def checksum(array: Any) -> int:
+def is_packed(dtype: DType) -> bool:
+    return jax.dtypes.itemsize_bits(dtype) < 8 and dtype != np.bool_
+
+
+def checksum(array: Leaf) -> int:
     """The wrapping sum of an array's bits. It is the same on any sharding, and in NumPy."""
+    array = host.to_device(array)
     if jnp.iscomplexobj(array):
         return checksum(array.real) + checksum(array.imag)
+    if is_packed(array.dtype):
+        return 0
     bits = 8 * array.dtype.itemsize
     return int(array.view(f"uint{bits}").sum(dtype=f"uint{max(bits, 32)}"))
 

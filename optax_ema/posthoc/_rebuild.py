@@ -3,17 +3,22 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from optax_ema import _checks
-from optax_ema._decays import as_decays
-from optax_ema._power import check_sigma_rel, exponent
-from optax_ema._precision import BFLOAT16, is_float, working_dtype
-from optax_ema._readout import refuse_holes, shaped_like
-from optax_ema._trees import Leaves, PyTree
-from optax_ema.posthoc import _fit, _folder, _layout
+from optax_ema._base import checks
+from optax_ema._base.dtypes import BFLOAT16
+from optax_ema._base.types import Params, Schedule, Unchecked
+from optax_ema._ema.power import check_sigma_rel
+from optax_ema._math.power import exponent
+from optax_ema._schedules.decay_pair import as_decays
+from optax_ema._state.read import refuse_masked
+from optax_ema.posthoc import _fit, _folder, _orbax, _power_averages
+from optax_ema.posthoc._loading import load
+from optax_ema.posthoc._power_averages import Snapshot
+from optax_ema.posthoc._stored import Location
+from optax_ema.posthoc._sums import Progress, no_progress
 
 Target = Callable[..., _fit.Fit]
 
@@ -29,50 +34,49 @@ class Reconstruction(NamedTuple):
         step: The step that the average is as of.
     """
 
-    params: PyTree
+    params: Params
     error: float
     step: int
 
 
 def reconstruct(
-    directory: _folder.Directory,
+    directory: Location,
     *,
     sigma_rel: float | None = None,
-    decay: float | _checks.Schedule | None = None,
+    decay: float | Schedule | None = None,
     step: int | None = None,
-    params: PyTree = None,
+    params: Params = None,
 ) -> Reconstruction:
     """Rebuilds an average that the run never tracked. Give `sigma_rel` or `decay`.
 
-    It reads one snapshot at a time, and warns if the fit's error is above 0.1.
+    Its memory does not grow with the number of snapshots. It warns if the fit's error is above 0.1.
 
     Args:
-        directory: The folder of a `SnapshotWriter`.
+        directory: The folder of a `SnapshotWriter`, or of a `CheckpointManager` whose checkpoints
+            hold power averages.
         sigma_rel: The width of a `power_ema`.
         decay: A float or a schedule, for what `ema(decay, debias=True)` would have held.
-        step: Any step up to the last snapshot's, which is the default.
-        params: As in `ema_params`. Without them, the result is nested dicts and lists of NumPy
+        step: Any of the average's own steps, up to the last snapshot's, which is the default.
+        params: As in `merge`. Without them, the result is nested dicts and lists of NumPy
             arrays.
     """
-    return _for_user(rebuild(directory, [target(sigma_rel, decay)], step), params)[0]
+    return rebuild(directory, [target(sigma_rel, decay)], step, params)[0]
 
 
 def sweep(
-    directory: _folder.Directory,
+    directory: Location,
     sigma_rels: Iterable[float],
     *,
     step: int | None = None,
-    params: PyTree = None,
+    params: Params = None,
 ) -> list[Reconstruction]:
     """`reconstruct` for each of several widths, reading each snapshot only once."""
     if np.isscalar(sigma_rels):
         raise TypeError(f"sigma_rels is {sigma_rels!r}. Pass a list of widths, or use reconstruct.")
-    return _for_user(
-        rebuild(directory, [target(width, None) for width in sigma_rels], step), params
-    )
+    return rebuild(directory, [target(width, None) for width in sigma_rels], step, params)
 
 
-def target(sigma_rel: Any, decay: Any) -> Target:
+def target(sigma_rel: Unchecked, decay: Unchecked) -> Target:
     if (sigma_rel is None) == (decay is None):
         raise ValueError(f"Got sigma_rel={sigma_rel} and decay={decay}. Pass exactly one of them.")
     if decay is None:
@@ -80,74 +84,60 @@ def target(sigma_rel: Any, decay: Any) -> Target:
     return functools.partial(_fit.fit_decay, decay_at=as_decays(decay))
 
 
+def list_snapshots(directory: Location) -> list[Snapshot]:
+    """Every distinct power average in a folder of snapshots or of checkpoints, by time."""
+    folder = _orbax.locate(directory)
+    remedy = "Pass the folder of a SnapshotWriter, or of checkpoints that hold a power_ema."
+    if not folder.exists():
+        raise FileNotFoundError(f"{folder} does not exist. {remedy}")
+    found: list[Snapshot] = []
+    if _folder.holds_snapshots(folder):
+        saves = _folder.list_saves(folder)[0].values()
+        found = [snapshot for save in saves for snapshot in _folder.snapshots_in(save)]
+    elif folder.is_file() or any(
+        _orbax.is_step(p) and _orbax.is_finished(p) for p in folder.iterdir()
+    ):
+        found = _power_averages.in_checkpoints(folder)
+    if not found:
+        raise ValueError(
+            f"{folder} holds no snapshots, and no power average after an update. {remedy}"
+        )
+    distinct = {snapshot.average: snapshot for snapshot in found}
+    return sorted(distinct.values(), key=lambda snapshot: snapshot.average.time)
+
+
 def rebuild(
-    directory: _folder.Directory,
+    directory: Location,
     targets: list[Target],
     step: int | None,
-    progress: Callable[[int, int], None] = lambda done, total: None,
-) -> tuple[list[Reconstruction], bool]:
-    """The reconstructions with their holes left in, and whether every hole is marked."""
-    snapshots = _folder.list_snapshots(directory)
+    params: Params = None,
+    *,
+    keep_masked: bool = False,
+    progress: Progress = no_progress,
+) -> list[Reconstruction]:
+    snapshots = list_snapshots(directory)
     last = snapshots[-1].average.time
-    time = last if step is None else int(_checks.whole("step", step, 1))
+    time = last if step is None else int(checks.whole("step", step, 1))
     if time > last:
         raise ValueError(f"step={step} is past the last snapshot. Pass a step from 1 to {last}.")
     # Later snapshots tell nothing more about this step, and the run may have diverged in them.
     horizon = min(s.average.time for s in snapshots if s.average.time >= time)
     snapshots = [s for s in snapshots if s.average.time <= horizon]
+    latest = max((i for i, s in enumerate(snapshots) if s.average.time <= time), default=0)
 
     widths, _, times = np.array([snapshot.average for snapshot in snapshots], np.float64).T
     fits = [fit(_fit.Profiles(exponent(widths), times), time=time) for fit in targets]
+    if params is None and not keep_masked:
+        refuse_masked(snapshots[latest].source.leaves)
     _warn(snapshots, fits, time)
-
-    base = max((i for i, s in enumerate(snapshots) if s.average.time <= time), default=0)
-    mixes = _mix(snapshots, base, [fit.weights for fit in fits], progress)
-    trees = [_layout.decode(snapshots[base].entries, arrays) for arrays in mixes]
-    results = [Reconstruction(tree, fit.error, time) for tree, fit in zip(trees, fits, strict=True)]
-    return results, snapshots[base].marks_holes
+    weights = np.reshape([fit.weights for fit in fits], (len(fits), len(snapshots)))
+    sources = [snapshot.source for snapshot in snapshots]
+    trees = load(sources, weights, params, latest=latest, widened=True, progress=progress)
+    return [Reconstruction(tree, fit.error, time) for tree, fit in zip(trees, fits, strict=True)]
 
 
-def _mix(
-    snapshots: list[_folder.Snapshot],
-    base: int,
-    weights: list[np.ndarray],
-    progress: Callable[[int, int], None],
-) -> list[dict[str, np.ndarray]]:
-    """Weighted sums, taken as `snapshots[base]` plus the others' differences from it.
-
-    So float32 sums are exact enough, and frozen or infinite leaves come back bit for bit.
-    """
-    origin = _folder.read(snapshots[base])
-    floats = [key for key, array in origin.items() if is_float(array)]
-    dtypes = {key: working_dtype(origin[key].dtype) for key in floats}
-    sums = [{key: np.zeros_like(origin[key], dtypes[key]) for key in floats} for _ in weights]
-
-    def add(index: int) -> None:
-        if _layout.shapes(snapshots[index].entries) != _layout.shapes(snapshots[base].entries):
-            raise ValueError(
-                f"{snapshots[index].save} has other leaves or shapes than {snapshots[base].save}. "
-                "Move the snapshots of other runs out of the folder."
-            )
-        arrays = _folder.read(snapshots[index])
-        for key in floats:
-            array, gap = arrays.pop(key), np.zeros_like(origin[key], dtypes[key])
-            np.subtract(array, origin[key], out=gap, where=array != origin[key], dtype=gap.dtype)
-            del array
-            for total, weight in zip(sums, weights, strict=True):
-                total[key] += float(weight[index]) * gap
-
-    for index in range(len(snapshots)):
-        if index != base:
-            add(index)
-        progress(index + 1, len(snapshots))
-    for total in sums:
-        for key in floats:
-            total[key] += origin[key]
-    return [origin | total for total in sums]
-
-
-def _warn(snapshots: list[_folder.Snapshot], fits: list[_fit.Fit], step: int) -> None:
-    if any(entry.get("dtype") == BFLOAT16.name for s in snapshots for entry in s.entries):
+def _warn(snapshots: list[Snapshot], fits: list[_fit.Fit], step: int) -> None:
+    if any(leaf.dtype == BFLOAT16 for s in snapshots for leaf in s.source.leaves.values()):
         warnings.warn(
             "The snapshots are bfloat16, whose rounding the fit amplifies. Use power_ema with "
             "state_dtype=None for post-hoc averaging.",
@@ -161,14 +151,3 @@ def _warn(snapshots: list[_folder.Snapshot], fits: list[_fit.Fit], step: int) ->
                 f"width nearer the saved ones ({widths}) at a saved step, or save more often.",
                 stacklevel=4,
             )
-
-
-def _for_user(rebuilt: tuple[list[Reconstruction], bool], params: PyTree) -> list[Reconstruction]:
-    results, marks_holes = rebuilt
-    for index, result in enumerate(results):
-        stored = Leaves(result.params, open_ended=not marks_holes)
-        if params is None:
-            refuse_holes(stored)
-        else:
-            results[index] = result._replace(params=shaped_like(stored, params))
-    return results

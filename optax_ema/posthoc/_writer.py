@@ -1,14 +1,15 @@
 """Saving snapshots during a run, so that a folder only ever holds one history."""
 
 import jax
-import numpy as np
 from jax.experimental import multihost_utils
 
-from optax_ema import _checks
-from optax_ema._ema import ParamsEmaState
-from optax_ema._search import Found, contents, find_all, merged
-from optax_ema._trees import Leaves, PyTree
-from optax_ema.posthoc import _folder, _layout
+from optax_ema._base import checks
+from optax_ema._base.trees import Leaves, contents
+from optax_ema._base.types import OptState, Path, PyTree
+from optax_ema._state.search import Found
+from optax_ema.posthoc import _folder, _layout, _orbax, _power_averages
+from optax_ema.posthoc._power_averages import Average
+from optax_ema.posthoc._stored import Location
 
 
 class SnapshotWriter:
@@ -27,46 +28,60 @@ class SnapshotWriter:
         restart: Lets a run at step 0 use a folder that holds snapshots, which are superseded.
     """
 
-    def __init__(
-        self, directory: _folder.Directory, opt_state: PyTree, *, restart: bool = False
-    ) -> None:
-        parts = _power_averages(opt_state)
-        self._folder = _folder.locate(directory)
-        self._opened_at = max(int(part.scalar("ema_count")) for part in parts)
-        self._may_supersede = _checks.flag("restart", restart) or self._opened_at > 0
-        self._shapes = _shapes(_trees(parts))
-        self._saved: set[int] | None = None  # The steps of this history, from the first save on.
+    def __init__(self, directory: Location, opt_state: OptState, *, restart: bool = False) -> None:
+        parts = _parts(opt_state)
+        self._folder = _orbax.locate(directory)
+        _orbax.check_writable(self._folder)
+        self._opened_at = _power_averages.count_of(parts)
+        self._may_supersede = checks.flag("restart", restart) or self._opened_at > 0
+        self._shapes = _shapes(_power_averages.trees_of(parts, self._opened_at))
+        self._has_taken_over = False
         self._own_history()
+        self._seen = self._look()
 
-    def save(self, opt_state: PyTree) -> None:
+    def save(self, opt_state: OptState) -> None:
         """Saves every power average in the state, and returns once they are on disk.
 
         It does nothing if no average has been updated since a save, or at all.
         """
-        parts = _power_averages(opt_state)
-        trees = _trees(parts)
+        parts = _parts(opt_state)
+        trees = _power_averages.trees_of(parts, _power_averages.count_of(parts))
         self._check_shapes(_shapes(trees), "this writer was opened with")
-        if self._saved is None:
-            self._saved = self._take_over()
-        trees = {average: tree for average, tree in trees.items() if average.time > 0}
-        step = max((average.time for average in trees), default=0)
-        if step == 0 or step in self._saved:
-            return
-        if step < max(self._saved, default=0):
-            raise ValueError(
-                f"opt_state is at step {step}, but step {max(self._saved)} is already saved. "
-                "After a restore or a reset, open a new SnapshotWriter."
-            )
-        if _folder.list_saves(self._folder)[0].keys() - self._saved:
+        kept = None if self._has_taken_over else self._own_history()
+        if self._look() != self._seen:
             raise FileExistsError(
                 f"Another run is saving into {self._folder}. Give each run a folder of its own."
             )
-        _folder.write(self._folder, step, trees, all(part.marks_holes for part in parts))
-        self._saved.add(step)
+        if kept is not None:
+            self._take_over(kept)
+
+        trees = {average: tree for average, tree in trees.items() if average.time > 0}
+        step, saves = max((average.time for average in trees), default=0), self._seen[0]
+        if step in saves:
+            snapshots = (s for s in _folder.snapshots_in(saves[step]) if s.average in trees)
+            if not any(_folder.differs(s, trees[s.average]) for s in snapshots):
+                return
+        if 0 < step <= max(saves, default=0):
+            raise ValueError(
+                f"opt_state is at step {step}, but step {max(saves)} is already saved, from "
+                "another history. After a restore or a reset, open a new SnapshotWriter."
+            )
+        if step:
+            multihost_utils.sync_global_devices("optax_ema: folder checked")
+            _folder.write(self._folder, step, trees, all(part.marks_absent for part in parts))
+            self._seen = self._look()
+
+    def _look(self) -> tuple[dict[int, _orbax.epath.Path], _orbax.epath.Path]:
+        """What any save by another writer changes: it adds a step, or it supersedes one."""
+        return _folder.list_saves(self._folder)[0], _folder.next_superseded(self._folder)
 
     def _own_history(self) -> set[int]:
         """The saved steps that this run continues from, once it is known that it may."""
         saves = _folder.list_saves(self._folder)[0]
+        if saves and not _folder.holds_snapshots(self._folder):
+            raise FileExistsError(
+                f"{self._folder} holds checkpoints that are not snapshots. Use another folder."
+            )
         if saves and not self._may_supersede:
             raise FileExistsError(
                 f"{self._folder} already holds snapshots, to step {max(saves)}, and opt_state is "
@@ -75,12 +90,11 @@ class SnapshotWriter:
             )
         kept = {step for step in saves if step <= self._opened_at}
         if kept:
-            entries = _folder.snapshots_in(saves[max(kept)])[0].entries
-            self._check_shapes(_layout.shapes(entries), f"{self._folder} holds")
+            leaves = _folder.snapshots_in(saves[max(kept)])[0].source.leaves
+            self._check_shapes(_layout.shapes(leaves), f"{self._folder} holds")
         return kept
 
-    def _take_over(self) -> set[int]:
-        kept = self._own_history()
+    def _take_over(self, kept: set[int]) -> None:
         multihost_utils.sync_global_devices("optax_ema: folder read")
         if jax.process_index() == 0:
             saves, unfinished = _folder.list_saves(self._folder)
@@ -88,9 +102,9 @@ class SnapshotWriter:
             later = [save for step, save in reversed(saves.items()) if step not in kept]
             _folder.supersede(self._folder, unfinished + later)
         multihost_utils.sync_global_devices("optax_ema: folder cleared")
-        return kept
+        self._has_taken_over, self._seen = True, self._look()
 
-    def _check_shapes(self, shapes: list[object], source: str) -> None:
+    def _check_shapes(self, shapes: dict[Path, tuple[int, ...]], source: str) -> None:
         if shapes != self._shapes:
             raise ValueError(
                 f"The averages in opt_state have other leaves or shapes than {source}. "
@@ -98,40 +112,20 @@ class SnapshotWriter:
             )
 
 
-def _power_averages(opt_state: PyTree) -> list[Found]:
-    averages = find_all(opt_state, ParamsEmaState)
-    parts = [part for part in averages if jax.tree.leaves(part.field("ema_profile"))]
-    if not parts:
-        raise ValueError(
-            f"opt_state holds no power average. It holds {contents(opt_state)}. "
-            "Put power_ema(0.05) and power_ema(0.10) last in the chain."
-        )
-    count = parts[0].scalar("ema_count")
-    if _checks.is_traced(count) or np.ndim(count):
-        raise ValueError(
-            f"opt_state has the count {count}, not a plain number. Save outside jit, and take one "
-            "copy of a state that pmap or vmap has stacked."
-        )
-    return parts
+def _parts(opt_state: OptState) -> list[Found]:
+    if parts := _power_averages.parts_in(opt_state):
+        return parts
+    raise ValueError(
+        f"opt_state holds no power average. It holds {contents(opt_state)}. "
+        "Put power_ema(0.05) and power_ema(0.10) last in the chain."
+    )
 
 
-def _trees(parts: list[Found]) -> dict[_folder.Average, PyTree]:
-    """Each average's tree, with the parts of `optax.partition` put together."""
-    groups: dict[_folder.Average, list[Found]] = {}
-    for part in parts:
-        profile = Leaves(part.field("ema_profile"))
-        every = int(profile["update_every",])
-        time = int(part.scalar("ema_count")) // every * every
-        sigma_rel = float(str(np.asarray(profile["sigma_rel",])))  # 0.05, not 0.0500000007
-        groups.setdefault(_folder.Average(sigma_rel, every, time), []).append(part)
-    return {average: merged(group, "ema_params") for average, group in groups.items()}
-
-
-def _shapes(trees: dict[_folder.Average, PyTree]) -> list[object]:
-    first, *others = (_layout.shapes(_layout.encode(tree)[0]) for tree in trees.values())
+def _shapes(trees: dict[Average, PyTree]) -> dict[Path, tuple[int, ...]]:
+    first, *others = (_layout.shapes(Leaves(tree)) for tree in trees.values())
     if any(shapes != first for shapes in others):
         raise ValueError(
             "The power averages in opt_state cover different leaves, so they cannot be mixed. "
             "Give them the same mask, or save each part of the state to a folder of its own."
         )
-    return list(first)
+    return first

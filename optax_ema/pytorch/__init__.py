@@ -1,6 +1,17 @@
-"""Moving a running job between PyTorch and JAX: NAdam's state and the average, in and out."""
+"""Moving a running job between PyTorch and JAX: the optimizer's state and the average."""
 
 from optax_ema.pytorch._average import export_ema, load_ema
-from optax_ema.pytorch._optimizer import export_nadam, load_nadam
+from optax_ema.pytorch._by_name import by_name
+from optax_ema.pytorch._inverse import inverse
+from optax_ema.pytorch._optimizer import export_adam, export_nadam, load_adam, load_nadam
 
-__all__ = ["export_ema", "export_nadam", "load_ema", "load_nadam"]
+__all__ = [
+    "by_name",
+    "export_adam",
+    "export_ema",
+    "export_nadam",
+    "inverse",
+    "load_adam",
+    "load_ema",
+    "load_nadam",
+]

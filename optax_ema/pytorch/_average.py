@@ -2,42 +2,54 @@
 
 import copy
 import functools
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
+import jax
 import numpy as np
 
-from optax_ema._placement import zeroed
-from optax_ema._precision import is_float
-from optax_ema._readout import refilled, refuse_holes
-from optax_ema._search import Found, find_average, leaves_of, rewrite
-from optax_ema._trees import PyTree, is_under
+from optax_ema._base import checks
+from optax_ema._base.dtypes import is_float
+from optax_ema._base.trees import Leaves
+from optax_ema._base.types import Name, OptState, Params, PyTree
+from optax_ema._state.read import refuse_masked
+from optax_ema._state.search import Found, find_average, leaves_of, warn_if_wrapped
+from optax_ema._state.write import fields_holding, refilled, rewrite
 from optax_ema.pytorch import _convert, _layouts, _tensors
 from optax_ema.pytorch._convert import Convert
+from optax_ema.pytorch._probing import destinations
+from optax_ema.pytorch._tensors import Arrays, StateDict
+from optax_ema.pytorch._ties import tied_names
 
 
 def load_ema(
-    opt_state: PyTree,
-    state_dict: Mapping[str, Any],
+    opt_state: OptState,
+    state_dict: StateDict,
     *,
     convert: Convert,
     param_names: Iterable[str] | None = None,
-    weights: Mapping[str, Any] | None = None,
-    name: Any = None,
-) -> PyTree:
+    weights: StateDict | None = None,
+    name: Name = None,
+    step: int | None = None,
+    prefix: str | None = None,
+) -> OptState:
     """Returns `opt_state` with the average and the count of a PyTorch library.
 
     It reads ema-pytorch, DALLE2, torch-ema, diffusers' `EMAModel` and `swa_utils.AveragedModel`.
-    The loaded average has full weight and no residual. Other counters do not advance.
+    With `step`, it also reads a plain `state_dict()` of averaged weights, such as timm's. The
+    loaded average has full weight and no residual. Other counters and NNX's random streams stay.
 
     Args:
         opt_state: Any tree that holds an average, whose dtypes and shardings are kept.
         state_dict: The average's, of tensors or NumPy arrays.
-        convert: Maps `{torch name: NumPy array}` to the parameter tree, as for the weights.
+        convert: Maps `{torch name: NumPy array}` to the parameter tree, as `by_name` gives it.
         param_names: The names in the order of `model.named_parameters()`, which torch-ema and
             diffusers need. For the other layouts, it tells the parameters from the buffers.
         weights: The model's `state_dict()`, for what `convert` needs and the average lacks.
         name: As in `ema_params`.
+        step: The calls of the average so far. It wins over any counter in the checkpoint.
+        prefix: Picks one average out of a trainer's state dict, as `"0."` does in DALLE2's.
 
     Examples:
         >>> saved = {"ema_model._orig_mod.w": np.array(2.0), "step": np.array(7)}
@@ -47,47 +59,55 @@ def load_ema(
     """
     parts = find_average(opt_state, name)
     param_names = None if param_names is None else list(param_names)
-    layout = _layouts.recognise(state_dict, param_names)
+    layout = _layouts.recognise(state_dict, param_names, prefix, plain=step is not None)
+    count = step if step is not None or not layout.counter else state_dict[layout.counter]
+    if count is not None:
+        count = checks.whole("step", _tensors.to_numpy(count).item(), 0)
     averages = _tensors.named_arrays("state_dict", layout.averages)
     live = _tensors.named_arrays("weights", weights)
-    ties = _tensors.twins(live.keys() - averages.keys(), averages, live)
-    arrays = live | {n: averages[twin] for n, twin in ties.items()} | averages
+    ties = tied_names(live.keys() - averages.keys(), averages, live)
+    arrays = live | {n: averages[other] for n, other in ties.items()} | averages
 
     stored, run = leaves_of(parts, "ema_params"), functools.partial(_convert.to_tree, convert)
     loaded = run(arrays)
-    sent = _convert.routes(run, arrays, [*_parameters(averages, param_names), *ties])
+    sent = destinations(run, arrays, [*_parameters(averages, param_names), *ties]).outputs
     _convert.check_loaded(stored, loaded, sent)
+    _convert.warn_of_copies({a: n for a, n in ties.items() if n in sent}, live, sent, stored)
 
-    live = layout.live | live
+    live = (layout.live or {}) | live
     # A path that NNX merely leaves out counts as masked only if no live value can show it frozen.
-    holes = stored.holes.keys() - ({()} if live else set())
-    arrived = [n for n in sent if any(p in stored or is_under(p, holes) for p in sent[n])]
+    stored.open_ended &= not live
+    arrived = [n for n in sent if any(p in stored or stored.leaves_out(p) for p in sent[n])]
     left = sent.keys() - arrived
-    left -= _tensors.twins(left, arrived, arrays).keys()
+    left -= tied_names(left, arrived, arrays).keys()
     if lost := [n for n in sorted(left) if not np.array_equal(arrays[n], live.get(n, ()))]:
         raise ValueError(
             f"The average of {lost} would be lost: convert sends it to no parameter of opt_state. "
             "If it is frozen, pass weights=. If it is a buffer, pass param_names without it."
         )
+    _warn_of_another_profile(layout, parts[0])
+    if layout.counts_updates and step is None and count:
+        _warn_of_counted_updates(opt_state, int(count))
+    values = loaded | {path: stored[path] for path in _convert.random_streams(stored)}
 
     def fields(part: Found) -> dict[str, PyTree]:
-        values: dict[str, Any] = {"ema_params": loaded, "ema_weight": {(): 1.0}}
-        if state_dict[layout.counter] is not None:
-            values["ema_count"] = {(): _tensors.to_numpy(state_dict[layout.counter]).item()}
-        new = {field: refilled(part.field(field), value) for field, value in values.items()}
-        return new | {"ema_residual": zeroed(part.field("ema_residual"))}
+        counted = (
+            {} if count is None else {"ema_count": refilled(part.field("ema_count"), {(): count})}
+        )
+        return fields_holding(part, values) | counted
 
     return rewrite(opt_state, parts, fields)
 
 
 def export_ema(
-    opt_state: PyTree,
-    state_dict: Mapping[str, Any],
+    opt_state: OptState,
+    state_dict: StateDict,
     *,
     convert: Convert,
     param_names: Iterable[str] | None = None,
-    params: PyTree = None,
-    name: Any = None,
+    params: Params = None,
+    name: Name = None,
+    prefix: str | None = None,
 ) -> dict[str, Any]:
     """Returns a copy of a PyTorch average's state dict, filled from `opt_state`.
 
@@ -96,24 +116,27 @@ def export_ema(
 
     Args:
         opt_state: Any tree that holds an average.
-        state_dict: The PyTorch average's, as a template.
-        convert: Maps the parameter tree to `{torch name: array}`.
+        state_dict: The PyTorch average's, or a model's plain one, as a template.
+        convert: Maps the parameter tree to `{torch name: array}`, as `inverse` gives it.
         param_names: As in `load_ema`.
-        params: The live parameters, which fill the average's holes.
+        params: The live parameters, which fill in what the average leaves out.
         name: As in `ema_params`.
+        prefix: As in `load_ema`. All other names are kept.
     """
     parts = find_average(opt_state, name)
     param_names = None if param_names is None else list(param_names)
-    layout = _layouts.recognise(state_dict, param_names)
+    warn_if_wrapped(parts)
+    layout = _layouts.recognise(state_dict, param_names, prefix, plain=True)
     stored = leaves_of(parts, "ema_params")
     if params is None:
-        refuse_holes(stored)
+        refuse_masked(stored)
     run, leaves = _convert.export(convert, stored, params, _tensors.to_numpy)
     values, old = run(leaves), _tensors.named_arrays("state_dict", layout.averages)
-    _convert.check_exported(_convert.routes(run, leaves, filter(leaves.__contains__, stored)), old)
+    traced = [path for path in stored if path in leaves]
+    _convert.check_exported(destinations(run, leaves, traced).outputs, old)
 
-    ties = _tensors.twins(old.keys() - values.keys(), values, old)
-    values |= {n: values[twin] for n, twin in ties.items()}
+    ties = tied_names(old.keys() - values.keys(), values, old)
+    values |= {n: values[other] for n, other in ties.items()}
     if lacking := [n for n in _parameters(old, param_names) if n not in values]:
         raise ValueError(
             f"convert gave nothing for {lacking}. If it is frozen, pass params=. If it is a "
@@ -121,13 +144,23 @@ def export_ema(
         )
 
     result: Any = copy.deepcopy(state_dict)
-    if layout.listed:
-        result["shadow_params"] = list(result["shadow_params"])
-    slots = result["shadow_params"] if layout.listed else result
+    slots = result
+    if layout.list_key:
+        slots = result[layout.list_key] = list(result[layout.list_key])
     for n in values.keys() & old.keys():
         _convert.check_shape(repr(n), values[n], old[n])
         slots[layout.places[n]] = _tensors.like(values[n], layout.averages[n])
     count = _tensors.to_numpy(parts[0].scalar("ema_count")).item()
+    if count:
+        _warn_of_fresh_statistics({n: x for n, x in old.items() if n not in values})
+    # A uniform mean of n updates has just applied the decay 1 - 1/n.
+    decay = _tensors.to_numpy(parts[0].scalar("ema_decay")).item()
+    if layout.counts_updates and 0 < decay < 1 - 1 / max(count, 1) - 1e-6:
+        warnings.warn(
+            f"n_averaged is set to the {count} calls so far, but the last decay was {decay:.6g}. "
+            "If the mean has a stride or a late start, set n_averaged to its number of updates.",
+            stacklevel=2,
+        )
     # While `initted` is False, ema-pytorch's next update overwrites the average.
     for key, value in ((layout.counter, count), (layout.initted, count > 0)):
         if result.get(key) is not None:
@@ -135,12 +168,52 @@ def export_ema(
     return result
 
 
-def _parameters(averages: _tensors.Arrays, param_names: list[str] | None) -> list[str]:
+def _parameters(averages: Arrays, param_names: list[str] | None) -> list[str]:
     """The names that must be carried over: all but those known to be buffers."""
     if param_names is None:
-        statistics = ("running_mean", "running_var")
-        return [n for n, x in averages.items() if is_float(x) and not n.endswith(statistics)]
+        return [
+            n for n, x in averages.items() if is_float(x) and not n.endswith(_tensors.STATISTICS)
+        ]
     names = _tensors.clean_all(param_names)
     if unknown := [n for n in names if n not in averages]:
         raise ValueError(f"param_names has {unknown}, which the checkpoint lacks. Check the names.")
     return names
+
+
+def _warn_of_another_profile(layout: _layouts.Layout, part: Found) -> None:
+    is_power = bool(jax.tree.leaves(part.field("ema_profile")))
+    if is_power and layout.counter and not layout.may_be_karras:
+        fault = "state_dict holds a classic average, and opt_state a power average."
+    elif layout.may_be_karras and not is_power:
+        fault = "state_dict has no online model, as KarrasEMA saves none, and opt_state is classic."
+    else:
+        return
+    warnings.warn(
+        f"{fault} A run that goes on with another profile mixes the two. Load KarrasEMA into "
+        "power_ema, and any other average into ema or a preset.",
+        stacklevel=3,
+    )
+
+
+def _warn_of_counted_updates(opt_state: OptState, updates: int) -> None:
+    leaves = Leaves(opt_state)
+    steps = (x for path, x in leaves.items() if path[-1:] == ("count",) and hasattr(x, "item"))
+    if not any(np.ndim(step) == 0 and step.item() == updates for step in steps):
+        warnings.warn(
+            f"n_averaged={updates} counts updates, and is taken as the count of calls. With a "
+            "stride or a late start those differ. Pass step=, the number of training steps so far.",
+            stacklevel=3,
+        )
+
+
+def _warn_of_fresh_statistics(kept: Arrays) -> None:
+    first_values = dict(zip(_tensors.STATISTICS, (0, 1), strict=True))
+    if fresh := [
+        n for n, x in kept.items() if np.all(x == first_values.get(n.rpartition(".")[2], np.nan))
+    ]:
+        warnings.warn(
+            f"The template's {fresh[:10]} still have their first values, beside trained weights. "
+            "Average the statistics too, with optax_ema.nnx.EMA or update_ema, or give them "
+            "through params= and convert, or recompute them in torch.",
+            stacklevel=3,
+        )

@@ -1,9 +1,12 @@
 """Where each PyTorch library keeps its average and its counter."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
 
 from optax_ema.pytorch import _tensors
+from optax_ema.pytorch._tensors import StateDict, Tensor
 
 _KNOWN = (
     "ema-pytorch and DALLE2 (ema_model.*, step, initted), torch-ema (shadow_params, num_updates), "
@@ -13,41 +16,82 @@ _KNOWN = (
 
 
 class Layout(NamedTuple):
-    """A checkpoint's contents, by clean name."""
+    """A checkpoint's contents by clean name, and the keys of the state dict that hold the rest."""
 
-    places: dict[str, Any]  # A key of the state dict or, if `listed`, an index in `shadow_params`.
-    averages: dict[str, Any]
-    live: _tensors.Arrays  # The online model, where the checkpoint has it.
-    counter: str
-    initted: str | None
-    listed: bool
+    places: dict[str, str] | dict[str, int]  # Keys of the state dict, or indices in the list.
+    averages: dict[str, Tensor]
+    counter: str | None = None
+    list_key: str | None = None
+    initted: str | None = None
+    live: _tensors.Arrays | None = None  # The online model, where the checkpoint has it.
+    may_be_karras: bool = False
+    counts_updates: bool = False  # And not calls.
 
 
-def recognise(state_dict: Mapping[str, Any], param_names: Iterable[str] | None) -> Layout:
+def recognise(
+    state_dict: StateDict, param_names: Iterable[str] | None, prefix: str | None, plain: bool
+) -> Layout:
+    """If `plain`, what has no known layout is a model's own state dict, of averaged weights."""
     _tensors.check_mapping("state_dict", state_dict)
-    keys = dict(zip(_tensors.clean_all(state_dict), state_dict, strict=True))
+    keys = _under(prefix, {key: key for key in state_dict})
+    if prefix and not keys:
+        raise ValueError(
+            f"No name in state_dict starts with prefix={prefix!r}. It has {_some(state_dict)}."
+        )
 
-    def under(prefix: str) -> dict[str, str]:
-        inner = {n.removeprefix(prefix): key for n, key in keys.items() if n.startswith(prefix)}
-        return dict(zip(_tensors.clean_all(inner), inner.values(), strict=True))
-
-    def values(places: dict[str, str]) -> dict[str, Any]:
+    def values(places: dict[str, str]) -> dict[str, Tensor]:
         return {name: state_dict[key] for name, key in places.items()}
 
     for counter in ("num_updates", "optimization_step"):
         if counter in keys and "shadow_params" in keys:
-            shadows = state_dict["shadow_params"]
+            shadows = state_dict[keys["shadow_params"]]
             names = _tensors.names_for(len(shadows), param_names, "model.named_parameters()")
             indices = {name: index for index, name in enumerate(names)}
-            return Layout(indices, dict(zip(names, shadows, strict=True)), {}, counter, None, True)
-    if "step" in keys and (places := under("ema_model.")):
-        live = _tensors.named_arrays("state_dict", values(under("online_model.")))
-        return Layout(places, values(places), live, keys["step"], keys.get("initted"), False)
+            return Layout(
+                indices,
+                dict(zip(names, shadows, strict=True)),
+                keys[counter],
+                keys["shadow_params"],
+            )
+    if ("step" in keys or plain) and (places := _under("ema_model", keys)):
+        live = _tensors.named_arrays("state_dict", values(_under("online_model", keys)))
+        initted = keys.get("initted")
+        # KarrasEMA never saves the online model. DALLE2's `initted` is a vector.
+        karras = not live and initted is not None and not np.shape(state_dict[initted])
+        return Layout(places, values(places), keys.get("step"), None, initted, live, karras)
     if "n_averaged" in keys:
         places = {name: key for name, key in keys.items() if name != "n_averaged"}
-        return Layout(places, values(places), {}, keys["n_averaged"], None, False)
-    found = list(state_dict)
+        return Layout(places, values(places), keys["n_averaged"], counts_updates=True)
+    if plain and any(hasattr(value, "shape") for value in values(keys).values()):
+        places = {name: key for name, key in keys.items() if hasattr(state_dict[key], "shape")}
+        return Layout(places, values(places))
     raise ValueError(
-        f"state_dict has an unknown layout, with the keys {found[:10]}{'...' * (len(found) > 10)}. "
-        f"Pass that of an average. The known layouts are {_KNOWN}."
+        f"state_dict has an unknown layout, with the keys {_some(keys.values())}. The known ones "
+        f"are {_KNOWN}. For a model's plain state dict, pass step=. For an average inside a "
+        "trainer's, pass prefix=."
     )
+
+
+def _under(prefix: str | None, keys: dict[str, str]) -> dict[str, str]:
+    """The keys whose names start with `prefix`, by the clean rest of their names."""
+    if not isinstance(prefix, str | None):
+        raise TypeError(
+            f'prefix is {prefix!r}. Pass the start of the names, such as "0." or "ema.".'
+        )
+    start = _tensors.clean(f"{prefix.rstrip('.')}.") if prefix else ""
+    # With a prefix such as "module.", which cleaning removes, only the names as saved can tell.
+    names = {name: _tensors.clean(name) if start else name for name in keys}
+    start = start or (f"{prefix.rstrip('.')}." if prefix else "")
+    inner = [
+        (str(names[n]).removeprefix(start), key)
+        for n, key in keys.items()
+        if str(names[n]).startswith(start)
+    ]
+    return dict(
+        zip(_tensors.clean_all(name for name, _ in inner), (key for _, key in inner), strict=True)
+    )
+
+
+def _some(keys: Iterable[str]) -> str:
+    found = list(keys)
+    return f"{found[:10]}{'...' * (len(found) > 10)}"

@@ -1,183 +1,294 @@
-"""The state of `torch.optim.NAdam`, in and out."""
+"""The states of torch's NAdam, Adam and AdamW, in and out."""
 
+import collections
 import copy
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import optax
 
-from optax_ema._nadam import NAdamState
-from optax_ema._placement import zeroed
-from optax_ema._precision import is_float
-from optax_ema._readout import refilled
-from optax_ema._search import Found, find_one, leaves_of, rewrite
-from optax_ema._trees import Leaves, PyTree
-from optax_ema.pytorch import _convert, _tensors
+from optax_ema._base.dtypes import dtype_of, is_float
+from optax_ema._base.placement import zeroed
+from optax_ema._base.trees import Leaves
+from optax_ema._base.types import Leaf, OptState, Params, Path, PyTree
+from optax_ema._nadam import NAdamLeafState, NAdamState
+from optax_ema._state.search import Found, choose_one, find_all, leaves_of
+from optax_ema._state.write import refilled, rewrite
+from optax_ema.pytorch import _convert, _counters, _state_dicts, _tensors
 from optax_ema.pytorch._convert import Convert
+from optax_ema.pytorch._probing import destinations
+from optax_ema.pytorch._state_dicts import ADAM, MOMENTS, NADAM, Algorithm
+from optax_ema.pytorch._tensors import Arrays, StateDict
+from optax_ema.pytorch._ties import tied_names
 
-_MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
+# For each of torch's scalars: the shared field, the field for each leaf, and its first value.
+_SCALARS = {"step": ("count", "leaf_count", 0), "mu_product": ("mu_product", "leaf_mu_product", 1)}
 
 
 def load_nadam(
-    opt_state: PyTree,
-    state_dict: Mapping[str, Any],
+    opt_state: OptState,
+    state_dict: StateDict,
     *,
     convert: Convert,
     param_names: Iterable[str] | None = None,
-    weights: Mapping[str, Any] | None = None,
-) -> PyTree:
-    """Returns `opt_state` with the moments and the step of a `torch.optim.NAdam`.
+    weights: StateDict | None = None,
+    advance_counters: bool | None = None,
+) -> OptState:
+    """Returns `opt_state` with the moments and the steps of a `torch.optim.NAdam`.
 
-    Hyperparameters are not read: they are yours to give to `nadam`. Other transformations' counters
-    do not advance.
+    Hyperparameters are not read: they are yours to give to `nadam`. Parameters with unequal steps
+    need `per_leaf_count=True`, or labels of their own in `optax.partition`.
 
     Args:
         opt_state: Any tree that holds NAdam's state, whose dtypes and shardings are kept.
         state_dict: The optimizer's, of tensors or NumPy arrays.
-        convert: Maps `{torch name: NumPy array}` to the parameter tree, as for the weights. It
-            should only rearrange: rename, transpose, reshape, split and join.
+        convert: Maps `{torch name: NumPy array}` to the parameter tree, as `by_name` gives it. It
+            may only rearrange: rename, transpose, reshape, split and join.
         param_names: The names in the order of the optimizer's groups, unless it holds them.
         weights: The model's `state_dict()`. It shows ties, and gives zero moments to frozen
             weights and buffers that `convert` needs.
+        advance_counters: True also sets the counts of `optax.inject_hyperparams`, of Optax's rate
+            schedules and of `add_decoupled_weight_decay`. False leaves them, and None warns of
+            them.
     """
-    parts = find_one(opt_state, NAdamState, "NAdam")
-    names, state = _index(state_dict, param_names), state_dict["state"]
-    entries = {name: _checked(name, state[key]) for name, key in names.items() if state.get(key)}
-    if not entries:  # The optimizer has taken no step.
-        return rewrite(opt_state, parts, _as_new)
-    count = _common(entries, "step", "nadam keeps one count: unfreeze after the move, not before")
-    live = _tensors.named_arrays("weights", weights)
-    ties = _tensors.twins(live.keys() - names.keys(), entries, live)
-
-    def arrays(key: str) -> _tensors.Arrays:
-        own = {name: _tensors.to_numpy(entry[key]) for name, entry in entries.items()}
-        zeros = {name: np.broadcast_to(np.zeros((), x.dtype), x.shape) for name, x in live.items()}
-        return zeros | {alias: own[name] for alias, name in ties.items()} | own
-
-    stored, run = leaves_of(parts, "mu"), functools.partial(_convert.to_tree, convert)
-    sources = {field: arrays(key) for field, key in _MOMENTS.items()}
-    moments = {field: run(source) for field, source in sources.items()}
-    sent = _convert.routes(run, sources["mu"], [*entries, *ties])
-    _convert.check_loaded(stored, moments["mu"], sent)
-    for alias, name in ties.items():
-        sent[name] |= sent[alias]
-    if lost := [name for name in entries if not sent[name] & stored.keys()]:
-        raise ValueError(
-            f"The moments of {lost} would be lost: convert sends them to no parameter that "
-            "opt_state trains. Check convert, and what is frozen on each side."
-        )
-
-    def fields(part: Found) -> dict[str, PyTree]:
-        paths = Leaves(part.field("mu")).keys()
-        own = [name for name in entries if sent[name] & paths] or list(entries)[:1]
-        remedy = "Give each group with its own b1 or momentum_decay a nadam, in optax.partition"
-        product = _common({name: entries[name] for name in own}, "mu_product", remedy)
-        values: dict[str, Any] = {"count": {(): count}, "mu_product": {(): product}, **moments}
-        return {field: refilled(part.field(field), value) for field, value in values.items()}
-
-    return rewrite(opt_state, parts, fields)
+    return _load(NADAM, opt_state, state_dict, convert, param_names, weights, advance_counters)
 
 
-def export_nadam(
-    opt_state: PyTree,
-    state_dict: Mapping[str, Any],
+def load_adam(
+    opt_state: OptState,
+    state_dict: StateDict,
     *,
     convert: Convert,
     param_names: Iterable[str] | None = None,
-    params: PyTree = None,
+    weights: StateDict | None = None,
+    advance_counters: bool | None = None,
+) -> OptState:
+    """`load_nadam` for torch's `Adam` or `AdamW`, into the state of `optax.adam` or `adamw`."""
+    return _load(ADAM, opt_state, state_dict, convert, param_names, weights, advance_counters)
+
+
+def export_nadam(
+    opt_state: OptState,
+    state_dict: StateDict,
+    *,
+    convert: Convert,
+    param_names: Iterable[str] | None = None,
+    params: Params = None,
 ) -> dict[str, Any]:
     """Returns a copy of a `torch.optim.NAdam`'s state dict, filled from `opt_state`.
 
     Args:
         opt_state: Any tree that holds NAdam's state.
-        state_dict: The optimizer's, which may be fresh. Its `param_groups` are kept.
-        convert: Maps the parameter tree to `{torch name: array}`.
+        state_dict: The optimizer's, which may be fresh. Its `param_groups` are kept, and so is the
+            learning rate in them.
+        convert: Maps the parameter tree to `{torch name: array}`, as `inverse` gives it.
         param_names: As in `load_nadam`.
         params: The parameters, if some have no moments. Those keep the template's state, if any.
     """
-    parts = find_one(opt_state, NAdamState, "NAdam")
-    names, old = _index(state_dict, param_names), state_dict["state"]
-    stored = leaves_of(parts, "mu")
+    return _export(NADAM, opt_state, state_dict, convert, param_names, params)
+
+
+def export_adam(
+    opt_state: OptState,
+    state_dict: StateDict,
+    *,
+    convert: Convert,
+    param_names: Iterable[str] | None = None,
+    params: Params = None,
+) -> dict[str, Any]:
+    """`export_nadam` for torch's `Adam` or `AdamW`, from the state of `optax.adam` or `adamw`."""
+    return _export(ADAM, opt_state, state_dict, convert, param_names, params)
+
+
+def _parts(algorithm: Algorithm, opt_state: OptState) -> list[Found]:
+    nadams = [*find_all(opt_state, NAdamState), *find_all(opt_state, NAdamLeafState)]
+    if algorithm is NADAM:
+        return choose_one(nadams, opt_state, "NAdam")
+    # Once restored, NAdam's state has all the fields that tell Adam's apart.
+    adams = [
+        f
+        for f in find_all(opt_state, optax.ScaleByAdamState)
+        if all(f.path != n.path for n in nadams)
+    ]
+    return choose_one(adams, opt_state, "Adam")
+
+
+def _load(
+    algorithm: Algorithm,
+    opt_state: OptState,
+    state_dict: StateDict,
+    convert: Convert,
+    param_names: Iterable[str] | None,
+    weights: StateDict | None,
+    advance_counters: bool | None,
+) -> OptState:
+    parts, keys = _parts(algorithm, opt_state), _state_dicts.index(state_dict, param_names)
+    entries = _state_dicts.entries(algorithm, state_dict, keys)
+    step = max(
+        (int(_tensors.to_numpy(entry["step"]).item()) for entry in entries.values()), default=0
+    )
+    moments, sources = dict[str, Leaves](), dict[Path, list[str]]()
+    if entries:  # Otherwise the optimizer has taken no step.
+        live = _tensors.named_arrays("weights", weights)
+        ties = tied_names(live.keys() - keys.keys(), entries, live)
+        moments, sent = _converted_moments(entries, live, ties, convert, leaves_of(parts, "mu"))
+        _convert.warn_of_copies(ties, live, sent, leaves_of(parts, "mu"))
+        for name, paths in sent.items():
+            for path in paths:
+                sources.setdefault(path, []).append(ties.get(name, name))
+
+    def fields(part: Found) -> dict[str, PyTree]:
+        new = {
+            f: refilled(part.field(f), moments[f]) if moments else zeroed(part.field(f))
+            for f in MOMENTS
+        }
+        paths = list(Leaves(part.field("mu")))
+        for key in algorithm.scalars:
+            shared, own, first = _SCALARS[key]
+            if part.kind is NAdamLeafState:
+                values = {
+                    p: _common(entries, sources.get(p, ()), key, first)
+                    for p in Leaves(part.field(own))
+                }
+                new |= {
+                    own: refilled(part.field(own), values),
+                    "count": refilled(part.field("count"), {(): step}),
+                }
+            else:
+                names = [name for path in paths for name in sources.get(path, ())]
+                new[shared] = refilled(
+                    part.field(shared), {(): _common(entries, names, key, first)}
+                )
+        return new
+
+    return _counters.advanced(rewrite(opt_state, parts, fields), step, advance_counters)
+
+
+def _converted_moments(
+    entries: Mapping[str, StateDict],
+    live: Arrays,
+    ties: Mapping[str, str],
+    convert: Convert,
+    stored: Leaves,
+) -> tuple[dict[str, Leaves], dict[str, set[Path]]]:
+    """Both moments as trees, and the leaves that each name goes to."""
+
+    def arrays(key: str) -> Arrays:
+        own = {name: _tensors.to_numpy(entry[key]) for name, entry in entries.items()}
+        zeros = {name: np.broadcast_to(np.zeros((), x.dtype), x.shape) for name, x in live.items()}
+        return zeros | {alias: own[name] for alias, name in ties.items()} | own
+
+    run = functools.partial(_convert.to_tree, convert)
+    first, second = map(arrays, MOMENTS.values())
+    moments = {"mu": run(first), "nu": run(second)}
+    sent, computed_with = destinations(run, first, [*entries, *ties])
+    _convert.check_loaded(stored, moments["mu"], sent)
+    arrived = {
+        ties.get(name, name) for name, paths in sent.items() if any(p in stored for p in paths)
+    }
+    if lost := [name for name in entries if name not in arrived]:
+        raise ValueError(
+            f"The moments of {lost} would be lost: convert sends them to no parameter that "
+            "opt_state trains. Check convert, and what is frozen on each side."
+        )
+    _refuse_arithmetic(
+        computed_with, {stored.name(p): moments["nu"][p] for p in stored if p in moments["nu"]}
+    )
+    return moments, sent
+
+
+def _refuse_arithmetic(computed_with: Sequence[object], squares: Mapping[str, Leaf]) -> None:
+    negative = [
+        name for name, x in squares.items() if is_float(x) and np.any(np.asarray(x).real < 0)
+    ]
+    if changed := computed_with or negative:
+        raise ValueError(
+            f"convert changes the values of {changed[:10]}, as by a factor or a sign. Moments do "
+            "not transform as weights do, and a negative second moment gives NaN. Pass a convert "
+            "that only rearranges."
+        )
+
+
+def _common(
+    entries: Mapping[str, StateDict], names: Iterable[str], key: str, first: float
+) -> float:
+    """A scalar that torch stores for each parameter, for a state that stores it once for these."""
+    holders = {
+        _tensors.to_numpy(entries[name][key]).item(): name for name in sorted(names, reverse=True)
+    }
+    if len(holders) > 1:
+        values = ", ".join(
+            f"{holders[value]!r} has {value}" for value in sorted(holders, reverse=True)
+        )
+        raise ValueError(
+            f"The parameters have unequal values of {key}: {values}. Use nadam with "
+            "per_leaf_count=True, or give each group a label of its own in optax.partition."
+        )
+    return next(iter(holders), first)
+
+
+def _export(
+    algorithm: Algorithm,
+    opt_state: OptState,
+    state_dict: StateDict,
+    convert: Convert,
+    param_names: Iterable[str] | None,
+    params: Params,
+) -> dict[str, Any]:
+    parts, keys = _parts(algorithm, opt_state), _state_dicts.index(state_dict, param_names)
+    old, stored = _state_dicts.entries(algorithm, state_dict, keys), leaves_of(parts, "mu")
     run, leaves = _convert.export(convert, stored, params, _zeros)
     _, squares = _convert.export(convert, leaves_of(parts, "nu"), params, _zeros)
     moments = {"exp_avg": run(leaves), "exp_avg_sq": run(squares)}
     trained = [path for path, leaf in stored.items() if is_float(leaf)]
-    sent = _convert.routes(run, leaves, trained)
-    _convert.check_exported({p: sent[p] for p in trained if np.any(squares[p])}, names)
-    owner = {
-        name: part for part in parts for p in Leaves(part.field("mu")) for name in sent.get(p, ())
-    }
+    sent, computed_with = destinations(run, leaves, trained)
+    _convert.check_exported({p: sent[p] for p in trained if np.any(squares[p])}, keys)
+    _refuse_arithmetic([stored.name(path) for path in computed_with], moments["exp_avg_sq"])
+    scalars = _scalars_by_name(algorithm, parts, sent)
 
     state = {}
-    sample = next((entry["exp_avg"] for entry in old.values() if entry), None)
+    sample = next((entry["exp_avg"] for entry in old.values()), None)
     wrap = np.array if isinstance(sample, np.ndarray) else _tensors.to_tensor
-    for name, key in names.items():
-        frozen_in_torch = bool(old) and not old.get(key)
+    for name, key in keys.items():
+        frozen_in_torch = bool(old) and name not in old
         if name not in moments["exp_avg"] and not frozen_in_torch:
             raise ValueError(
                 f"convert gave nothing for {name!r}. If it is frozen, pass params=. If it is tied, "
                 "give it under each of its names."
             )
-        if name not in owner or (frozen_in_torch and not np.any(moments["exp_avg_sq"][name])):
-            if old.get(key):
-                state[key] = copy.deepcopy(old[key])
+        if name not in scalars or (frozen_in_torch and not np.any(moments["exp_avg_sq"][name])):
+            if name in old:
+                state[key] = copy.deepcopy(old[name])
             continue
-        product = _tensors.to_numpy(owner[name].scalar("mu_product"))
-        step = _tensors.to_numpy(owner[name].scalar("count")).astype(product.dtype)
-        values = {"step": step, "mu_product": product} | {k: v[name] for k, v in moments.items()}
-        if old.get(key):
-            _convert.check_shape(repr(name), values["exp_avg"], _checked(name, old[key])["exp_avg"])
-            state[key] = {k: _tensors.like(value, old[key][k]) for k, value in values.items()}
+        values = scalars[name] | {k: arrays[name] for k, arrays in moments.items()}
+        if name in old:
+            _convert.check_shape(repr(name), values["exp_avg"], old[name]["exp_avg"])
+            state[key] = {k: _tensors.like(value, old[name][k]) for k, value in values.items()}
         else:
             state[key] = {k: wrap(value) for k, value in values.items()}
     return {k: state if k == "state" else copy.deepcopy(value) for k, value in state_dict.items()}
 
 
-def _zeros(param: Any) -> np.ndarray:
+def _scalars_by_name(
+    algorithm: Algorithm, parts: list[Found], sent: Mapping[Path, set[str]]
+) -> dict[str, Arrays]:
+    scalars = collections.defaultdict[str, Arrays](dict)
+    for part, key in ((part, key) for part in parts for key in algorithm.scalars):
+        shared, own, _ = _SCALARS[key]
+        per_leaf = part.kind is NAdamLeafState
+        values = Leaves(part.field(own if per_leaf else shared))
+        for path in Leaves(part.field("mu")):
+            value = _tensors.to_numpy(values[path if per_leaf else ()]).astype(dtype_of(0.0))
+            for name in sent.get(path, ()):
+                if scalars[name].setdefault(key, value) != value:
+                    raise ValueError(
+                        f"{name!r} is made of leaves with unequal values of {key}, and torch keeps "
+                        "one for each parameter. Export to a model in which they are apart."
+                    )
+    return dict(scalars)
+
+
+def _zeros(param: Leaf) -> np.ndarray:
     return np.zeros(np.shape(param), np.float32)
-
-
-def _as_new(part: Found) -> dict[str, PyTree]:
-    zeros = {field: zeroed(part.field(field)) for field in ("count", *_MOMENTS)}
-    return zeros | {"mu_product": refilled(part.field("mu_product"), {(): 1.0})}
-
-
-def _index(state_dict: Mapping[str, Any], param_names: Iterable[str] | None) -> dict[str, Any]:
-    """Each parameter's key in the optimizer's state, by name."""
-    _tensors.check_mapping("state_dict", state_dict)
-    if not {"state", "param_groups"} <= state_dict.keys():
-        raise ValueError(
-            f"state_dict has the keys {list(state_dict)[:10]}, not 'state' and 'param_groups'. "
-            "Pass the state dict of the optimizer itself."
-        )
-    groups = state_dict["param_groups"]
-    keys = [key for group in groups for key in group["params"]]
-    if unlisted := state_dict["state"].keys() - set(keys):
-        raise ValueError(
-            f"state_dict has state under {sorted(unlisted)}, which its param_groups do not list. "
-            "Pass it as the optimizer gave it."
-        )
-    if param_names is None and all("param_names" in group for group in groups):
-        param_names = [name for group in groups for name in group["param_names"]]
-    elif param_names is None and all(isinstance(key, str) for key in keys):
-        param_names = keys  # torch.distributed.checkpoint keys the state by name.
-    names = _tensors.names_for(len(keys), param_names, "the optimizer's param_groups")
-    return dict(zip(names, keys, strict=True))
-
-
-def _checked(name: str, entry: Mapping[str, Any]) -> Mapping[str, Any]:
-    if lacking := {"step", "mu_product", *_MOMENTS.values()} - entry.keys():
-        raise ValueError(
-            f"The state of {name!r} lacks {sorted(lacking)}. Pass that of a torch.optim.NAdam."
-        )
-    return entry
-
-
-def _common(entries: Mapping[str, Any], key: str, remedy: str) -> float:
-    """The scalar that torch stores for each parameter, and we once for all."""
-    holders = {_tensors.to_numpy(entry[key]).item(): name for name, entry in entries.items()}
-    if len(holders) > 1:
-        values = ", ".join(f"{name!r} has {value}" for value, name in holders.items())
-        raise ValueError(f"The parameters have unequal values of {key}: {values}. {remedy}.")
-    return next(iter(holders))

@@ -1,18 +1,24 @@
 """State dicts as NumPy arrays under clean names, and back. Torch is imported only for tensors."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from optax_ema._precision import BFLOAT16
+from optax_ema._base.dtypes import BFLOAT16
 
 Arrays: TypeAlias = dict[str, np.ndarray]
+# A torch tensor, a NumPy array or a Python number.
+Tensor: TypeAlias = Any
+StateDict: TypeAlias = Mapping[str, Any]
+
+STATISTICS = ("running_mean", "running_var")
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
-def check_mapping(name: str, value: Any) -> None:
+def check_mapping(name: str, value: object) -> None:
     if not isinstance(value, Mapping):
         raise TypeError(
             f"{name} is a {type(value).__name__}. Pass a state dict, from .state_dict() or from "
@@ -20,11 +26,11 @@ def check_mapping(name: str, value: Any) -> None:
         )
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: Tensor) -> bool:
     return hasattr(value, "detach")
 
 
-def to_numpy(value: Any) -> np.ndarray:
+def to_numpy(value: Tensor) -> np.ndarray:
     """A read-only view: tied weights still share memory, and `convert` cannot change its input."""
     if is_tensor(value):
         import torch
@@ -40,7 +46,7 @@ def to_numpy(value: Any) -> np.ndarray:
     return view
 
 
-def to_tensor(value: Any) -> Any:
+def to_tensor(value: Tensor) -> Tensor:
     import torch
 
     array = np.asarray(value)
@@ -49,7 +55,7 @@ def to_tensor(value: Any) -> Any:
     )
 
 
-def like(value: Any, template: Any) -> Any:
+def like(value: Tensor, template: Tensor) -> Tensor:
     """A copy of `value` as the kind of thing that `template` is: a tensor, an array or a number."""
     if is_tensor(template):
         return to_tensor(value).to(template).reshape(template.shape)
@@ -59,8 +65,8 @@ def like(value: Any, template: Any) -> Any:
 
 
 def clean(name: str) -> str:
-    """A name without what DataParallel and torch.compile add to it."""
-    *parents, leaf = (part for part in str(name).split(".") if part != "_orig_mod")
+    """A name without what DataParallel, torch.compile, FSDP and checkpointing add to it."""
+    *parents, leaf = (part for part in str(name).split(".") if part not in _WRAPPERS)
     while parents[:1] == ["module"]:
         del parents[0]
     return ".".join([*parents, leaf])
@@ -78,7 +84,7 @@ def clean_all(names: Iterable[str]) -> list[str]:
     return list(seen)
 
 
-def named_arrays(name: str, state_dict: Mapping[str, Any] | None) -> Arrays:
+def named_arrays(name: str, state_dict: StateDict | None) -> Arrays:
     if state_dict is None:
         return {}
     check_mapping(name, state_dict)
@@ -97,20 +103,3 @@ def names_for(count: int, param_names: Iterable[str] | None, order: str) -> list
             f"order of {order}, frozen ones too, and a tied weight once."
         )
     return names
-
-
-def twins(names: Iterable[str], among: Collection[str], arrays: Arrays) -> dict[str, str]:
-    """For each of `names` that is a tied weight in `arrays`, its other name from `among`."""
-    return {name: twin for name in names if (twin := _twin(name, among, arrays))}
-
-
-def _twin(name: str, among: Collection[str], arrays: Arrays) -> str | None:
-    if not arrays[name].size:
-        return None
-    a = arrays[name]
-    alike = [n for n in among if n != name and n in arrays and arrays[n].shape == a.shape]
-    alike = [n for n in alike if arrays[n].flat[0] == a.flat[0]]
-    shared = (n for n in alike if arrays[n].ctypes.data == a.ctypes.data)
-    # A copy of a state dict no longer shares memory. Equal values show a tie, unless constant.
-    equal = (n for n in alike if np.array_equal(arrays[n], a) and np.any(a != a.flat[0]))
-    return next(shared, None) or next(equal, None)

@@ -1,5 +1,6 @@
 """A run that moves from torch to NNX and back, against one that stays in torch."""
 
+import contextlib
 import io
 
 import jax
@@ -156,7 +157,13 @@ def test_to_nnx_and_back(library, named, dtype, within):
         optimizer.opt_state, last.optimizer.state_dict(), param_names=last.names, **out
     )
     assert len(saved["state"]) == len(LEAVES) - 1
-    average = pytorch.export_ema(optimizer.opt_state, last.average.state_dict(), **out, **in_order)
+    keeps_buffers = pytest.warns(
+        UserWarning, match="'norm.running_mean', 'norm.running_var'. still"
+    )
+    with contextlib.nullcontext() if library == "torch_ema" else keeps_buffers:
+        average = pytorch.export_ema(
+            optimizer.opt_state, last.average.state_dict(), **out, **in_order
+        )
     last.optimizer.load_state_dict(through_a_file(saved))
     last.average.load_state_dict(through_a_file(average))
     live = {name: torch.tensor(np.array(x)) for name, x in to_torch(out["params"]).items()}

@@ -12,7 +12,7 @@ from ema_pytorch import EMA
 from flax import nnx
 
 import optax_ema as oe
-from tests.helpers import relative_error, scan
+from tests.helpers import relative_error, scan, step, through_orbax
 
 UPDATE = {"float32": 3e-6, "float64": 1e-12}
 PARAMETERS = {"float32": 2e-5, "float64": 1e-12}
@@ -178,3 +178,32 @@ def test_closed_loop_on_real_digits(dtype, within):
     ):
         error = relative_error(flat(jax.tree.leaves(nnx.state(actual))), flat(weights(expected)))
         within("closed loop", error, CLOSED_LOOP)
+
+
+def test_a_late_unfreezing_across_an_orbax_restart(dtype, within, tmp_path):
+    start, grads = problem(dtype, steps=200)
+    start = start / 1000
+    params = [torch.nn.Parameter(torch.tensor(start), requires_grad=i == 0) for i in range(2)]
+    optimizer = torch.optim.NAdam(params, weight_decay=0.1, decoupled_weight_decay=True)
+    for n, grad in enumerate(grads):
+        optimizer.param_groups[0]["lr"] = 2e-3 * (1 - n / 400)
+        params[1].requires_grad_(n >= 120)
+        optimizer.zero_grad()
+        sum((param * torch.tensor(grad)).sum() for param in params).backward()
+        optimizer.step()
+
+    def run(params, state, grads):
+        def body(carry, grad):
+            return step(tx, *carry, jax.tree.map(lambda _: grad, params)), None
+
+        return jax.lax.scan(body, (params, state), grads)[0]
+
+    tx = oe.nadamw(
+        lambda n: 2e-3 * (1 - n.astype(float) / 400), weight_decay=0.1, per_leaf_count=True
+    )
+    head = {"head": jnp.array(start)}
+    head, saved = through_orbax(tmp_path, run(head, tx.init(head), grads[:120]))
+    both = head | {"body": jnp.array(start)}
+    both, _ = run(both, oe.migrate(tx.init(both), saved).opt_state, grads[120:])
+    for name, expected in zip(("head", "body"), params, strict=True):
+        within("late unfreezing", relative_error(both[name], expected.detach()), UPDATE)

@@ -1,0 +1,48 @@
+"""A GPT's parameters and its loss, for timing and compiling the optimizer on real shapes."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+HEAD = 64
+
+
+def shapes(
+    width: int, layers: int, vocabulary: int, stacked: bool = False
+) -> dict[str, tuple[int, ...]]:
+    """Each leaf's shape. If `stacked`, the layers share their leaves, as they do under `scan`."""
+    kernels = {
+        "qkv": (width, 3 * width),
+        "out": (width, width),
+        "up": (width, 4 * width),
+        "down": (4 * width, width),
+    }
+    layer = {f"{name}_kernel": shape for name, shape in kernels.items()}
+    layer |= {f"{name}_bias": shape[1:] for name, shape in kernels.items()}
+    layer |= {f"norm{i}_{name}": (width,) for i in (1, 2) for name in ("scale", "bias")}
+    embedding = {"embedding": (vocabulary, width)}
+    if stacked:
+        return embedding | {name: (layers, *shape) for name, shape in layer.items()}
+    return embedding | {
+        f"{i}_{name}": shape for i in range(layers) for name, shape in layer.items()
+    }
+
+
+def loss(params: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
+    """The next token's cross-entropy, computed in bfloat16, for leaves that are not stacked."""
+    params = optax.tree.cast(params, jnp.bfloat16)
+
+    def dense(name: str, x: jax.Array) -> jax.Array:
+        return x @ params[f"{name}_kernel"] + params[f"{name}_bias"]
+
+    def norm(name: str, x: jax.Array) -> jax.Array:
+        return jax.nn.standardize(x) * params[f"{name}_scale"] + params[f"{name}_bias"]
+
+    x = params["embedding"][tokens[:, :-1]]
+    for i in range(sum(name.endswith("qkv_kernel") for name in params)):
+        qkv = dense(f"{i}_qkv", norm(f"{i}_norm1", x)).reshape(*x.shape[:2], -1, HEAD)
+        attended = jax.nn.dot_product_attention(*jnp.split(qkv, 3, axis=2), is_causal=True)
+        x += dense(f"{i}_out", attended.reshape(x.shape))
+        x += dense(f"{i}_down", jax.nn.gelu(dense(f"{i}_up", norm(f"{i}_norm2", x))))
+    logits = (x @ params["embedding"].T).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()

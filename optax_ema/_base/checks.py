@@ -1,0 +1,115 @@
+"""Argument checks. Each returns the argument in its clean form, or says how to mend it.
+
+A concrete value, whatever its type, comes back as a Python number, so that `1 - value` is taken in
+float64. A traced value comes back as an array and has no range to check.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ema._base.types import Count, Params, Scalar, Schedule, Unchecked
+
+LAST_COUNT = 2**31 - 1
+
+
+def is_traced(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def real_scalar(name: str, value: Unchecked) -> Unchecked:
+    """Refuses all but a single real number."""
+    dtype = getattr(value, "dtype", type(value))
+    known = isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
+    if not (known and (jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer))):
+        raise TypeError(f"{name} is {value!r}, a {type(value).__name__}. Pass a real number.")
+    if np.ndim(value):
+        raise ValueError(
+            f"{name} has shape {np.shape(value)}. Pass a single number, and use jax.vmap for "
+            "a sweep."
+        )
+    return value
+
+
+def full_precision(name: str, value: Unchecked) -> Unchecked:
+    """Refuses a decay or a beta that has already been rounded to half precision."""
+    dtype = getattr(real_scalar(name, value), "dtype", None)
+    if dtype is not None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
+        raise ValueError(
+            f"{name} arrived as {dtype}, where 0.9999 rounds to 1. Pass a Python float, or "
+            "hyperparam_dtype=jnp.float32 to optax.inject_hyperparams."
+        )
+    return value
+
+
+def in_range(name: str, value: Unchecked, holds: Callable[[float], bool], wanted: str) -> Scalar:
+    if is_traced(real_scalar(name, value)):
+        return value.astype(float)
+    # np.float32(0.999) prints as the 0.999 that was typed, which `float` would not give back.
+    number = float(str(value) if isinstance(value, np.float32) else value)
+    if not holds(number):
+        raise ValueError(f"{name}={value} is out of range. Pass {wanted}.")
+    return number
+
+
+def non_negative(name: str, value: Unchecked) -> Scalar:
+    return in_range(name, value, lambda x: x >= 0, "a number >= 0")
+
+
+def positive(name: str, value: Unchecked) -> Scalar:
+    return in_range(name, value, lambda x: x > 0, "a number > 0")
+
+
+def finite(name: str, value: Unchecked) -> Scalar:
+    return in_range(name, value, lambda x: 0 <= x < math.inf, "a finite number >= 0")
+
+
+def beta(name: str, value: Unchecked) -> Scalar:
+    return in_range(name, full_precision(name, value), lambda x: 0 <= x < 1, "a number in [0, 1)")
+
+
+def fraction(name: str, value: Unchecked) -> Scalar:
+    return in_range(name, full_precision(name, value), lambda x: 0 <= x <= 1, "a number in [0, 1]")
+
+
+def whole(name: str, value: Unchecked, least: int, most: float = LAST_COUNT) -> Count:
+    """A number of steps. `1e5` counts as whole."""
+    if is_traced(real_scalar(name, value)):
+        return value.astype(jnp.int32)
+    wanted = f"a whole number >= {least}" + (f" and <= {most}" if value > most else "")
+    return int(in_range(name, value, lambda x: least <= x <= most and x.is_integer(), wanted))
+
+
+def flag(name: str, value: Unchecked) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} is {value!r}. Pass True or False.")
+    return bool(value)
+
+
+def rate_schedule(name: str, value: Unchecked) -> Schedule:
+    """A learning rate or a weight decay, constant or scheduled, as a function of the count."""
+    if callable(value):
+        return lambda count: real_scalar(f"the value of the {name} schedule", value(count))
+    constant = finite(name, value)
+    return lambda count: constant
+
+
+def require_params(params: Params, needed_by: str) -> None:
+    if params is None:
+        raise ValueError(
+            f"params is None, but {needed_by} needs the parameters. "
+            "Call tx.update(updates, state, params)."
+        )
+
+
+def patterns(name: str, value: Unchecked) -> tuple[str, ...]:
+    """One shell pattern, or several."""
+    listed = (
+        tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    )
+    if not all(isinstance(pattern, str) for pattern in listed):
+        raise TypeError(f'{name} is {value!r}. Pass a shell pattern such as "*/bias", or a list.')
+    return listed

@@ -1,0 +1,76 @@
+"""Arrays in the host's pinned memory, which a device has to fetch before it computes on them."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+
+from optax_ema._base.checks import is_traced
+from optax_ema._base.types import Leaf, OptState, PyTree, Updates
+
+_SUPPORTED = jax.__version_info__ >= (0, 10)
+
+
+def check_supported() -> None:
+    if not _SUPPORTED:
+        raise ValueError(
+            f"offload=True needs JAX 0.10 or later, and this is {jax.__version__}. Upgrade JAX, or "
+            "leave the option out."
+        )
+
+
+def is_on_host(leaf: Leaf) -> bool:
+    if not _SUPPORTED:
+        return False
+    if is_traced(leaf):
+        return getattr(jax.typeof(leaf), "memory_space", None) == jax.memory.Space.Host
+    return getattr(getattr(leaf, "sharding", None), "memory_kind", None) == "pinned_host"
+
+
+def to_host(leaf: Leaf) -> Leaf:
+    if is_on_host(leaf):
+        return leaf
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return _template_in("pinned_host", leaf)
+    return jax.device_put(leaf, jax.memory.Space.Host)
+
+
+def to_device(leaf: Leaf) -> Leaf:
+    if not is_on_host(leaf):
+        return leaf
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return _template_in("device", leaf)
+    return jax.device_put(leaf, jax.memory.Space.Device)
+
+
+def in_memory_of(leaf: Leaf, value: Leaf) -> Leaf:
+    """`value`, which is on the device, sent to the host if that is where `leaf` is."""
+    return to_host(value) if is_on_host(leaf) else value
+
+
+def fetching_state(
+    update: Callable[..., tuple[Updates, OptState]], *, except_for: tuple[str, ...] = ()
+) -> Callable[..., tuple[Updates, OptState]]:
+    """An `update` that fetches what the user keeps of its state on the host, and sends it back."""
+
+    @functools.wraps(update)
+    def wrapped(
+        updates: Updates, state: OptState, params: PyTree = None, **extra_args: object
+    ) -> tuple[Updates, OptState]:
+        fields = {
+            f: getattr(state, f) for f in getattr(state, "_fields", ()) if f not in except_for
+        }
+        away = {f: x for f, x in fields.items() if any(map(is_on_host, jax.tree.leaves(x)))}
+        if not away:
+            return update(updates, state, params, **extra_args)
+        fetched = state._replace(**jax.tree.map(to_device, away))
+        updates, new = update(updates, fetched, params, **extra_args)
+        sent_back = jax.tree.map(in_memory_of, away, {f: getattr(new, f) for f in away})
+        return updates, new._replace(**sent_back)
+
+    return wrapped
+
+
+def _template_in(memory: str, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    sharding = leaf.sharding or jax.numpy.zeros(()).sharding
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding.with_memory_kind(memory))

@@ -1,0 +1,91 @@
+"""From a `mask` argument to the paths that it selects."""
+
+import jax
+import numpy as np
+
+from optax_ema._base.checks import is_traced
+from optax_ema._base.trees import Leaves, is_array, is_numeric
+from optax_ema._base.types import Mask, Params, Path, PyTree
+
+_STATIC = 'Under optax.inject_hyperparams, pass static_args="mask".'
+
+
+def check_mask(mask: Mask) -> None:
+    if isinstance(mask, bool) or is_array(mask):
+        raise TypeError(
+            f"mask is the bare value {mask!r}. Pass a tree of bools or a function of the "
+            f"parameters. {_STATIC}"
+        )
+    if not _is_function(mask):
+        _flags(mask)
+
+
+def check_fit(mask: Mask, params: Params) -> None:
+    """Refuses at `init` a tree that `update` would refuse. A function waits for `update`."""
+    if not _is_function(mask):
+        selected(mask, params)
+
+
+def selected(mask: Mask, params: Params) -> frozenset[Path]:
+    """The paths of the leaves of `params` for which the mask is True."""
+    leaves = Leaves(params)
+    # optax.tree_map_params calls `init` on a placeholder without leaves, which no mask fits.
+    if mask is None or not leaves:
+        return frozenset(leaves)
+    flags = _flags(mask(params) if _is_function(mask) else mask)
+    entries = _entries(flags, leaves)
+    for path, leaf in leaves.items():
+        if path not in entries and is_numeric(leaf):  # An Equinox model also holds functions.
+            raise ValueError(
+                f"mask has no entry for the parameter at {leaves.show(path)}. Give it the "
+                "structure of the parameters, or of a prefix of them. No mask works inside "
+                "optax.flatten."
+            )
+
+    used = set(entries.values())
+    above_absent = {path[:length] for path in leaves.absent for length in range(len(path) + 1)}
+    for path in flags:
+        if path not in used and path not in above_absent and not leaves.leaves_out(path):
+            raise ValueError(
+                f"mask has an entry at {flags.show(path)}, where there is no parameter. Remove it."
+            )
+    return frozenset(path for path, entry in entries.items() if flags[entry])
+
+
+def known_flags(mask: Mask, leaves: Leaves) -> dict[Path, bool]:
+    """What the mask says of each leaf, as far as that is known without calling a function."""
+    if mask is None:
+        return dict.fromkeys(leaves, True)
+    if _is_function(mask):
+        return {}
+    flags = Leaves(mask)
+    return {path: bool(flags[entry]) for path, entry in _entries(flags, leaves).items()}
+
+
+def _entries(flags: Leaves, leaves: Leaves) -> dict[Path, Path]:
+    """For each leaf, the path of the flag that stands at it or above it."""
+    branches = {flags.spellings[path].full: path for path in flags}
+    entries = {}
+    for path in leaves:
+        full = leaves.spellings[path].full
+        above = (branches[full[:n]] for n in range(len(full) + 1) if full[:n] in branches)
+        if (entry := path if path in flags else next(above, None)) is not None:
+            entries[path] = entry
+    return entries
+
+
+def _is_function(mask: Mask) -> bool:
+    # An Equinox model full of bools is callable too, but it is a tree.
+    is_tree = not jax.tree_util.all_leaves([mask]) and not isinstance(mask, jax.tree_util.Partial)
+    return callable(mask) and not is_tree
+
+
+def _flags(tree: PyTree) -> Leaves:
+    flags = Leaves(tree)
+    for path, flag in flags.items():
+        if is_traced(flag) or np.ndim(flag) or np.asarray(flag).dtype != bool:
+            raise TypeError(
+                f"mask holds {flag!r} at {flags.show(path)}. Give each leaf one bool that "
+                f"depends on no traced value. {_STATIC}"
+            )
+    return flags

@@ -1,0 +1,68 @@
+"""Flax's wrappers around an array, known by their methods so that Flax need not be imported.
+
+Most are nodes of a tree, with the array as their child. Two are leaves themselves: a `jax.Ref`,
+which a Variable with `ref=True` holds, and a Variable with `hijax=True`.
+"""
+
+import functools
+
+import jax
+
+from optax_ema._base.types import Leaf, PyTree
+
+_REF = getattr(jax, "Ref", ())  # Older versions have none.
+
+
+@functools.cache  # Asking each leaf takes a tenth of an eager step.
+def _may_wrap(kind: type) -> bool:
+    return issubclass(kind, (_REF, jax.core.Tracer)) or hasattr(kind, "get_value")
+
+
+def value_of(leaf: Leaf) -> Leaf:
+    if not _may_wrap(leaf.__class__):
+        return leaf
+    if isinstance(leaf, _REF):
+        return leaf[...]
+    return leaf.get_value() if hasattr(leaf, "get_value") else leaf
+
+
+def rewrapped(value: Leaf, leaf: Leaf) -> Leaf:
+    """`value`, in a new wrapper like the one that `leaf` is, if it is one."""
+    if not _may_wrap(leaf.__class__):
+        return value
+    if isinstance(leaf, _REF):
+        return jax.new_ref(value) if isinstance(value, jax.Array) else value
+    if hasattr(leaf, "get_value") and isinstance(value, jax.Array):
+        return leaf.var_type(value, **leaf.get_metadata())
+    return value
+
+
+def unwrapped(tree: PyTree) -> PyTree:
+    """The tree without NNX's Variables and Linen's boxes, whose metadata would shard a scalar."""
+
+    def is_wrapper(node: PyTree) -> bool:
+        return hasattr(node, "get_metadata") or hasattr(node, "unbox")
+
+    def content(node: PyTree) -> PyTree:
+        if not is_wrapper(node):
+            return value_of(node)
+        (child,) = jax.tree.leaves(node, is_leaf=lambda inner: inner is not node)
+        return value_of(child)
+
+    return jax.tree.map(content, tree, is_leaf=is_wrapper)
+
+
+def without_eager_sharding(tree: PyTree) -> PyTree:
+    """The tree with Variables that `nnx.Optimizer` does not place anew, which is on the device."""
+
+    def is_annotated(node: PyTree) -> bool:
+        metadata = node.get_metadata() if hasattr(node, "get_metadata") else {}
+        return "out_sharding" in metadata or "optimizer_sharding" in metadata
+
+    def remade(node: PyTree) -> PyTree:
+        if not is_annotated(node):
+            return node
+        metadata = node.get_metadata() | {"eager_sharding": False}
+        return node.var_type(node.get_raw_value(), **metadata)
+
+    return jax.tree.map(remade, tree, is_leaf=is_annotated)

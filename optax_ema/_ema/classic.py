@@ -1,0 +1,79 @@
+"""The exponential moving average of the parameters."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_ema._base import checks
+from optax_ema._base.types import Count, DType, Mask, Scalar, Schedule
+from optax_ema._ema.averaging import averaging
+from optax_ema._schedules.decay_pair import COPY, Decay, as_decays, choose
+from optax_ema._schedules.decays import ema_warmup_schedule
+
+
+def ema(
+    decay: Scalar | Schedule | None = None,
+    *,
+    update_after_step: Count = 0,
+    update_every: Count = 1,
+    mask: Mask = None,
+    state_dtype: DType = None,
+    debias: bool = False,
+    compensated: bool = False,
+    offload: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """An exponential moving average of the parameters. It goes last in the chain.
+
+    Updates pass through unchanged. The average `a` starts as a copy of the parameters and follows
+    `x`, the parameters once updated. On call `n`, counted from 0:
+
+        if n % update_every != 0:      nothing
+        elif n < update_after_step:    a = x
+        else:                          a += (1 - decay(n - update_after_step)) * (x - a)
+
+    An element of `a` that is not finite takes the next `x`. Integer and bool leaves are copied.
+    `optax.ema` is another thing: it averages the updates.
+
+    Args:
+        decay: A float in [0, 1], or a schedule, whose values are clipped to that range. None is
+            `ema_warmup_schedule()`.
+        update_after_step: Until this call, the average is a copy of the parameters.
+        update_every: The stride. The decay is per update, and is not adjusted for it.
+        mask: A tree of bools, a prefix of one, or a function of the parameters. True is averaged;
+            the rest takes no memory.
+        state_dtype: Of the average. None is the parameters' dtype, but at least float32.
+            `"bfloat16"` halves its memory, and rounds stochastically.
+        debias: Gives the initial parameters no weight once there is an update.
+        compensated: Keeps what rounding leaves out in a second array, for decays of 0.99999 and
+            above.
+        offload: Keeps the average and its residual in the host's pinned memory, and brings them to
+            the device a leaf at a time. The numbers are the same. It needs JAX 0.10 or later.
+
+    Examples:
+        >>> tx, params = optax.chain(optax.sgd(1.0), oe.ema(0.5)), jnp.array(0.0)
+        >>> state = tx.init(params)
+        >>> for grad in (1.0, 3.0):
+        ...     updates, state = tx.update(jnp.array(grad), state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> print(params, oe.ema_params(state, params))
+        -4.0 -2.25
+    """
+    decay_at = as_decays(ema_warmup_schedule() if decay is None else decay)
+    start = checks.whole("update_after_step", update_after_step, 0)
+    every = checks.whole("update_every", update_every, 1)
+    if checks.flag("debias", debias) and isinstance(start, int) and start > 0:
+        raise ValueError(
+            f"debias=True does nothing with update_after_step={start}, whose copies already "
+            "forget the initial parameters. Drop one of the two."
+        )
+
+    def on_call(n: jax.Array) -> tuple[jax.Array, Decay]:
+        k, due, copies = _clock(n, start, every)
+        return due, choose(copies, COPY, decay_at(k))
+
+    return averaging(on_call, every, mask, state_dtype, compensated, offload, debias=debias)
+
+
+@jax.jit
+def _clock(n: jax.Array, start: Count, every: Count) -> tuple[jax.Array, jax.Array, jax.Array]:
+    return jnp.maximum(n - start, 0), n % every == 0, n < start

@@ -1,0 +1,77 @@
+"""The power average of Karras et al., arXiv 2312.02696."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_ema._base import checks
+from optax_ema._base.types import Count, DType, Mask, Scalar, Unchecked
+from optax_ema._ema.averaging import averaging
+from optax_ema._math.power import exponent, log_decay
+from optax_ema._schedules.decay_pair import COPY, Decay, choose, from_log
+from optax_ema._schedules.ramp import as_float
+
+
+def check_sigma_rel(sigma_rel: Unchecked) -> Scalar:
+    # The widest profile is the uniform one. Its width may arrive rounded up, from float32.
+    widest = 12**-0.5 * (1 + 1e-7)
+    return checks.in_range(
+        "sigma_rel",
+        checks.full_precision("sigma_rel", sigma_rel),
+        lambda width: 1e-38 <= width <= widest,  # Float32 holds no narrower one.
+        "a width of at least 1e-38 and at most 12**-0.5 = 0.28867",
+    )
+
+
+def power_ema(
+    sigma_rel: Scalar = 0.10,
+    *,
+    update_every: Count = 1,
+    mask: Mask = None,
+    state_dtype: DType = None,
+    compensated: bool = False,
+    offload: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """An average whose width is a fixed share of the run so far. It goes last in the chain.
+
+    After `T` steps the weights of step `s` count `(g+1) * s**g / T**(g+1)`. From snapshots of two
+    such averages, `optax_ema.posthoc` rebuilds any other. On call `t`, counted from 1, it updates
+    if `t % update_every == 0`, with the decay `(1 - update_every/t)**(g+1)`.
+
+    Args:
+        sigma_rel: The profile's standard deviation over the length of the run, above 0 and at
+            most `12**-0.5`, which is the uniform mean.
+        update_every: The stride. The width does not depend on it.
+        mask: As in `ema`.
+        state_dtype: As in `ema`.
+        compensated: As in `ema`.
+        offload: As in `ema`.
+
+    Examples:
+        >>> tx = oe.power_ema(12**-0.5)
+        >>> state = tx.init(100.0)
+        >>> for weight in (1.0, 2.0, 6.0):
+        ...     state = oe.update_ema(tx, state, weight)
+        >>> print(f"{oe.ema_params(state):.2f}")
+        3.00
+    """
+    sigma_rel = check_sigma_rel(sigma_rel)
+    every = checks.whole("update_every", update_every, 1)
+    g = exponent(sigma_rel) if checks.is_traced(sigma_rel) else float(exponent(sigma_rel))
+    return averaging(
+        lambda n: _on_call(n, every, g),
+        every,
+        mask,
+        state_dtype,
+        compensated,
+        offload,
+        sigma_rel=sigma_rel,
+    )
+
+
+@jax.jit
+def _on_call(n: jax.Array, every: Count, g: Scalar) -> tuple[jax.Array, Decay]:
+    first = n < every
+    # The first decay is 0, and its logarithm would make derivatives NaN.
+    share = jnp.where(first, 0, as_float(every) / (as_float(n) + 1))
+    return n % every == every - 1, choose(first, COPY, from_log(log_decay(g, share)))

@@ -1,0 +1,244 @@
+"""NAdam's `init` and `update`: from trees and options to the formulas, and back."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_ema._base import checks, disagreement, host
+from optax_ema._base.dtypes import (
+    cast,
+    check_state_dtype,
+    dtype_of,
+    is_float,
+    storage_dtype,
+    working_dtype,
+)
+from optax_ema._base.masks import check_fit, selected
+from optax_ema._base.pacing import leaf_by_leaf
+from optax_ema._base.placement import scalars_beside, zeros_like
+from optax_ema._base.trees import Leaves, check_numeric, is_numeric
+from optax_ema._base.types import (
+    DType,
+    Leaf,
+    Mask,
+    OptState,
+    Params,
+    Path,
+    PyTree,
+    Scalar,
+    Schedule,
+    Updates,
+)
+from optax_ema._base.underflow import warn_of_narrow_updates
+from optax_ema._base.variables import unwrapped
+from optax_ema._math import nadam as formulas
+from optax_ema._math import weight_decay as decay_formulas
+from optax_ema._math.rounding import Stream, leaf_seed, round_to, seed_for
+from optax_ema._nadam.state import NAdamLeafState, NAdamState
+
+
+class WeightDecay(NamedTuple):
+    """How the weights decay. With no `schedule` they do not, and `update` needs no parameters."""
+
+    schedule: Schedule | None = None
+    decoupled: bool = False
+    cautious: bool = False
+    mask: Mask = None
+
+
+def transformation(
+    hyperparameters: formulas.Hyperparameters,
+    learning_rate_at: Schedule,
+    decay: WeightDecay,
+    state_dtype: DType,
+    per_leaf_count: bool,
+) -> optax.GradientTransformationExtraArgs:
+    state_dtype = check_state_dtype(state_dtype)
+    kind = NAdamLeafState if checks.flag("per_leaf_count", per_leaf_count) else NAdamState
+
+    def init(params: Params) -> OptState:
+        leaves = Leaves(params)
+        check_numeric(leaves, leaves)
+        check_fit(decay.mask, params)
+        scalar = scalars_beside(leaves.values())
+        mu, nu = (
+            leaves.rebuild(
+                {p: zeros_like(x, storage_dtype(x, state_dtype)) for p, x in leaves.items()}
+            )
+            for _ in range(2)
+        )
+        if not per_leaf_count:
+            return NAdamState(scalar(0, jnp.int32), scalar(1, float), mu, nu)
+
+        def scalars(value: int, dtype: DType) -> PyTree:
+            # optax.tree_map_params takes for parameters whatever mirrors its leafless placeholder.
+            if not leaves.spellings:
+                return scalar(value, dtype)
+            return jax.tree.map(lambda _: scalar(value, dtype), unwrapped(params))
+
+        return NAdamLeafState(
+            scalar(0, jnp.int32), scalars(0, jnp.int32), scalars(1, float), mu, nu
+        )
+
+    def update(
+        updates: Updates, state: OptState, params: Params = None, **extra_args: object
+    ) -> tuple[Updates, OptState]:
+        disagreement.check_class(state, kind._fields, f"nadam with per_leaf_count={per_leaf_count}")
+        mu, nu, grads = Leaves(state.mu), Leaves(state.nu), Leaves(updates)
+        matched = mu.match(grads, "updates", optional=True)
+        weights = {} if params is None else mu.match(Leaves(params), "params")
+        _check_has_moments(mu, grads, weights)
+        disagreement.check_dtypes(mu, weights, state_dtype)
+        warn_of_narrow_updates(grads, weights)
+
+        decaying, weight_decay = frozenset[Path](), 0.0
+        if decay.schedule is not None:
+            checks.require_params(params, "weight_decay")
+            decaying, weight_decay = selected(decay.mask, params), decay.schedule(state.count)
+        counts, products = (Leaves(getattr(state, field, None)) for field in _PER_LEAF_FIELDS)
+
+        def leaf_at(path: Path) -> _LeafInputs:
+            param = weights[path] if path in decaying else None
+            arrays = _Arrays(mu[path], nu[path], matched[path], param)
+            return _LeafInputs(arrays, counts.get(path), products.get(path))
+
+        count, product, h, scalars = _step_scalars(
+            state.count,
+            None if per_leaf_count else state.mu_product,
+            hyperparameters,
+            learning_rate_at(state.count),
+            weight_decay,
+        )
+        results = leaf_by_leaf(
+            _step_leaf,
+            {path: leaf_at(path) for path in matched},
+            h,
+            scalars,
+            (decay.decoupled, decay.cautious),
+        )
+
+        def gathered(field: str, into: Leaves) -> PyTree:
+            return into.rebuild({path: getattr(leaf, field) for path, leaf in results.items()})
+
+        steps, moments = gathered("update", grads), (gathered("m", mu), gathered("v", nu))
+        if per_leaf_count:
+            clocks = gathered("t", counts), gathered("product", products)
+            return steps, NAdamLeafState(count, *clocks, *moments)
+        return steps, NAdamState(count, product, *moments)
+
+    return optax.GradientTransformationExtraArgs(init, host.fetching_state(update))
+
+
+_PER_LEAF_FIELDS = ("leaf_count", "leaf_mu_product")
+
+
+def _check_has_moments(mu: Leaves, grads: Leaves, weights: dict[Path, Leaf]) -> None:
+    for path, grad in grads.items():
+        if path in mu and (is_float(mu[path]) or not is_float(weights.get(path, 0))):
+            continue
+        if is_numeric(grad) and is_float(grad):
+            raise disagreement.error(
+                f"updates has a gradient at {grads.show(path)}, for which the state has no "
+                "moments: it was frozen when the state was made."
+            )
+
+
+class _Arrays(NamedTuple):
+    """What one leaf's step reads. `param` is None unless the leaf decays."""
+
+    m: Leaf
+    v: Leaf
+    grad: Leaf
+    param: Leaf
+
+
+class _LeafInputs(NamedTuple):
+    """With the leaf's own steps so far and its own product, or None for both if they are shared."""
+
+    arrays: _Arrays
+    t: Leaf
+    product: Leaf
+
+
+class _LeafResult(NamedTuple):
+    m: jax.Array
+    v: jax.Array
+    update: jax.Array
+    t: Leaf
+    product: Leaf
+
+
+class _StepScalars(NamedTuple):
+    learning_rate: jax.Array
+    weight_decay: jax.Array
+    shrinkage: jax.Array
+    coefficients: formulas.Coefficients | None
+    seed: jax.Array
+
+
+# Jitted here, and not in the factory, so that eager calls compile only once, even though
+# optax.inject_hyperparams calls the factory on every step.
+@jax.jit
+def _step_scalars(
+    count: jax.Array,
+    product: Leaf,
+    h: formulas.Hyperparameters,
+    learning_rate: Scalar,
+    weight_decay: Scalar,
+) -> tuple[jax.Array, Leaf, formulas.Hyperparameters, _StepScalars]:
+    h, lr, wd = cast((h, learning_rate, weight_decay), float if product is None else product.dtype)
+    coefficients = None
+    if product is not None:
+        product, coefficients = formulas.coefficients(cast(count, lr.dtype) + 1, product, lr, h)
+    scalars = _StepScalars(lr, wd, lr * wd, coefficients, seed_for(count))
+    return optax.safe_increment(count), product, h, scalars
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))  # Leaves of one shape are traced once.
+def _step_leaf(
+    leaf: _LeafInputs,
+    h: formulas.Hyperparameters,
+    scalars: _StepScalars,
+    fingerprint: jax.Array,
+    decoupled: bool,
+    cautious: bool,
+) -> _LeafResult:
+    arrays, t, product = leaf
+    if jnp.iscomplexobj(arrays.m):
+        real, imag = (
+            _step_leaf(
+                leaf._replace(arrays=jax.tree.map(part, arrays)),
+                h,
+                scalars,
+                fingerprint,
+                decoupled,
+                cautious,
+            )
+            for part in (jnp.real, jnp.imag)
+        )
+        m, v, update = map(jax.lax.complex, real[:3], imag[:3])
+        return real._replace(m=m, v=v, update=update)
+
+    coefficients = scalars.coefficients
+    if coefficients is None:
+        lr, own_h = cast((scalars.learning_rate, h), product.dtype)
+        product, coefficients = formulas.coefficients(cast(t, lr.dtype) + 1, product, lr, own_h)
+        t = optax.safe_increment(t)
+    if not is_float(arrays.m):
+        return _LeafResult(arrays.m, arrays.v, jnp.zeros_like(arrays.m), t, product)
+
+    stored, dtype = arrays.m.dtype, working_dtype(arrays.m.dtype)
+    (m, v, g, param), h = cast((arrays, h), dtype)
+    if param is not None and not decoupled:
+        g = decay_formulas.coupled(g, param, cast(scalars.weight_decay, dtype))
+    seed = leaf_seed(scalars.seed, fingerprint)
+    m = round_to(formulas.first_moment(m, g, h), stored, seed, Stream.FIRST_MOMENT)
+    v = round_to(formulas.second_moment(v, g, h), stored, seed, Stream.SECOND_MOMENT)
+    update = formulas.step(g, m.astype(dtype), v.astype(dtype), cast(coefficients, dtype))
+    if param is not None and decoupled:
+        decayed = decay_formulas.cautious if cautious else decay_formulas.decoupled
+        update = decayed(update, param, cast(scalars.shrinkage, dtype))
+    return _LeafResult(m, v, update.astype(dtype_of(arrays.grad)), t, product)

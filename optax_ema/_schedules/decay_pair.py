@@ -1,0 +1,69 @@
+"""A decay beside its own complement, and schedules that give both."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from optax_ema._base import checks
+from optax_ema._base.types import Count, Scalar, Schedule
+from optax_ema._schedules.ramp import as_float
+
+
+class Decay(NamedTuple):
+    """A decay `d` and its rate `1 - d`, because `1 - float32(0.999999)` is 1.3% off."""
+
+    value: Scalar
+    rate: Scalar
+
+
+DecayAt: TypeAlias = Callable[[Count], Decay]
+
+COPY = Decay(0.0, 1.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class DecaySchedule:
+    """An ordinary schedule to its callers; to an average, it also gives the complement."""
+
+    at: DecayAt
+
+    def __call__(self, count: Count) -> Scalar:
+        return self.at(count).value
+
+
+def constant(decay: Scalar) -> Decay:
+    return Decay(decay, 1 - decay)
+
+
+def from_log(log_decay: jax.Array) -> Decay:
+    return Decay(jnp.exp(log_decay), -jnp.expm1(log_decay))
+
+
+def choose(condition: bool | jax.Array, if_true: Decay, if_false: Decay) -> Decay:
+    return Decay(*(jnp.where(condition, a, b) for a, b in zip(if_true, if_false, strict=True)))
+
+
+def at_most(decay: Decay, cap: Decay) -> Decay:
+    return Decay(jnp.minimum(decay.value, cap.value), jnp.maximum(decay.rate, cap.rate))
+
+
+def at_least(decay: Decay, floor: Decay) -> Decay:
+    return Decay(jnp.maximum(decay.value, floor.value), jnp.minimum(decay.rate, floor.rate))
+
+
+def as_decays(decay: Scalar | Schedule) -> DecayAt:
+    """Checks a `decay` argument, and gives it as a function of the count."""
+    if isinstance(decay, DecaySchedule):
+        return decay.at
+    if not callable(decay):
+        fixed = constant(checks.fraction("decay", decay))
+        return lambda count: fixed
+
+    def clipped(count: Count) -> Decay:
+        value = checks.full_precision("the value of the decay schedule", decay(count))
+        return Decay(*(jnp.clip(as_float(part), 0, 1) for part in constant(value)))
+
+    return clipped

@@ -1,0 +1,133 @@
+"""Schedules for the decay of an average."""
+
+import jax
+import jax.numpy as jnp
+
+from optax_ema._base import checks
+from optax_ema._base.types import Count, Scalar, Schedule
+from optax_ema._schedules.decay_pair import (
+    COPY,
+    Decay,
+    DecaySchedule,
+    at_least,
+    at_most,
+    choose,
+    constant,
+    from_log,
+)
+from optax_ema._schedules.ramp import as_float, check_steps, ramp
+
+
+def ema_warmup_schedule(
+    max_decay: Scalar = 0.9999,
+    inv_gamma: Scalar = 1.0,
+    power: Scalar = 2 / 3,
+    min_decay: Scalar = 0.0,
+) -> Schedule:
+    """The warmup `1 - (1 + k / inv_gamma)**-power` of ema-pytorch, DALLE2, diffusers and timm.
+
+    It is 0 at step 0, so the average forgets its initial value at once. With the defaults it
+    reaches 0.99 at step 1,000, 0.999 at step 31,600 and its cap at step 1,000,000.
+
+    Args:
+        max_decay: The cap, which wins over the floor.
+        inv_gamma: Stretches the warmup in time.
+        power: 1 gives the plain mean; less forgets early weights sooner.
+        min_decay: The floor, from step 1 on.
+
+    Examples:
+        >>> decay = oe.ema_warmup_schedule(max_decay=0.99)
+        >>> [round(float(decay(step)), 3) for step in (0, 7, 26, 10_000)]
+        [0.0, 0.75, 0.889, 0.99]
+    """
+    cap = constant(checks.fraction("max_decay", max_decay))
+    floor = constant(checks.fraction("min_decay", min_decay))
+    inv_gamma = checks.positive("inv_gamma", inv_gamma)
+    power = checks.finite("power", power)
+    return DecaySchedule(lambda count: _warmup(as_float(count), inv_gamma, power, floor, cap))
+
+
+@jax.jit
+def _warmup(k: jax.Array, inv_gamma: Scalar, power: Scalar, floor: Decay, cap: Decay) -> Decay:
+    rate, value = from_log(-power * jnp.log1p(jnp.maximum(k, 0) / inv_gamma))
+    return choose(k > 0, at_most(at_least(Decay(value, rate), floor), cap), COPY)
+
+
+def ema_num_updates_schedule(max_decay: Scalar) -> Schedule:
+    """The warmup `min(max_decay, (k + 2) / (k + 11))` of torch-ema.
+
+    Args:
+        max_decay: The cap.
+
+    Examples:
+        >>> decay = oe.ema_num_updates_schedule(0.99)
+        >>> [round(float(decay(step)), 3) for step in (0, 79, 10_000)]
+        [0.182, 0.9, 0.99]
+    """
+    cap = constant(checks.fraction("max_decay", max_decay))
+
+    def at(count: Count) -> Decay:
+        k = as_float(count)
+        return at_most(Decay((k + 2) / (k + 11), 9 / (k + 11)), cap)
+
+    return DecaySchedule(at)
+
+
+def ema_linear_schedule(init_decay: Scalar, end_decay: Scalar, total_steps: Count) -> Schedule:
+    """A straight line, then a constant: the teacher's momentum in I-JEPA.
+
+    Args:
+        init_decay: The decay at step 0.
+        end_decay: The decay from `total_steps` on.
+        total_steps: The length of the line.
+
+    Examples:
+        >>> decay = oe.ema_linear_schedule(0.996, 1.0, total_steps=1000)
+        >>> [round(float(decay(step)), 4) for step in (0, 800, 1500)]
+        [0.996, 0.9992, 1.0]
+    """
+    return _decay_ramp(init_decay, end_decay, total_steps, cosine=False)
+
+
+def ema_cosine_schedule(init_decay: Scalar, end_decay: Scalar, total_steps: Count) -> Schedule:
+    """Half a cosine, then a constant: the teacher's momentum in BYOL and DINO.
+
+    Args:
+        init_decay: The decay at step 0.
+        end_decay: The decay from `total_steps` on.
+        total_steps: The length of the cosine.
+
+    Examples:
+        >>> decay = oe.ema_cosine_schedule(0.996, 1.0, total_steps=900)
+        >>> [round(float(decay(step)), 4) for step in (0, 300, 1500)]
+        [0.996, 0.997, 1.0]
+    """
+    return _decay_ramp(init_decay, end_decay, total_steps, cosine=True)
+
+
+def _decay_ramp(init_decay: Scalar, end_decay: Scalar, steps: Count, *, cosine: bool) -> Schedule:
+    init = constant(checks.fraction("init_decay", init_decay))
+    end = constant(checks.fraction("end_decay", end_decay))
+    total = check_steps("total_steps", steps)
+
+    def at(count: Count) -> Decay:
+        k = as_float(count)
+        return Decay(*(ramp(a, b, total, k, cosine=cosine) for a, b in zip(init, end, strict=True)))
+
+    return DecaySchedule(at)
+
+
+def half_life_decay(half_life: Scalar, per_update: Scalar = 1) -> Scalar:
+    """The constant decay under which a weight's share halves every `half_life`.
+
+    Args:
+        half_life: In steps, or in samples.
+        per_update: How much of that unit passes between two updates of the average: the stride
+            for steps, the stride times the batch size for samples.
+
+    Examples:
+        >>> round(oe.half_life_decay(500_000, per_update=256), 6)
+        0.999645
+    """
+    half_life = checks.positive("half_life", half_life)
+    return 0.5 ** (checks.positive("per_update", per_update) / half_life)

@@ -1,0 +1,1 @@
+"""Finding, reading and writing a state from outside the optimizer's step."""

@@ -1,0 +1,150 @@
+"""Changing an average from outside the optimizer's step."""
+
+from collections.abc import Callable, Mapping
+
+import jax
+import optax
+
+from optax_ema._base import host
+from optax_ema._base.placement import placed_like, zeroed
+from optax_ema._base.trees import Leaves, strings
+from optax_ema._base.types import KeyPath, Leaf, Name, OptState, Params, Path, PyTree
+from optax_ema._ema import ParamsEmaState
+from optax_ema._ema.averaging import TOWARD_PARAMS
+from optax_ema._state import flattened
+from optax_ema._state.search import Found, find_all, find_average, is_state_of, leaves_of
+
+
+def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptState:
+    """Starts an average again from `params`, its count and warmup too. All else is untouched.
+
+    Call it when weights are loaded after `init`, or the average keeps the random ones.
+
+    Args:
+        opt_state: Any tree that holds an average.
+        params: The parameters to start from.
+        name: As in `ema_params`.
+
+    Returns:
+        The new `opt_state`.
+
+    Examples:
+        >>> state = optax.chain(oe.nadam(), oe.ema()).init({"w": 0.0})
+        >>> oe.ema_params(oe.reset_ema(state, {"w": 5.0}))
+        {'w': Array(5., dtype=float32)}
+    """
+    parts = find_average(opt_state, name)
+    leaves = _as_stored(parts, params, "params")
+
+    def fields(part: Found) -> dict[str, PyTree]:
+        starting_at_zero = ("ema_count", "ema_decay", "ema_weight", "ema_residual")
+        fresh = {field: zeroed(part.field(field)) for field in starting_at_zero}
+        profile = part.field("ema_profile")
+        unmarked = refilled(
+            profile, {path: abs(host.to_device(x)) for path, x in Leaves(profile).items()}
+        )
+        return fresh | {
+            "ema_params": refilled(part.field("ema_params"), leaves),
+            "ema_profile": unmarked,
+        }
+
+    return rewrite(opt_state, parts, fields)
+
+
+def set_ema_params(opt_state: OptState, values: Params, *, name: Name = None) -> OptState:
+    """Replaces the values of an average: the inverse of `ema_params`.
+
+    Use it to prune, re-tie or load an average. The count stays, so a warmup that is still copying
+    will overwrite the values. A debiased average gets full weight, and a residual becomes zero.
+
+    Args:
+        opt_state: Any tree that holds an average.
+        values: A tree like the parameters. Leaves that the average masks out are ignored.
+        name: As in `ema_params`.
+
+    Returns:
+        The new `opt_state`.
+
+    Examples:
+        >>> state = oe.ema().init({"w": jnp.array([0.01, 2.0])})
+        >>> pruned = jax.tree.map(lambda w: jnp.where(abs(w) < 0.1, 0, w), oe.ema_params(state))
+        >>> oe.ema_params(oe.set_ema_params(state, pruned))
+        {'w': Array([0., 2.], dtype=float32)}
+    """
+    parts = find_average(opt_state, name)
+    leaves = _as_stored(parts, values, "values")
+    return rewrite(opt_state, parts, lambda part: fields_holding(part, leaves))
+
+
+def update_ema(tx: optax.GradientTransformation, ema_state: OptState, tree: PyTree) -> OptState:
+    """Advances an average toward any tree: batch statistics, a whole model, a saved checkpoint.
+
+    Integer and bool leaves and PRNG keys are copied.
+
+    Args:
+        tx: An average, or a chain of averages, with no optimizer in it.
+        ema_state: Its state, from `tx.init(tree)`.
+        tree: The values to move toward.
+
+    Returns:
+        The new `ema_state`.
+
+    Examples:
+        >>> tx = oe.ema(0.5)
+        >>> state = oe.update_ema(tx, tx.init({"mean": 0.0, "seen": 0}), {"mean": 1.0, "seen": 8})
+        >>> oe.ema_params(state)
+        {'mean': Array(0.5, dtype=float32), 'seen': Array(8, dtype=int32)}
+    """
+    if not find_all(ema_state, ParamsEmaState):
+        find_average(ema_state)  # For its error, which lists what is there instead.
+    update = optax.with_extra_args_support(tx).update
+    passed, new_state = update(tree, ema_state, tree, **{TOWARD_PARAMS: True})
+    if list(map(id, jax.tree.leaves(passed))) != list(map(id, jax.tree.leaves(tree))):
+        raise ValueError(
+            "tx changes its updates, so it is more than an average. Pass the average alone, "
+            "with a state of its own from its init(tree)."
+        )
+    return new_state
+
+
+def fields_holding(part: Found, leaves: Mapping[Path, Leaf]) -> dict[str, PyTree]:
+    """The fields that change when an average is given new values."""
+    return {
+        "ema_params": refilled(part.field("ema_params"), leaves),
+        "ema_weight": refilled(part.field("ema_weight"), {(): 1.0}),
+        "ema_residual": zeroed(part.field("ema_residual")),
+    }
+
+
+def _as_stored(parts: list[Found], tree: Params, argument: str) -> dict[Path, Leaf]:
+    stored, given = leaves_of(parts, "ema_params"), Leaves(tree)
+    if flattened.is_flattened(stored, given):
+        return {(): flattened.join(given, stored[()].dtype)}
+    return stored.match(given, argument)
+
+
+def refilled(tree: PyTree, values: Mapping[Path, Leaf]) -> PyTree:
+    """A state's tree with new values, in the dtypes and shardings of the old."""
+    leaves = Leaves(tree)
+    return leaves.rebuild({path: placed_like(values[path], old) for path, old in leaves.items()})
+
+
+def rewrite(
+    opt_state: OptState, parts: list[Found], fields: Callable[[Found], Mapping[str, PyTree]]
+) -> OptState:
+    """A copy of `opt_state` in which each part has the given fields replaced."""
+    by_path = {part.path: part for part in parts}
+    kinds = {part.kind for part in parts}
+
+    def replace(keys: KeyPath, node: PyTree) -> PyTree:
+        part = by_path.get(strings(keys))
+        if part is None:
+            return node
+        if isinstance(node, Mapping):
+            return type(node)({**node, **{k: v for k, v in fields(part).items() if k in node}})  # type: ignore[call-arg]
+        return node._replace(**fields(part))
+
+    def is_like_a_part(node: PyTree) -> bool:
+        return any(is_state_of(kind, node) for kind in kinds)
+
+    return jax.tree.map_with_path(replace, opt_state, is_leaf=is_like_a_part)

@@ -1,0 +1,6 @@
+"""For Flax NNX."""
+
+from optax_ema.nnx._ema import EMA
+from optax_ema.nnx._model import average_parameters, copy_to, ema_model, recompute_batch_stats
+
+__all__ = ["EMA", "average_parameters", "copy_to", "ema_model", "recompute_batch_stats"]

@@ -1,0 +1,126 @@
+"""The average of a whole model, kept apart from its optimizer."""
+
+import warnings
+from typing import TypeVar
+
+import jax
+import optax
+from flax import nnx
+
+from optax_ema._base import checks, host
+from optax_ema._base.trees import Leaves, is_array
+from optax_ema._base.types import Name, OptState, PyTree, Scalar, Schedule
+from optax_ema._base.variables import unwrapped
+from optax_ema._ema import ParamsEmaState
+from optax_ema._ema.classic import ema
+from optax_ema._state.search import find_all, find_average, merged
+from optax_ema._state.write import rewrite, set_ema_params, update_ema
+
+_Model = TypeVar("_Model")
+
+
+class EMA(nnx.Pytree):
+    """An average of a model's Variables, batch statistics included, used as `flax.nnx.EMA` is.
+
+    Unlike Flax's, it takes schedules and presets, holds at least float32, and copies integers and
+    PRNG keys. Save `nnx.state(ema)`, whose layout differs from Flax's. `ema_params`, `migrate`,
+    `SnapshotWriter` and the PyTorch functions take either that or the object itself.
+
+    Args:
+        params: A model, or its state.
+        decay: A float, a schedule, or any average of this library, such as `presets.dalle2()`.
+            None is `ema_warmup_schedule()`.
+        only: An NNX filter of the Variables to average. The default is all of them.
+        graph: As in `nnx.state`.
+
+    Examples:
+        >>> model = nnx.BatchNorm(1, momentum=0.0, rngs=nnx.Rngs(0))
+        >>> ema = oe.nnx.EMA(model, 0.5)
+        >>> averaged = ema.apply_to(model)
+        >>> _ = model(jnp.full((2, 1), 4.0))
+        >>> ema.update(model)
+        >>> print(model.mean[...], averaged.mean[...])
+        [4.] [2.]
+    """
+
+    def __init__(
+        self,
+        params: PyTree,
+        decay: Scalar | Schedule | optax.GradientTransformation | None = None,
+        *,
+        only: nnx.filterlib.Filter = ...,
+        graph: bool | None = None,
+    ) -> None:
+        self.graph, self.filter = graph, only
+        if is_array(decay):  # NNX allows no array in a static attribute.
+            decay = checks.fraction("decay", decay)
+        self._decay = decay
+        self._tx = decay if isinstance(decay, optax.GradientTransformation) else ema(decay)
+        variables = nnx.state(params, only, graph=graph)
+        for path, node in nnx.to_flat_state(variables):
+            if not isinstance(node, nnx.Variable):
+                raise TypeError(
+                    f"params holds a {type(node).__name__} at {'/'.join(map(str, path))!r}, which "
+                    "is no Variable. Leave it out, as with only=nnx.Variable."
+                )
+        self.average = nnx.data(_in_variables(self._tx.init(variables)))
+
+    @property
+    def decay(self) -> Scalar | Schedule | optax.GradientTransformation | None:
+        """What was passed as `decay`. It cannot be set: make a new `EMA`, and `migrate` to it."""
+        return self._decay
+
+    @property
+    def params(self) -> nnx.State:
+        """The average's own Variables."""
+        return self._variables(None)
+
+    def __setattr__(self, name: str, value: PyTree) -> None:
+        if name == "params":  # NNX would take a property's setter for a new attribute.
+            self._assign(set_ema_params(unwrapped(self.average), value))
+        else:
+            super().__setattr__(name, value)
+
+    def update(self, updates: PyTree) -> None:
+        """Moves the average toward `updates`, which is the model or its state."""
+        target = unwrapped(nnx.state(updates, self.filter, graph=self.graph))
+        self._assign(update_ema(self._tx, unwrapped(self.average), target))
+
+    def apply_to(self, model: _Model, *, name: Name = None) -> _Model:
+        """A model like `model` that shares the average's Variables, and so follows its updates.
+
+        It has the average's dtypes, and changes the average's statistics if it runs in training
+        mode. For an independent copy in the model's dtypes, use `ema_params(ema, params)`. `name`
+        is as in `ema_params`.
+        """
+        variables = self._variables(name)
+        leaves = Leaves(variables)
+        if any(map(host.is_on_host, leaves.values())):
+            warnings.warn(
+                "The average is on the host, so this model gets a copy that does not follow later "
+                "updates. Call apply_to again after them, or use ema_params(ema, params).",
+                stacklevel=2,
+            )
+            variables = leaves.rebuild({path: host.to_device(x) for path, x in leaves.items()})
+        structure, state = nnx.split(model, graph=self.graph)
+        return nnx.merge(structure, nnx.merge_state(state, variables))
+
+    def _variables(self, name: Name) -> nnx.State:
+        pairs = nnx.to_flat_state(merged(find_average(self.average, name), "ema_params"))
+        return nnx.from_flat_state([(path, node) for path, node in pairs if jax.tree.leaves(node)])
+
+    def _assign(self, state: OptState) -> None:
+        nnx.update(self.average, nnx.state(state, graph=self.graph))
+
+
+def _in_variables(state: OptState) -> OptState:
+    """The averages keep the model's Variable types, and all else becomes optimizer state."""
+
+    def wrapped(node: PyTree) -> nnx.Variable:
+        return node if isinstance(node, nnx.Variable) else nnx.OptState(node)
+
+    parts = find_all(state, ParamsEmaState) or find_average(state)
+    state = rewrite(
+        state, parts, lambda part: {"ema_residual": unwrapped(part.field("ema_residual"))}
+    )
+    return jax.tree.map(wrapped, state, is_leaf=lambda node: isinstance(node, nnx.Variable))

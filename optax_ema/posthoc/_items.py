@@ -1,0 +1,107 @@
+"""The trees inside a checkpoint, and choosing the weights among them."""
+
+import functools
+from collections.abc import Iterator, Mapping
+
+import jax
+
+from optax_ema._base.types import Path, PyTree
+from optax_ema._state.inventory import Inventory, children
+from optax_ema.posthoc import _orbax, _safetensors
+from optax_ema.posthoc._orbax import epath
+
+# What Orbax calls an item that its user did not name: before its v1, and in it.
+_UNNAMED = ("default", "state", "pytree")
+
+
+def whole(path: epath.Path) -> PyTree:
+    """All of a checkpoint, as a tree of `Stored` leaves."""
+    if not _orbax.is_step(path):
+        return _safetensors.tree_of(_safetensors.weights_in(path))
+    if _orbax.is_item(path):
+        return _orbax.Item(path).tree
+    items = _items(path)
+    if lone := _lone(items):
+        return _orbax.Item(items[lone]).tree
+    trees = {name: _orbax.Item(item).tree for name, item in items.items() if _orbax.is_item(item)}
+    if not trees:
+        raise ValueError(
+            f"{path} is damaged: none of its items {list(items)} is a tree. Restore it from a copy."
+        )
+    return trees
+
+
+def weights(path: epath.Path, item: str | None) -> PyTree:
+    """The tree at `item`."""
+    if item is None:
+        tree = whole(path)
+        if _orbax.is_step(path) and _holds_optimizer(tree):
+            raise ValueError(
+                f"{path} holds an optimizer's state too. Say where the weights are, with item "
+                f"(--item): {_listed(tree)}."
+            )
+        return tree
+    if not isinstance(item, str):
+        raise TypeError(f'item is {item!r}. Pass a path such as "state/params".')
+    keys = [key for key in item.split("/") if key]
+    items = _items(path) if _orbax.is_step(path) and not _orbax.is_item(path) else {}
+    found = None
+    if keys and keys[0] in items and _orbax.is_item(items[keys[0]]):  # The others are not opened.
+        found = _descend(_orbax.Item(items[keys[0]]).tree, keys[1:])
+    if found is None:
+        found = _descend(tree := whole(path), keys)
+        if not jax.tree.leaves(found):
+            raise ValueError(f"{path} has no arrays at item={item!r}. Choose from {_listed(tree)}.")
+    return found
+
+
+def choices(tree: PyTree, path: Path = ()) -> Iterator[tuple[str, PyTree]]:
+    """The largest parts of a checkpoint that could be its weights."""
+    for key, child in children(tree):
+        if _is_optimizer_key(key) or not jax.tree.leaves(child):
+            continue
+        if _holds_optimizer(child):
+            if not any(state.kind and not state.path for state in Inventory(child).states):
+                yield from choices(child, (*path, key))
+        elif children(child):
+            yield "/".join((*path, key)), child
+
+
+def _listed(tree: PyTree) -> str:
+    names = [name for name, _ in choices(tree)] or [key for key, _ in children(tree)]
+    return ", ".join(map(repr, names[:12]))
+
+
+def _items(path: epath.Path) -> dict[str, epath.Path]:
+    return {
+        item.name: item
+        for item in sorted(path.iterdir())
+        if item.is_dir() and item.name != "metrics"
+    }
+
+
+def _lone(items: Mapping[str, epath.Path]) -> str | None:
+    name = next(iter(items), None)
+    return name if len(items) == 1 and name in _UNNAMED else None
+
+
+def _descend(tree: PyTree, keys: list[str]) -> PyTree:
+    def child(node: PyTree, key: str) -> PyTree:
+        below = dict(children(node))
+        # A safetensors file has flat names, with the path in them.
+        flat = {k.removeprefix(f"{key}/"): x for k, x in below.items() if k.startswith(f"{key}/")}
+        return below.get(key, flat or None)
+
+    return functools.reduce(child, keys, tree)
+
+
+def _is_optimizer_key(key: str) -> bool:
+    return key in ("opt_state", "optimizer", "optimizer_state")
+
+
+def _holds_optimizer(tree: PyTree) -> bool:
+    inventory = Inventory(tree)
+    spellings = inventory.leaves.spellings.values()
+    return not inventory.is_plain or any(
+        _is_optimizer_key(k) for each in spellings for k in each.full
+    )

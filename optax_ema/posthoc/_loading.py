@@ -1,0 +1,85 @@
+"""From trees on disk to their weighted sums, in the form that the caller asked for."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from optax_ema._base.dtypes import is_key
+from optax_ema._base.placement import bound_sharding, copied, placed_like
+from optax_ema._base.trees import Leaves, is_numeric
+from optax_ema._base.types import Leaf, Params, Path
+from optax_ema._state import flattened
+from optax_ema._state.read import shaped_like
+from optax_ema.posthoc._sums import Progress, Source, no_progress, weighted_sums
+
+
+def load(
+    sources: Sequence[Source],
+    weights: np.ndarray,
+    params: Params,
+    *,
+    latest: int = -1,
+    widened: bool = False,
+    progress: Progress = no_progress,
+) -> list[Params]:
+    """A tree for each row of `weights`: like `params` or, without them, like the latest source."""
+    latest %= len(sources)
+    stored, live = sources[latest].leaves, Leaves(params)
+    is_vector = params is not None and flattened.is_flattened(stored, live)
+    targets = {} if params is None or is_vector else _targets(sources[latest], live)
+    bound = {path: bound_sharding(live[target]) for path, target in targets.items()}
+    shardings = {
+        p: s for p, s in bound.items() if s and s.num_devices > 1 and not is_key(live[targets[p]])
+    }
+
+    results: list[dict[Path, Leaf]] = [{} for _ in weights]
+    for path, sums in weighted_sums(sources, weights, latest, shardings, widened, progress):
+        for result, total in zip(results, sums, strict=True):
+            # Placed at once, so that the whole result is never held twice.
+            is_placed = path in targets and is_numeric(total)
+            result[targets.get(path, path)] = (
+                _like(total, live[targets[path]]) if is_placed else total
+            )
+    if params is None:
+        return [stored.rebuild(result) for result in results]
+    if is_vector:
+        return [shaped_like(Leaves(result[()]), params) for result in results]
+    return [
+        live.rebuild({p: r[p] if p in r else copied(x) for p, x in live.items()}) for r in results
+    ]
+
+
+def _targets(source: Source, live: Leaves) -> dict[Path, Path]:
+    """Each stored leaf's place in `params`. A flat name stands for the path that it spells."""
+    stored, by_name = source.leaves, {live.name(path): path for path in live}
+    targets = {
+        path: path if path in live else by_name.get(stored.name(path), path) for path in stored
+    }
+
+    def as_stored(leaf: Leaf) -> Leaf:  # On disk, a PRNG key looks like its data.
+        return (
+            jax.eval_shape(jax.random.key_data, leaf) if is_numeric(leaf) and is_key(leaf) else leaf
+        )
+
+    filled = set(targets.values())
+    if all(path == target for path, target in targets.items()):
+        comparable = live.rebuild({p: as_stored(x) for p, x in live.items()})
+    else:
+        comparable = {live.name(p): as_stored(x) for p, x in live.items()}
+    stored.match(Leaves(comparable), "params")
+    for path, leaf in live.items():
+        if path not in filled and isinstance(leaf, jax.ShapeDtypeStruct):
+            raise ValueError(
+                f"{source.location} has no value for {live.show(path)}, and params has only its "
+                "shape. Pass a real array there."
+            )
+    return targets
+
+
+def _like(value: Leaf, leaf: Leaf) -> Leaf:
+    if is_key(leaf) and not is_key(value):
+        value = jax.random.wrap_key_data(
+            value, impl=jax.random.key_impl(jax.numpy.zeros((), leaf.dtype))
+        )
+    return placed_like(value, leaf)

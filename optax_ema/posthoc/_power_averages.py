@@ -1,0 +1,113 @@
+"""The power averages in a state, whether that is live or still on disk."""
+
+import warnings
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from optax_ema._base import checks
+from optax_ema._base.trees import Leaves, show
+from optax_ema._base.types import Leaf, OptState, PyTree
+from optax_ema._ema import ParamsEmaState
+from optax_ema._state.search import Found, find_all, merged, warn_if_wrapped
+from optax_ema.posthoc import _checkpoints, _items
+from optax_ema.posthoc._orbax import epath
+from optax_ema.posthoc._stored import Stored, read
+from optax_ema.posthoc._sums import Source
+
+
+class Average(NamedTuple):
+    """A power average, as of its last update at `time`."""
+
+    sigma_rel: float
+    update_every: int
+    time: int
+
+
+class Snapshot(NamedTuple):
+    average: Average
+    source: Source
+
+
+def parts_in(opt_state: OptState) -> list[Found]:
+    averages = find_all(opt_state, ParamsEmaState)
+    return [part for part in averages if jax.tree.leaves(part.field("ema_profile"))]
+
+
+def count_of(parts: list[Found]) -> int:
+    """The calls so far, on which all the power averages of a run must agree."""
+    counts = _values([part.scalar("ema_count") for part in parts])
+    if checks.is_traced(counts[0]) or np.ndim(counts[0]):
+        raise ValueError(
+            f"The state has the count {counts[0]}, not a plain number. Save outside jit, and take "
+            "one copy of a state that pmap or vmap has stacked: "
+            "jax.tree.map(lambda x: x[0], state)."
+        )
+    if len(distinct := set(map(int, counts))) > 1:
+        raise ValueError(
+            f"The power averages have the unequal counts {sorted(distinct)}, so they share no "
+            "clock. Start them all again together, with reset_ema or migrate."
+        )
+    return distinct.pop()
+
+
+def trees_of(parts: list[Found], count: int) -> dict[Average, PyTree]:
+    """Each average's tree, with the parts of `optax.partition` put together."""
+    warn_if_wrapped(parts)
+    groups: dict[Average, list[Found]] = {}
+    for part in parts:
+        profile = Leaves(part.field("ema_profile"))
+        width, every = _values([profile["sigma_rel",], profile["update_every",]])
+        sigma_rel = float(str(np.asarray(width)))  # 0.05, not 0.0500000007
+        if not sigma_rel > 0:
+            raise ValueError(
+                f"The sigma_rel or the stride of the power average at {show(part.path)} changed in "
+                "mid-run, so it has no profile. Start the power averages again, with reset_ema or "
+                "migrate, and save them to a new folder."
+            )
+        average = Average(sigma_rel, int(every), count // int(every) * int(every))
+        groups.setdefault(average, []).append(part)
+    return {average: merged(group, "ema_params") for average, group in groups.items()}
+
+
+def in_checkpoints(folder: epath.Path) -> list[Snapshot]:
+    """The power averages in a trainer's checkpoints, since they last started again."""
+    snapshots, later = list[Snapshot](), list[tuple[int, int]]()
+    for path, step in reversed(_checkpoints.find(folder)):
+        if not (parts := parts_in(_items.whole(path))):
+            continue
+        try:
+            count = count_of(parts)
+            if later and _is_before_a_restart(step or 0, count, later):
+                warnings.warn(
+                    f"The power averages started again after {path}, so it and all earlier "
+                    "checkpoints are left out.",
+                    stacklevel=5,
+                )
+                break
+            trees = trees_of(parts, count)
+        except ValueError as error:
+            raise ValueError(f"{path} cannot be used. {error}") from None
+        later.append((step or 0, count))
+        for average, tree in trees.items():
+            if average.time:
+                snapshots.append(Snapshot(average, Source(path, Leaves(tree, open_ended=True))))
+    return snapshots[::-1]
+
+
+def _is_before_a_restart(step: int, count: int, later: list[tuple[int, int]]) -> bool:
+    """`later` has the step and the count of each later checkpoint, from the last one backward."""
+    (last_step, last_count), (next_step, next_count) = later[0], later[-1]
+    if count > next_count:
+        return True
+    # At the pace of the later ones, their count was 0 only after this checkpoint's step.
+    return count > 0 and (next_step - step) * (last_count - next_count) > next_count * (
+        last_step - next_step
+    )
+
+
+def _values(scalars: list[Leaf]) -> list[Leaf]:
+    return (
+        list(read(dict(enumerate(scalars))).values()) if isinstance(scalars[0], Stored) else scalars
+    )

@@ -1,0 +1,72 @@
+"""Arrays on disk. A checkpoint of any format is a tree of these, of which any part can be read."""
+
+import collections
+import contextlib
+import os
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Protocol, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from optax_ema._base.types import DType, Leaf
+
+Location: TypeAlias = str | os.PathLike[str]
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+class Store(Protocol):
+    """A file or a folder that holds arrays under keys of its own."""
+
+    path: os.PathLike[str]
+
+    def read(self, wanted: Mapping[str, Sharding | None]) -> Mapping[str, Leaf]:
+        """Each as a NumPy array or, if the format allows, with the sharding asked for."""
+
+
+class Stored(jax.ShapeDtypeStruct):
+    """An array that has not been read."""
+
+    store: Store
+    key: str
+    reads_whole_store: bool
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: DType,
+        store: Store,
+        key: str,
+        reads_whole_store: bool = False,
+    ) -> None:
+        super().__init__(tuple(shape), np.dtype(dtype))
+        vars(self).update(store=store, key=key, reads_whole_store=reads_whole_store)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+def read(
+    leaves: Mapping[_Key, Stored], shardings: Mapping[_Key, Sharding] | None = None
+) -> dict[_Key, Leaf]:
+    wanted = collections.defaultdict[Store, dict[str, Sharding | None]](dict)
+    for name, leaf in leaves.items():
+        wanted[leaf.store][leaf.key] = (shardings or {}).get(name)
+    arrays = {store: store.read(keys) for store, keys in wanted.items()}
+    return {name: arrays[leaf.store][leaf.key] for name, leaf in leaves.items()}
+
+
+@contextlib.contextmanager
+def reading(path: Location) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # Orbax raises even a bare Exception for a damaged array.
+        cause = str(error.__cause__ or error).partition("\n")[0][:400]
+        raise ValueError(
+            f"{path} is damaged or unreadable ({type(error).__name__}: {cause}). Restore it from "
+            "a copy, or move it out of the folder to do without it."
+        ) from error

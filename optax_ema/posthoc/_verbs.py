@@ -1,0 +1,128 @@
+"""What each verb of the command does."""
+
+import collections
+import warnings
+
+import jax
+import numpy as np
+
+from optax_ema._base.trees import Leaves, is_vector
+from optax_ema._base.types import Name, Params, PyTree
+from optax_ema._ema import ParamsEmaState
+from optax_ema._state.search import find_all
+from optax_ema.posthoc import (
+    _checkpoints,
+    _extract,
+    _folder,
+    _items,
+    _merge,
+    _orbax,
+    _output,
+    _rebuild,
+    _stored,
+)
+from optax_ema.posthoc._loading import load
+from optax_ema.posthoc._sums import Progress
+
+
+def show(path: str) -> None:
+    if _folder.holds_snapshots(_orbax.locate(path)):
+        show_snapshots(path)
+        return
+    checkpoints = _checkpoints.find(path)
+    steps = ", ".join(str(c.step) for c in checkpoints if c.step is not None)
+    print(
+        f"{len(checkpoints)} checkpoint{'s' * (len(checkpoints) > 1)}"
+        + f": steps {steps}" * bool(steps)
+    )
+    tree = _items.whole(checkpoints[-1].path)
+    print(f"{checkpoints[-1].path.name} holds {_size(tree)}")
+    for name, item in _items.choices(tree):
+        print(f"item {name}: {_size(item)}")
+    for part in find_all(tree, ParamsEmaState):
+        scalars = Leaves({"count": part.scalar("ema_count"), **(part.field("ema_profile") or {})})
+        facts = ", ".join(
+            f"{key}={np.asarray(x)!s}" for (key, *_), x in _stored.read(scalars).items()
+        )
+        place, size = "/".join(part.path) or "the root", _size(part.field("ema_params"))
+        print(f"average at {place} ({facts}): {size}")
+
+
+def show_snapshots(directory: str) -> None:
+    snapshots = _rebuild.list_snapshots(directory)
+    times = collections.defaultdict(list)
+    for snapshot in snapshots:
+        times[snapshot.average[:2]].append(snapshot.average.time)
+    print(f"{len(snapshots)} snapshots of {_size(list(snapshots[-1].source.leaves.values()))}")
+    for (sigma_rel, every), steps in sorted(times.items()):
+        print(f"sigma_rel={sigma_rel} update_every={every}: steps {', '.join(map(str, steps))}")
+
+
+def merge(
+    paths: list[str],
+    out: str,
+    item: str | None,
+    last: int | None,
+    weights: str | list[float] | None,
+    decay: float | None,
+    sigma_rel: float | None,
+    progress: Progress,
+) -> None:
+    place = _output.check(out)
+    selection = _merge.select(
+        paths[0] if len(paths) == 1 else paths, item, last, weights, decay, sigma_rel
+    )
+    merged = selection.merged(progress=progress)
+    stores = (leaf.store for leaf in selection.sources[-1].leaves.values())
+    _write(place, merged.params, getattr(next(stores, None), "metadata", None))
+    print(f"Wrote the mean of {len(merged.steps)} checkpoints to {place}.")
+    for source, weight in zip(selection.sources, merged.weights, strict=True):
+        print(f"{weight:.4f}  {source.location}")
+
+
+def extract(
+    path: str, out: str, step: int | None, name: Name, item: str | None, progress: Progress
+) -> None:
+    place, checkpoint = _output.check(out), _checkpoints.at_step(path, step).path
+    average, params = _extract.average_in(checkpoint, name), None
+    if item is not None:  # The live weights give the form, and are read only where they fill in.
+        live = Leaves(_items.weights(checkpoint, item))
+        averaged = live if is_vector(average.leaves.get(())) else average.leaves
+        needed = {p: x for p, x in live.items() if p not in averaged or x.dtype == np.uint32}
+        params = live.rebuild(_stored.read(needed))
+    elif average.leaves.absent:
+        names = [average.leaves.name(place) for place in average.leaves.absent]
+        warnings.warn(
+            f"The average has no value for {names[:8]}. Pass --item, the path to the live weights, "
+            "to fill in what is masked out.",
+            stacklevel=1,
+        )
+    _write(place, load([average], np.ones((1, 1)), params, progress=progress)[0])
+    print(f"Wrote the average in {checkpoint} to {place}.")
+
+
+def rebuild(
+    path: str,
+    out: str,
+    sigma_rel: float | None,
+    decay: float | None,
+    step: int | None,
+    progress: Progress,
+) -> None:
+    place, target = _output.check(out), _rebuild.target(sigma_rel, decay)
+    (result,) = _rebuild.rebuild(path, [target], step, keep_masked=True, progress=progress)
+    _write(place, result.params)
+    print(f"Wrote the average at step {result.step} to {place}. Fit error: {result.error:.2g}")
+
+
+def _write(
+    place: _orbax.epath.Path, params: Params, metadata: dict[str, str] | None = None
+) -> None:
+    if left_out := _output.write(place, params, metadata):
+        print(f"Masked-out or empty leaves, written as None or not at all: {len(left_out)}")
+
+
+def _size(tree: PyTree) -> str:
+    leaves = jax.tree.leaves(tree)
+    parameters, size = sum(leaf.size for leaf in leaves), sum(leaf.nbytes for leaf in leaves)
+    return f"{parameters:,} parameters in {len(leaves)} arrays, {size / 1e6:,.1f} MB"

@@ -1,0 +1,36 @@
+"""The counts of the other transformations in a chain, which torch keeps in its schedulers."""
+
+import warnings
+
+import optax
+
+from optax_ema._base import checks
+from optax_ema._base.placement import placed_like
+from optax_ema._base.trees import show
+from optax_ema._base.types import OptState
+from optax_ema._state.inventory import Entry, Inventory
+
+
+def advanced(opt_state: OptState, step: int, advance: bool | None) -> OptState:
+    if advance is not None and not checks.flag("advance_counters", advance):
+        return opt_state
+    inventory = Inventory(opt_state)
+    counters = [e for state in inventory.states for e in state.entries.values() if _is_counter(e)]
+    if advance:
+        return inventory.leaves.rebuild({e.place: placed_like(step, e.value) for e in counters})
+    if behind := [e for e in counters if not hasattr(e.value, "item") or e.value.item() != step]:
+        warnings.warn(
+            f"The count at {', '.join(show(entry.place) for entry in behind)} is not at step "
+            f"{step}, so a schedule that reads it starts again. Pass advance_counters=True to "
+            "set it too, or False to leave it.",
+            stacklevel=4,
+        )
+    return opt_state
+
+
+def _is_counter(entry: Entry) -> bool:
+    if "hyperparams" in entry.state.fields:
+        return entry.field == "count" or (
+            entry.field == "hyperparams_states" and entry.path[1:] == ("count",)
+        )
+    return entry.state.kind is optax.ScaleByScheduleState or entry.field == "decay_count"

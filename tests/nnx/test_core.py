@@ -1,0 +1,69 @@
+"""The core's options, on NNX's Variables."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import optax_ema as oe
+from tests.ema.test_offload import assert_offloaded, both, memories
+from tests.helpers import assert_same_bits, cpu_mesh, through_orbax
+
+
+@pytest.mark.parametrize("as_tree", [False, True])
+def test_stacked_biases_neither_decay_nor_are_averaged(as_tree):
+    model = nnx.vmap(lambda key: nnx.Linear(3, 3, rngs=nnx.Rngs(key)))(
+        jax.random.split(jax.random.key(0))
+    )
+    nnx.update(model, optax.tree.ones_like(nnx.state(model)))
+    mask = oe.weight_decay_mask(nnx.state(model)) if as_tree else oe.weight_decay_mask
+    tx = optax.chain(oe.nadamw(mask=mask), oe.ema(mask=mask))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    optimizer.update(model, optax.tree.zeros_like(nnx.state(model)))
+    assert jnp.all(model.kernel[...] < 1)
+    assert jnp.all(model.bias[...] == 1)
+    assert [x.shape for x in jax.tree.leaves(optimizer.opt_state[1].ema_params)] == [(2, 3, 3)]
+
+
+def test_exclude_reads_nnx_paths_alike_with_and_without_variables():
+    state = nnx.state(nnx.Sequential(*(nnx.Linear(1, 1, rngs=nnx.Rngs(0)) for _ in range(2))))
+    for params in (state, nnx.as_pure(state)):
+        mask = oe.weight_decay_mask(params, exclude="layers/1/kernel")
+        assert jax.tree.leaves(mask) == [False, True, False, False]
+
+
+@pytest.mark.parametrize("as_saved", [lambda state: state, lambda state: nnx.to_pure_dict(state)])
+def test_an_nnx_checkpoint_without_a_template(tmp_path, as_saved):
+    model = nnx.Sequential(nnx.Linear(2, 2, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0)))
+    tx = optax.chain(optax.sgd(1.0), oe.ema(0.5, mask=oe.weight_decay_mask))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    optimizer.update(model, optax.tree.ones_like(nnx.state(model)))
+    saved = through_orbax(tmp_path, as_saved(nnx.state(optimizer)))
+    nnx.update(model, oe.ema_params(saved, nnx.state(model)))
+    assert np.all(model.layers[0].kernel[...] == -0.5)
+    assert np.all(model.layers[0].bias[...] == -1)
+
+
+@pytest.mark.usefixtures("on_the_cpu", "standard_promotion")
+@pytest.mark.parametrize("devices", [1, 4])
+def test_offload_with_annotations_and_donation(devices):
+    @nnx.jit(donate_argnums=(0, 1))
+    def train_step(model, optimizer):
+        optimizer.update(model, optax.tree.ones_like(nnx.state(model)))
+
+    def run(tx):
+        with jax.set_mesh(cpu_mesh((devices,))):
+            init = nnx.with_partitioning(nnx.initializers.normal(), ("x", None))
+            model = nnx.Linear(4, 2, kernel_init=init, rngs=nnx.Rngs(0))
+            optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+            for _ in range(3):
+                train_step(model, optimizer)
+            return optimizer.opt_state, nnx.state(oe.nnx.ema_model(model, optimizer))
+
+    (state, averaged), expected = map(run, both())
+    assert_offloaded(state)
+    assert memories(averaged) == {"device"}
+    assert state[1].ema_params["kernel"].sharding.shard_shape((4, 2)) == (4 // devices, 2)
+    assert_same_bits(*map(jax.tree.leaves, ((state, averaged), expected)))

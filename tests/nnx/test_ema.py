@@ -1,0 +1,131 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+
+import optax_ema as oe
+from tests.helpers import DATA, assert_same_bits, random_like, through_orbax
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+
+def make(**options):
+    rngs = nnx.Rngs(0)
+    layers = (
+        nnx.Linear(2, 2, rngs=rngs, **options),
+        nnx.BatchNorm(2, rngs=rngs),
+        nnx.Dropout(0.5, rngs=rngs),
+    )
+    return nnx.Sequential(*layers)
+
+
+def shake(model, seed):
+    floats = nnx.state(model, (nnx.Param, nnx.BatchStat))
+    nnx.update(model, random_like(floats, seed))
+
+
+def fill(model, value):
+    floats = nnx.state(model, (nnx.Param, nnx.BatchStat))
+    nnx.update(model, jax.tree.map(lambda x: jnp.full_like(x, value), floats))
+
+
+def test_it_equals_flaxs_under_jit_and_across_a_resume(tmp_path):
+    model, only = make(), nnx.Not(nnx.RngState)
+    theirs, ours = nnx.EMA(model, 0.9, only=only), oe.nnx.EMA(model, 0.9, only=only)
+    update = nnx.jit(lambda ema, model: ema.update(model), donate_argnums=0)
+    for step in range(20):
+        shake(model, step)
+        update(theirs, model), update(ours, model)
+        if step == 9:
+            saved, ours = nnx.state(ours), oe.nnx.EMA(make(), 0.9, only=only)
+            nnx.update(ours, through_orbax(tmp_path, saved, nnx.state(ours)))
+    assert jax.tree.structure(ours.params) == jax.tree.structure(theirs.params)
+    for actual, expected in zip(*map(jax.tree.leaves, (ours.params, theirs.params)), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-6)
+
+
+def test_the_model_follows_later_updates_and_keys_are_copied():
+    model = make(param_dtype=jnp.bfloat16)
+    fill(model, 0)
+    ema = oe.nnx.EMA(model, np.float32(0.5))
+    averaged = ema.apply_to(model)
+    model(jnp.ones((2, 2)))
+    fill(model, 4)
+    ema.update(nnx.state(model))
+    assert_same_bits(averaged.layers[0].bias[...], jnp.full(2, 2.0))
+    assert np.all(averaged.layers[1].var[...] == 2)
+    assert averaged.layers[2].rngs.count[...] == 1
+    assert np.all(model.layers[0].bias[...] == 4)
+    assert oe.ema_params(ema, nnx.state(model))["layers"][0]["bias"].dtype == jnp.bfloat16
+    with pytest.raises(AttributeError):
+        ema.decay = 0.9
+    assert ema.decay == 0.5
+    ema.params = nnx.state(model)
+    assert np.all(averaged.layers[0].bias[...] == 4)
+
+
+def test_several_averages_with_masks_and_residuals():
+    model = make()
+    fill(model, 0)
+    masked = oe.ema(0.75, mask=oe.weight_decay_mask, compensated=True)
+    ema = oe.nnx.EMA(
+        model, optax.named_chain(("fast", oe.ema(0.5)), ("slow", masked)), only=nnx.Param
+    )
+    fill(model, 4)
+    ema.update(model)
+    fast, slow = (ema.apply_to(model, name=name).layers[0] for name in ("fast", "slow"))
+    assert [x[...].mean() for x in (fast.kernel, fast.bias, slow.kernel, slow.bias)] == [2, 2, 1, 4]
+
+
+@pytest.mark.parametrize("form", [lambda ema: ema, nnx.state])
+def test_the_other_functions_find_its_average(form, tmp_path):
+    model, uniform = make(), 12**-0.5
+    ema, fresh = (oe.nnx.EMA(model, oe.power_ema(uniform)) for _ in range(2))
+    writer = oe.posthoc.SnapshotWriter(tmp_path, form(ema))
+    for value in (1, 3):
+        fill(model, value)
+        ema.update(model)
+        writer.save(form(ema))
+    nnx.update(fresh, nnx.state(oe.migrate(form(fresh), form(ema)).opt_state))
+    rebuilt = oe.posthoc.reconstruct(tmp_path, sigma_rel=uniform, params=nnx.state(model)).params
+    for params in (fresh.params, oe.ema_params(form(ema), nnx.state(model)), rebuilt):
+        np.testing.assert_allclose(params["layers"][1]["mean"][...], 2, rtol=1e-6)
+
+
+def test_an_offloaded_average_gives_a_copy_and_says_so():
+    model = make()
+    fill(model, 0)
+    ema = oe.nnx.EMA(model, oe.ema(0.5, offload=True), only=nnx.Param)
+    fill(model, 4)
+    nnx.jit(oe.nnx.EMA.update)(ema, model)
+    with pytest.warns(UserWarning, match="does not follow later updates"):
+        assert np.all(ema.apply_to(model).layers[0](jnp.zeros(2)) == 2)
+
+
+def test_a_bare_array_is_refused():
+    with pytest.raises(TypeError, match="at 'w', which is no Variable"):
+        oe.nnx.EMA({"w": jnp.ones(2)})
+
+
+def stored_run():
+    """The run in data/nnx_state_v1, which was saved after one step from weights of 0."""
+    model = nnx.Dict(w=nnx.Param(jnp.zeros(2, jnp.bfloat16)))
+    tx = optax.chain(optax.sgd(1.0), oe.stochastic_rounding(), oe.ema(0.5, offload=True))
+    return model, nnx.Optimizer(model, tx, wrt=nnx.Param), oe.nnx.EMA(model, 0.75)
+
+
+def stored_step(model, optimizer, ema):
+    optimizer.update(model, optax.tree.ones_like(nnx.state(model)))
+    ema.update(model)
+
+
+def test_the_stored_checkpoint_opens_and_continues():
+    model, optimizer, ema = run = stored_run()
+    nnx.update(run, ocp.StandardCheckpointer().restore(DATA / "nnx_state_v1", nnx.state(run)))
+    stored_step(*run)
+    assert optimizer.opt_state[1].rounding_count[...] == 2
+    averages = oe.ema_params(optimizer)["w"], ema.params["w"]
+    assert [x[...].tolist() for x in (model.w, *averages)] == [[-2] * 2, [-1.25] * 2, [-0.6875] * 2]

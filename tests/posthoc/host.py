@@ -1,0 +1,87 @@
+"""One host of a sharded run, for test_hosts.py: FOLDER PROCESS PORT STOP_AT."""
+
+import functools
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import optax_ema as oe
+from optax_ema.posthoc import _orbax
+
+STEPS = 16
+TX = optax.chain(oe.nadamw(0.1, state_dtype="bfloat16"), oe.power_ema(0.05), oe.power_ema(0.10))
+TX_MEAN = oe.power_ema(12**-0.5)
+
+
+def run(folder, stop_at=None):
+    rows = NamedSharding(Mesh(jax.devices("cpu"), "x"), P("x"))
+
+    def draw(seed):
+        values = np.random.default_rng(seed).normal(size=(8, 3)).astype(np.float32)
+        return {"w": jax.make_array_from_callback(values.shape, rows, values.__getitem__)}
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, state, target):
+        updates, state = TX.update(optax.tree.sub(params, target), state, params)
+        return optax.apply_updates(params, updates), state
+
+    params = draw(0)
+    state = TX.init(params)
+    with ocp.CheckpointManager(folder / "checkpoints") as manager:
+        if start := manager.latest_step() or 0:
+            params, state = manager.restore(start, args=ocp.args.StandardRestore((params, state)))
+        writer = oe.posthoc.SnapshotWriter(folder / "snapshots", state)
+        for done in range(start + 1, STEPS + 1):
+            params, state = step(params, state, draw(done))
+            if done % 2 == 0:
+                writer.save(state)
+            if done % 8 == 0:
+                manager.save(done, args=ocp.args.StandardSave((params, state)))
+                manager.wait_until_finished()
+            if done == stop_at:
+                (folder / f"waiting {jax.process_index()}").touch()
+                time.sleep(120)
+    merged = oe.posthoc.merge(folder / "checkpoints", item="0", params=params).params["w"]
+    np.savez(folder / f"merged {jax.process_index()}", *(s.data for s in merged.addressable_shards))
+
+    # One copy of a state from pmap lies on this host alone.
+    stacked = jax.pmap(lambda w: oe.update_ema(TX_MEAN, TX_MEAN.init(w), w))(
+        np.ones(jax.local_device_count())
+    )
+    one_copy = jax.tree.map(lambda x: x[0], stacked)
+    oe.posthoc.SnapshotWriter(folder / "pmap", one_copy).save(one_copy)
+    if jax.process_index() == 0:  # One host can read while the other has gone on.
+        oe.posthoc.reconstruct(folder / "snapshots", sigma_rel=0.1)
+
+
+if __name__ == "__main__":
+    folder, process, port, stop_at = sys.argv[1:]
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address,
+        num_processes=2,
+        process_id=int(process),
+        cluster_detection_method="deactivate",
+        initialization_timeout=60,
+        coordinator_bind_address=address,
+    )
+    read = _orbax.Item.read
+
+    def read_only_own_shards(item, wanted):
+        arrays = read(item, wanted)
+        if "checkpoints" in str(item.path):
+            assert not any(array.is_fully_addressable for array in arrays.values())
+        return arrays
+
+    _orbax.Item.read = read_only_own_shards
+    run(Path(folder), int(stop_at))

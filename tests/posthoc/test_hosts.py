@@ -1,0 +1,43 @@
+"""Two real `jax.distributed` processes on this machine."""
+
+import contextlib
+import socket
+
+import numpy as np
+import pytest
+
+import optax_ema as oe
+from tests.helpers import assert_same_bits, background, restored, wait_for
+from tests.posthoc import host
+
+
+@contextlib.contextmanager
+def two_hosts(folder, stop_at):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    with (
+        background(host.__file__, folder, 0, port, stop_at) as first,
+        background(host.__file__, folder, 1, port, stop_at) as second,
+    ):
+        yield first, second
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+def test_two_hosts_are_killed_resume_and_match_one_process(tmp_path):
+    one, two = tmp_path / "one", tmp_path / "two"
+    with two_hosts(two, stop_at=12) as processes:
+        host.run(one)
+        for index, process in enumerate(processes):
+            wait_for(two / f"waiting {index}", process)
+    with two_hosts(two, stop_at=-1) as processes:
+        assert [process.wait(timeout=120) for process in processes] == [0, 0]
+
+    assert len(list((two / "snapshots/superseded/0").iterdir())) == 2  # Those of steps 10 and 12.
+    assert_same_bits(*(restored(run / f"checkpoints/{host.STEPS}/default") for run in (one, two)))
+    rebuilt = (oe.posthoc.reconstruct(run / "snapshots", sigma_rel=0.075) for run in (one, two))
+    assert_same_bits(*(result.params for result in rebuilt))
+
+    saved = [restored(two / f"checkpoints/{step}/default")[0]["w"] for step in (8, 16)]
+    halves = [np.vstack(list(np.load(two / f"merged {index}.npz").values())) for index in (0, 1)]
+    np.testing.assert_allclose(halves, np.split(np.mean(saved, 0), 2), atol=2e-7)
+    assert oe.posthoc.reconstruct(two / "pmap", sigma_rel=12**-0.5).params == 1

@@ -1,0 +1,375 @@
+"""`merge` and `read_average`, on checkpoints as users write them."""
+
+import functools
+import json
+import shutil
+import warnings
+
+import flax.linen
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from safetensors.numpy import save_file
+
+import optax_ema as oe
+from optax_ema import posthoc
+from optax_ema.posthoc import _sums
+from tests.helpers import assert_same_bits, cpu_mesh, files, manage, random_like, template_of
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+STEPS = (80, 90, 100, 120)  # As text, they sort in another order.
+UNIFORM = 12**-0.5
+WEIGHTINGS = [
+    ({}, [0.25] * 4),
+    ({"weights": np.array([1, 0, 3, 4])}, [1 / 8, 0, 3 / 8, 4 / 8]),
+    ({"weights": "1-sqrt"}, [0.5, 0.5**0.5 - 0.5, 0.75**0.5 - 0.5**0.5, 1 - 0.75**0.5]),
+    ({"decay": 0.9}, [0.9**40, 0.9**30 - 0.9**40, 0.9**20 - 0.9**30, 1 - 0.9**20]),
+    (
+        {"sigma_rel": (3 / 80) ** 0.5},
+        np.array([8**3, 9**3 - 8**3, 10**3 - 9**3, 12**3 - 10**3]) / 12**3,
+    ),
+]
+
+
+def weights_at(step):
+    return random_like({"dense": {"kernel": jnp.ones((4, 2)), "bias": jnp.ones(4)}}, step)
+
+
+def linen_state(folder):
+    def state(step):
+        params = flax.linen.Dense(2).init(jax.random.key(step), jnp.ones(4))["params"]
+        return TrainState.create(apply_fn=None, params=params, tx=optax.adamw(0.1))
+
+    return (
+        manage(folder, lambda s: ocp.args.StandardSave(state(s)), STEPS),
+        "params",
+        lambda s: state(s).params,
+    )
+
+
+def composite(folder):
+    def save(step):
+        state = {"params": weights_at(step), "opt_state": oe.nadam().init(weights_at(step))}
+        return ocp.args.Composite(state=ocp.args.StandardSave(state), meta=ocp.args.JsonSave({}))
+
+    return (
+        manage(folder, save, STEPS, step_prefix="step", step_format_fixed_length=10),
+        "state/params",
+        weights_at,
+    )
+
+
+def pytree_checkpointer(folder):
+    for step in STEPS:
+        ocp.PyTreeCheckpointer().save(folder / f"run2 at {step}", weights_at(step))
+    return folder, None, weights_at
+
+
+def orbax_v1(folder):
+    with ocp.v1.training.Checkpointer(folder) as checkpointer:
+        for step in STEPS:
+            checkpointer.save(step, {"params": weights_at(step)})
+    return folder, "params", weights_at
+
+
+def flat_at(step, dtype=np.float32):
+    return {
+        f"dense.{name}": np.asarray(x).astype(dtype)
+        for name, x in weights_at(step)["dense"].items()
+    }
+
+
+def safetensors_files(folder, dtype=np.float32):
+    folder.mkdir()
+    for step in STEPS:
+        save_file(flat_at(step, dtype), folder / f"gpt2-{step}.safetensors")
+    for stray in ("best.safetensors", "merged-v2.safetensors", "notes-1.txt"):
+        (folder / stray).write_text("stray")
+    return folder, None, functools.partial(flat_at, dtype=dtype)
+
+
+def hugging_face(folder):
+    for name, step in [
+        *((f"checkpoint-{s}", s) for s in STEPS),
+        ("", 0),
+        ("tmp-checkpoint-130", 0),
+    ]:
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        shards = {key: f"model-0000{i}-of-00002.safetensors" for i, key in enumerate(flat_at(0), 1)}
+        for key, shard in shards.items():
+            save_file({key: flat_at(step)[key]}, folder / name / shard)
+        (folder / name / "model.safetensors.index.json").write_text(
+            json.dumps({"weight_map": shards})
+        )
+        save_file(flat_at(1), folder / name / "adapter_model.safetensors")
+        (folder / name / "optimizer.pt").write_bytes(b"cos\nabort\n(tR.")  # Unpickled, it aborts.
+    (folder / "checkpoint-140").mkdir()
+    return folder, None, flat_at
+
+
+FORMS = {
+    "linen": linen_state,
+    "composite": composite,
+    "PyTreeCheckpointer": pytree_checkpointer,
+    "v1": orbax_v1,
+    "safetensors": safetensors_files,
+    "bfloat16": functools.partial(safetensors_files, dtype=jnp.bfloat16),
+    "float8": functools.partial(safetensors_files, dtype=jnp.float8_e4m3fn),
+    "Hugging Face": hugging_face,
+}
+
+
+def by_hand(trees, weights):
+    return jax.tree.map(
+        lambda *xs: np.tensordot(weights, np.array(xs).astype(np.float64), 1), *trees
+    )
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_weighting_is_the_sum_by_hand(form, tmp_path):
+    folder, item, tree_at = FORMS[form](tmp_path / "my run")
+    before, trees = files(tmp_path), [tree_at(step) for step in STEPS]
+    for arguments, weights in WEIGHTINGS:
+        merged = posthoc.merge(folder, item=item, **arguments)
+        assert merged.steps == STEPS
+        np.testing.assert_allclose(merged.weights, weights, rtol=1e-9)
+        assert jax.tree.structure(merged.params) == jax.tree.structure(trees[0])
+        for actual, exact, saved in zip(
+            *map(jax.tree.leaves, (merged.params, by_hand(trees, weights), trees[0])), strict=True
+        ):
+            assert actual.dtype == saved.dtype
+            info = jnp.finfo(actual.dtype)  # Half a unit in the last place, or float32's own sum.
+            atol = max(3e-7, float(info.smallest_subnormal))
+            np.testing.assert_allclose(
+                actual.astype(np.float64), exact, rtol=float(info.eps) / 2, atol=atol
+            )
+    assert files(tmp_path) == before
+
+
+class Deep(nnx.Module):
+    def __init__(self, seed):
+        rngs = nnx.Rngs(seed)
+        self.layers = nnx.List([nnx.Linear(1, 1, use_bias=False, rngs=rngs) for _ in range(12)])
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+
+
+def test_nnx_with_twelve_layers_and_random_streams(tmp_path):
+    manage(tmp_path, lambda step: ocp.args.StandardSave(nnx.state(Deep(step))), STEPS)
+    expected = by_hand([nnx.state(Deep(step), nnx.Param) for step in STEPS], [0.25] * 4)
+    for params in (nnx.state(Deep(0)), nnx.state(nnx.eval_shape(lambda: Deep(0)))):
+        model = nnx.merge(nnx.graphdef(Deep(0)), posthoc.merge(tmp_path, params=params).params)
+        np.testing.assert_allclose(
+            *map(jax.tree.leaves, (nnx.state(model, nnx.Param), expected)), atol=2e-7
+        )
+        assert_same_bits(*(nnx.state(m, nnx.RngState) for m in (model, Deep(120))))
+    bare = posthoc.merge(tmp_path).params
+    assert bare["dropout"]["rngs"]["key"]["value"] == Deep(120).dropout.rngs.key[...]
+
+
+def test_equal_leaves_are_exact_and_the_rest_is_the_latests(tmp_path, monkeypatch):
+    def tree(step):
+        frozen = np.float32([0.1, -0.0, -np.inf, np.nan, 1e-40])
+        others = {
+            "count": np.int64([2**40 + step]),
+            "flag": np.array(step > 100),
+            "wide": np.float64([1 / 3]),
+        }
+        return {"frozen": frozen, "w": np.full(5, step, np.float32), **others}
+
+    monkeypatch.setattr(_sums, "_GROUP", 24)
+    monkeypatch.setattr(_sums, "_BLOCK", 2)
+    manage(tmp_path, lambda step: ocp.args.PyTreeSave(tree(step) | {"note": f"step {step}"}), STEPS)
+    merged = posthoc.merge(tmp_path, last=2).params
+    assert merged.pop("note") == "step 120"
+    assert_same_bits(merged, tree(120) | {"w": np.full(5, 110, np.float32)})
+
+
+def test_a_leaf_of_many_blocks(tmp_path):
+    ramp = np.arange(16 * _sums._BLOCK + 3, dtype=np.float32)
+    ramp[-2] = -np.inf
+    for step in (1, 5):
+        save_file({"w": ramp + step}, tmp_path / f"{step}.safetensors")
+    assert_same_bits(posthoc.merge(tmp_path, weights=[3, 1]).params, {"w": ramp + 2})
+
+
+def test_a_list_is_taken_as_given(tmp_path):
+    paths = [tmp_path / f"{name}.safetensors" for name in ("b-5", "a-5", "final")]
+    for path, value in zip(paths, (1, 2, np.nan), strict=True):
+        save_file({"a/w": np.float32([value])}, path)
+    merged = posthoc.merge(map(str, paths), weights=[1, 3, 0])
+    assert (merged.params, merged.steps) == ({"a/w": 1.75}, (5, 5, None))
+    assert posthoc.merge(paths[:2], item="a").params == {"w": 1.5}
+    assert posthoc.merge(paths[:2], params={"a": {"w": jnp.zeros(1)}}).params == {"a": {"w": 1.5}}
+    with pytest.raises(ValueError, match=r"need rising steps.*\[5, 5, None\]"):
+        posthoc.merge(paths, decay=0.9)
+
+
+def test_read_average_reads_nothing_else(trainer_run, monkeypatch):
+    read, keys = posthoc._orbax.Item.read, []
+    monkeypatch.setattr(
+        posthoc._orbax.Item, "read", lambda item, wanted: keys.extend(wanted) or read(item, wanted)
+    )
+    average = posthoc.read_average(trainer_run, step=20, name="half")
+    assert (average["w"].tolist(), average["b"]) == ([1.25] * 4, None)
+    assert keys == ["['opt_state'][1]['half']['ema_params']['w']"]
+
+
+def test_read_average_with_params(trainer_run):
+    params = {"w": jnp.zeros(4, jnp.bfloat16), "b": jnp.float32(9)}
+    expected = params | {"w": jnp.full(4, 5.3125, jnp.bfloat16)}
+    assert_same_bits(
+        posthoc.read_average(trainer_run / "step_0000000040", name="half", params=params), expected
+    )
+    for arguments, message in [
+        ({"params": template_of(params)}, "no value for 'b', and params has only its shape"),
+        ({"params": params | {"w": jnp.zeros(3)}}, r"shape \(3,\) at 'w'"),
+        ({"step": 25}, r"no checkpoint of step 25.*\[10, 20, 30, 40\]"),
+        ({"name": None}, "0040, opt_state holds more than one average"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            posthoc.read_average(trainer_run, **{"name": "half"} | arguments)
+
+
+def test_reconstruct_needs_no_writer_and_a_writer_leaves_checkpoints_alone(trainer_run):
+    result = posthoc.reconstruct(trainer_run, sigma_rel=UNIFORM, step=3)
+    assert (result.step, result.params["b"]) == (3, pytest.approx(3))
+    assert posthoc.sweep(trainer_run, [UNIFORM])[0].params["b"] == pytest.approx(4)
+    with pytest.raises(FileExistsError, match="checkpoints that are not snapshots"):
+        posthoc.SnapshotWriter(trainer_run, oe.power_ema().init(1.0), restart=True)
+
+
+@pytest.mark.parametrize("counts", [(10, 20, 10, 20), (10, 12, 12, 22), (5, 15, 8, 18)])
+def test_checkpoints_from_before_a_restart_of_the_averages_are_left_out(tmp_path, counts):
+    def save(step):
+        start = oe.power_ema(UNIFORM).init(jnp.float32(1 if step > 20 else 99))
+        return ocp.args.StandardSave(
+            {"s": start._replace(ema_count=jnp.int32(counts[step // 10 - 1]))}
+        )
+
+    manage(tmp_path, save, (10, 20, 30, 40))
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        result = posthoc.reconstruct(tmp_path, sigma_rel=0.2)
+    if counts[2] < 10 or counts[1] > counts[2]:
+        assert "started again after" in str(seen[0].message)
+        assert result.params == 1
+    else:  # Steps that were skipped are no restart.
+        assert not any("started again" in str(warning.message) for warning in seen)
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+@pytest.mark.parametrize("form", ["linen", "safetensors"])
+def test_sharded_templates(form, tmp_path):
+    folder, item, tree_at = FORMS[form](tmp_path / "run")
+    rows = NamedSharding(cpu_mesh((2, 2), ("x", "y")), P("x"))
+    params = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows), tree_at(0)
+    )
+    merged = posthoc.merge(folder, item=item, params=params).params
+    assert {leaf.sharding for leaf in jax.tree.leaves(merged)} == {rows}
+    assert_same_bits(merged, posthoc.merge(folder, item=item).params)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"item": None}, "0010 holds an optimizer's state.*--item.: 'params'"),
+        ({"item": "model"}, "no arrays at item='model'. Choose from 'params'"),
+        ({"decay": 0.9, "weights": "uniform"}, "at most one"),
+        ({"weights": "linear"}, "weights is 'linear'. Pass"),
+        ({"weights": [1, 2]}, "Pass 4 numbers"),
+        ({"weights": [0] * 4}, "not all 0"),
+        ({"weights": [1, np.nan, 1, 1]}, r"weights\[1\]=nan"),
+        ({"last": 0}, "last=0 is out of range"),
+        ({"decay": 2}, "decay=2 is out of range"),
+    ],
+)
+def test_bad_arguments(trainer_run, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        posthoc.merge(trainer_run, **{"item": "params"} | arguments)
+
+
+def test_an_oldest_checkpoint_that_outweighs_the_latest_warns(trainer_run):
+    with pytest.warns(UserWarning, match="oldest checkpoint stands for all steps up to 10") as seen:
+        posthoc.merge(trainer_run, item="params", decay=0.99)
+    assert seen[0].filename == __file__
+
+
+def test_unclear_folders(tmp_path):
+    (tmp_path / "weights-1.pt").write_text("")
+    for checkpoints, message in [
+        (tmp_path, "no finished checkpoint.*never read"),
+        (tmp_path / "missing", "missing does not exist"),
+        ([], "checkpoints is empty"),
+    ]:
+        with pytest.raises((ValueError, FileNotFoundError), match=message):
+            posthoc.merge(checkpoints)
+    paths = [tmp_path / f"{name}.safetensors" for name in ("step500-loss0.91", "step1000-loss0.85")]
+    for path in paths:
+        save_file(flat_at(0), path)
+    with pytest.raises(ValueError, match="do not differ in one number alone.*Pass a list"):
+        posthoc.merge(tmp_path)
+    assert posthoc.merge(paths).steps == (500, 1000)
+
+
+def truncate(*paths):
+    for path in paths:
+        path.write_bytes(path.read_bytes()[:-9])
+
+
+SHARD = "checkpoint-90/model-00002-of-00002.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("form", "damage", "message"),
+    [
+        (
+            "safetensors",
+            lambda f: truncate(f / "gpt2-90.safetensors"),
+            "gpt2-90.safetensors is damaged",
+        ),
+        ("Hugging Face", lambda f: (f / SHARD).unlink(), f"{SHARD} is damaged"),
+        ("Hugging Face", lambda f: save_file({}, f / SHARD), f"{SHARD} lacks 'dense.kernel'"),
+        ("linen", lambda f: truncate(*f.glob("90/**/d/*")), "90/default is damaged"),
+        (
+            "safetensors",
+            lambda f: save_file(flat_at(0) | {"dense.bias": np.ones(3)}, f / "gpt2-90.safetensors"),
+            r"gpt2-90.safetensors has other leaves.* at 'dense.bias' it has floats of shape \(3,\)",
+        ),
+        (
+            "safetensors",
+            lambda f: save_file(flat_at(0) | {"extra": np.ones(3)}, f / "gpt2-90.safetensors"),
+            "gpt2-90.safetensors has other leaves.* at 'extra'",
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_damage_is_named(tmp_path, form, damage, message):
+    folder, item, _ = FORMS[form](tmp_path / "run")
+    damage(folder)
+    with pytest.raises(ValueError, match=message):
+        posthoc.merge(folder, item=item)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(("use_ocdbt", "shard"), [(True, "ocdbt.process_0/d/*"), (False, "w/0")])
+def test_a_missing_orbax_shard_is_not_read_as_zeros(tmp_path, use_ocdbt, shard):
+    large = {"w": np.random.default_rng(0).random(4096)}  # Orbax keeps small arrays in its index.
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=use_ocdbt)).save(tmp_path / "1", large)
+    max((tmp_path / "1").glob(shard), key=lambda path: path.stat().st_size).unlink()
+    with pytest.raises(ValueError, match="1 is damaged"):
+        posthoc.merge(tmp_path)
+
+
+def test_an_unfinished_save_is_passed_over(trainer_run, tmp_path):
+    folder = shutil.copytree(trainer_run, tmp_path / "run")
+    (folder / "step_0000000040").rename(folder / "step_0000000040.orbax-checkpoint-tmp")
+    assert posthoc.merge(folder, item="default/params").steps == (10, 20, 30)

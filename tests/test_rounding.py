@@ -1,0 +1,123 @@
+"""`stochastic_rounding`, the independence of rounding noise, and dtypes below 16 bits."""
+
+import itertools
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_ema as oe
+from optax_ema._base.trees import fingerprint
+from optax_ema._math.rounding import leaf_seed
+from tests.helpers import assert_same_bits, step, train
+
+ONES = jnp.ones(4096, jnp.bfloat16)
+
+
+@pytest.mark.parametrize("gradients", [jnp.bfloat16, jnp.float32])
+@pytest.mark.usefixtures("standard_promotion")
+def test_bfloat16_weights_decay_only_with_it(gradients):
+    def mean_after(*rounding):
+        tx = optax.chain(oe.nadamw(1e-3, weight_decay=0.1), *rounding)
+        advance = lambda _, carry: step(tx, *carry, jnp.zeros(4096, gradients))  # noqa: E731
+        return jax.lax.fori_loop(0, 2000, advance, (ONES, tx.init(ONES)))[0].astype(float).mean()
+
+    assert mean_after() == 1
+    assert mean_after(oe.stochastic_rounding()) == pytest.approx((1 - 1e-4) ** 2000, rel=3e-3)
+
+
+@pytest.mark.parametrize(("update", "gap"), [(2.0**-9, 2.0**-7), (-(2.0**-10), -(2.0**-8))])
+def test_an_update_goes_to_a_neighbour_with_the_odds_of_its_size(update, gap):
+    tx, updates = oe.stochastic_rounding(), jnp.full(4096, update, jnp.float32)
+    rounded, state = tx.update(updates, tx.init(ONES), ONES)
+    assert (rounded.dtype, state.rounding_count) == (jnp.float32, 1)
+    assert set(rounded.tolist()) == {0, gap}
+    assert np.mean(rounded == gap) == pytest.approx(0.25, abs=0.03)
+
+
+def test_other_leaves_constants_and_zero_updates_pass_through():
+    params = {
+        "f32": jnp.ones(2),
+        "int": jnp.ones(2, int),
+        "half": jnp.array([0.1, -jnp.inf], jnp.bfloat16),
+    }
+    updates = {
+        "f32": jnp.full(2, 1e-9),
+        "int": jnp.ones(2, int),
+        "half": jnp.zeros(2, jnp.bfloat16),
+    }
+    tx = oe.stochastic_rounding()
+    assert_same_bits(tx.update(updates, tx.init(params), params)[0], updates)
+    with pytest.raises(ValueError, match="params is None, but stochastic_rounding"):
+        tx.update(updates, tx.init(params))
+
+
+@pytest.mark.parametrize("count", [0, 1, 1000])
+def test_noise_is_independent_between_leaves_and_between_the_arrays_of_one(count):
+    """Each of the eight arrays is asked to store a value halfway between two bfloat16 numbers."""
+    ones, half = {"a": ONES, "b": ONES}, {"state_dtype": "bfloat16"}
+
+    def full(value):
+        return {name: jnp.full(4096, value, jnp.float32) for name in ones}
+
+    def at_count(tx):
+        state = tx.init(ones)
+        return state._replace(**{state._fields[0]: jnp.int32(count)})
+
+    nadam, rounding, average = (
+        oe.nadam(b1=0, b2=0, **half),
+        oe.stochastic_rounding(),
+        oe.ema(0.0, **half),
+    )
+    middle = 1 + 2.0**-8
+    trees = [
+        nadam.update(full(middle), at_count(nadam))[1].mu,
+        nadam.update(full(middle**0.5), at_count(nadam))[1].nu,
+        rounding.update(full(middle - 1), at_count(rounding), ones)[0],
+        oe.update_ema(average, at_count(average), full(middle)).ema_params,
+    ]
+    for a, b in itertools.combinations(np.float32(jax.tree.leaves(trees)), 2):
+        assert abs(np.corrcoef(a, b)[0, 1]) < 0.07  # 4.5 standard deviations.
+
+
+@pytest.mark.parametrize(
+    "name", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
+)
+@pytest.mark.parametrize("jit", [False, True])
+def test_every_finite_float8_is_averaged_unchanged(name, jit):
+    values = np.arange(256, dtype=np.uint8).view(getattr(jnp, name))
+    params = jnp.asarray(values[np.isfinite(values.astype(np.float32))])
+    tx, zeros = oe.ema(0.5), jnp.zeros(params.shape)
+    state = (jax.jit(tx.update) if jit else tx.update)(zeros, tx.init(params), params)[1]
+    np.testing.assert_array_equal(oe.update_ema(tx, state, params).ema_params, params.astype(float))
+
+
+@pytest.mark.parametrize("narrow", [jnp.float16, jnp.float8_e4m3fn])
+@pytest.mark.parametrize(
+    ("tx", "wide"),
+    [
+        (oe.nadamw(1e-4), jnp.float32),
+        (oe.add_decoupled_weight_decay(0.1, 0.1), jnp.float32),
+        (oe.stochastic_rounding(), jnp.bfloat16),
+    ],
+)
+def test_a_gradient_too_narrow_for_its_update_warns(tx, wide, narrow):
+    params = {"w": jnp.full(2, 0.01, wide)}
+    with pytest.warns(UserWarning, match="gradient at 'w' is float.*Cast the gradients up"):
+        tx.update({"w": jnp.zeros(2, narrow)}, tx.init(params), params)
+    tx.update({"w": jnp.zeros(2, jnp.bfloat16)}, tx.init(params), params)
+
+
+def test_the_average_follows_the_rounded_weights():
+    tx = optax.chain(oe.nadam(), oe.stochastic_rounding(), oe.ema(0.0))
+    params, state = train(tx, ONES, [ONES] * 3, jit=True)
+    assert_same_bits(oe.ema_params(state), params.astype(jnp.float32))
+
+
+@pytest.mark.parametrize("seed", [6, 7, 2**32 - 1])
+def test_a_leafs_seed_is_the_steps_plus_the_checksum_of_its_path(seed):
+    expected = (seed + zlib.crc32(b"dense/kernel")) % 2**32
+    assert int(leaf_seed(jnp.uint32(seed), fingerprint(("dense", "kernel")))) == expected
