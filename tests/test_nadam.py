@@ -55,7 +55,11 @@ def test_decay_apart_from_the_rate(rate):
 
 
 def test_decoupled_decay_makes_adamw_of_adam():
-    rate, grads = optax.linear_schedule(0.1, 0.0, 20), np.random.default_rng(0).normal(size=(20, 9))
+    # Optax's schedules give float32 for an int32 count, and two programs may round that apart.
+    def rate(count):
+        return optax.linear_schedule(0.1, 0.0, 20)(count.astype(jnp.float64))
+
+    grads = np.random.default_rng(0).normal(size=(20, 9))
     with jax.enable_x64(), jax.numpy_dtype_promotion("standard"):
         ours = optax.chain(optax.adam(rate), oe.add_decoupled_weight_decay(0.3, rate))
         expected = scan(optax.adamw(rate, weight_decay=0.3), jnp.ones(9), grads)
