@@ -25,7 +25,7 @@ def recompute_batch_stats(
         apply_fn: `apply_fn(variables, batch)` runs the model in training mode, and returns the new
             `batch_stats` collection. Jit it for speed.
         variables: The model's variables, with the averaged `params`.
-        batches: PyTree iterable, read once.
+        batches: Any iterable, read once.
 
     Returns:
         `variables` with the new `batch_stats`.
