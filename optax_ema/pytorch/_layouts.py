@@ -78,15 +78,12 @@ def _under(prefix: str | None, keys: dict[str, str]) -> dict[str, str]:
         raise TypeError(
             f'prefix is {prefix!r}. Pass the start of the names, such as "0." or "ema.".'
         )
-    start = _tensors.clean(f"{prefix.rstrip('.')}.") if prefix else ""
+    given = f"{prefix.rstrip('.')}." if prefix else ""
     # With a prefix such as "module.", which cleaning removes, only the names as saved can tell.
-    names = {name: _tensors.clean(name) if start else name for name in keys}
-    start = start or (f"{prefix.rstrip('.')}." if prefix else "")
-    inner = [
-        (str(names[n]).removeprefix(start), key)
-        for n, key in keys.items()
-        if str(names[n]).startswith(start)
-    ]
+    spell = _tensors.clean if _tensors.clean(given) else str
+    start = spell(given)
+    spelled = ((spell(name), key) for name, key in keys.items())
+    inner = [(name.removeprefix(start), key) for name, key in spelled if name.startswith(start)]
     return dict(
         zip(_tensors.clean_all(name for name, _ in inner), (key for _, key in inner), strict=True)
     )

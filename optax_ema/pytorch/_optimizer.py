@@ -133,8 +133,9 @@ def _load(
     if entries:  # Otherwise the optimizer has taken no step.
         live = _tensors.named_arrays("weights", weights)
         ties = tied_names(live.keys() - keys.keys(), entries, live)
-        moments, sent = _converted_moments(entries, live, ties, convert, leaves_of(parts, "mu"))
-        _convert.warn_of_copies(ties, live, sent, leaves_of(parts, "mu"))
+        stored = leaves_of(parts, "mu")
+        moments, sent = _converted_moments(entries, live, ties, convert, stored)
+        _convert.warn_of_copies(ties, live, sent, stored)
         for name, paths in sent.items():
             for path in paths:
                 sources.setdefault(path, []).append(ties.get(name, name))
