@@ -7,7 +7,6 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -19,6 +18,7 @@ from tests.helpers import (
     gradients,
     random_like,
     step,
+    template_of,
     through_orbax,
     train,
 )
@@ -97,7 +97,7 @@ def test_every_preset_forwards_it(preset):
 def test_sharded_and_resumed(explicit, tmp_path):
     rows = NamedSharding(cpu_mesh(explicit=explicit), P("x"))
     (tx, plain), (params, *grads) = both(), jax.device_put([PARAMS, *GRADS], rows)
-    abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows), params)
+    abstract = template_of(params)
     saved = train(tx, params, grads[:2], jit=True)
     for index, start in enumerate((params, abstract)):
         resumed, state = through_orbax(tmp_path / str(index), saved, (start, tx.init(start)))
@@ -132,10 +132,7 @@ def test_it_stays_on_the_host_through_every_change_and_is_read_onto_the_device(t
     ):
         assert memories(read) == {"device"}
         assert_same_bits(read, expected[1].ema_params)
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "a", state)
-        checkpointer.wait_until_finished()
-        assert_same_bits(checkpointer.restore(tmp_path / "a", plain.init(PARAMS)), expected)
+    assert_same_bits(through_orbax(tmp_path, state, plain.init(PARAMS)), expected)
 
 
 @pytest.mark.extras
