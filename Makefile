@@ -5,7 +5,7 @@ NEWEST_PYTHON ?= python3.13
 DEMO = .venv/$(or $(SHARED),demo)
 TEST = .venv/$(or $(SHARED),test)
 TOOLS = .venv/$(or $(SHARED),tools)
-TREES ?= 23M 231M 1000-leaves
+TREES ?= 23M 124M 1000-leaves
 
 NEEDS_demo = -e '.[examples]'
 NEEDS_test = -e '.[test,oracles]'

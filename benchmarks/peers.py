@@ -11,11 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+from timing import Step
 
 import optax_ema as oe
 
 Shapes = list[tuple[int, ...]]
-Step = Callable[[], Any]
 RATE, WEIGHT_DECAY, DECAY = 1e-3, 1e-2, 0.999
 
 

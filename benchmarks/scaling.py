@@ -1,11 +1,11 @@
 """How the time of `migrate` and of the PyTorch loaders grows, from 300 leaves to 3,000."""
 
-import time
 from collections.abc import Callable
 
 import jax
 import numpy as np
 import optax
+from timing import seconds
 
 import optax_ema as oe
 
@@ -35,12 +35,6 @@ def loading_moments(weights: Arrays) -> Callable[[], object]:
     saved = {"state": dict(enumerate(entries)), "param_groups": groups}
     state, convert = optax.adam(1.0).init(weights), oe.pytorch.by_name(weights)
     return lambda: oe.pytorch.load_adam(state, saved, convert=convert, weights=weights)
-
-
-def seconds(run: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    jax.block_until_ready(run())
-    return time.perf_counter() - start
 
 
 def main() -> None:

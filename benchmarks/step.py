@@ -1,55 +1,40 @@
 """Times a step of NAdamW with an average beside each peer, on whatever device is present.
 
-Each peer gets a process of its own, in which it takes turns with optax_ema, so that both meet the
-same noise. A ratio is the median of the peer's time over ours: above 1, optax_ema is faster.
+Each peer gets a process of its own, in which three copies of it take turns with three of optax_ema.
+A ratio is the median of the peer's time over ours: above 1, optax_ema is faster.
 """
 
 import argparse
+import functools
 import json
 import os
 import resource
 import subprocess
 import sys
-import time
-from collections.abc import Callable
 
 import jax
 import numpy as np
 import peers
 import transformer
+from timing import Step, seconds, take_turns, time_and_ratio
 
 TREES = {
     "23M": list(transformer.shapes(512, 6, 8192).values()),
-    "231M": list(transformer.shapes(1024, 16, 29_000).values()),
+    "124M": list(transformer.shapes(768, 12, 50_304).values()),  # Six copies take 15 GB.
     "1000-leaves": [(32, 32), (32,)] * 500,
 }
 EAGER_PEERS = ["optax_ema", "optax pair"]
 
 
-def seconds(run: peers.Step) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
-def warm(run: peers.Step) -> float:
+def warm(run: Step) -> float:
     """The mean of a burst of steps, once the caches and the allocator have settled on this peer."""
     settling = seconds(run) + seconds(run)
     return np.mean([seconds(run) for _ in range(5 if settling < 2 else 1)])
 
 
-def cold(run: peers.Step) -> float:
+def cold(run: Step) -> float:
     jax.clear_caches()
     return seconds(run)
-
-
-def take_turns(timer: Callable[..., float], runs: list[peers.Step], budget: float) -> list[float]:
-    """The first one's median time, and the median of its ratio to the second's."""
-    rounds, deadline = [], time.monotonic() + budget
-    while len(rounds) < 3 or (len(rounds) < 50 and time.monotonic() < deadline):
-        rounds.append([timer(run) for run in runs])
-    theirs, ours = np.array(rounds).T
-    return [np.median(theirs), np.median(theirs / ours)]
 
 
 def peak_bytes(peer: str) -> int:
@@ -73,18 +58,17 @@ def measure_compiled(shapes: peers.Shapes, peer: str) -> None:
     first = seconds(run)
     warm(run)
     emit(compile=[first, None], memory=peak_bytes(peer) - idle)
-    runs = [run, peers.ours(shapes)]
-    runs[1]()
-    emit(step=take_turns(warm, runs, budget=15))
-    if peer == "optax pair":
-        emit(compile=take_turns(cold, runs, budget=10 * first))
+    del run
+    makers = [functools.partial(make, shapes) for make in (peers.PEERS[peer], peers.ours)]
+    emit(step=time_and_ratio(take_turns(makers, warm, budget=20)))
+    if peer == "optax pair":  # Compiling does not depend on where a copy's arrays lie.
+        emit(compile=time_and_ratio(take_turns(makers, cold, budget=0, copies=1)))
 
 
 def measure_eager(shapes: peers.Shapes, peer: str) -> None:
-    runs = [peers.PEERS[peer](shapes, jit=False), peers.ours(shapes, jit=False)]
-    for run in runs:
-        run()
-    emit(eager=take_turns(warm, runs, budget=20))
+    sides = peers.PEERS[peer], peers.ours
+    makers = [functools.partial(make, shapes, jit=False) for make in sides]
+    emit(eager=time_and_ratio(take_turns(makers, warm, budget=20)))
 
 
 WORKERS = {"compiled": measure_compiled, "eager": measure_eager}
@@ -122,7 +106,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trees", nargs="+", choices=TREES, default=["23M"])
     parser.add_argument("--peers", nargs="+", choices=[*peers.PEERS, "all"], default=["optax pair"])
-    parser.add_argument("--limit", type=float, default=300, help="seconds for each peer and tree")
+    parser.add_argument("--limit", type=float, default=600, help="seconds for each peer and tree")
     parser.add_argument("--worker", choices=WORKERS, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:

@@ -1,21 +1,19 @@
 """Times each choice of average and precision, alone and inside a whole training step.
 
-All choices run in one process on whatever device is present, with a model sized for it. Each is
-timed in turns with the first row, and the ratio is the median of its time over that row's.
+All choices run in one process on whatever device is present, with a model sized for it. Copies of
+each take turns with copies of the first row, and the ratio is the median of its time over theirs.
 """
 
 import argparse
 import functools
 import math
-import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
+import timing
 import transformer
 
 import optax_ema as oe
@@ -75,63 +73,63 @@ def lower(choice: Choice, shapes: Shapes, tokens: jax.Array | None) -> jax.stage
     return jax.jit(step, donate_argnums=(0, 1)).lower(*start(choice, shapes, tokens))
 
 
-def timer(
-    choice: Choice, step: jax.stages.Compiled, params: Any, state: Any, data: Any
-) -> Callable[[], float]:
-    """A function that runs a stride's worth of steps, and returns the seconds for each."""
+def stride_of_steps(
+    choice: Choice, step: jax.stages.Compiled, shapes: Shapes, tokens: jax.Array | None
+) -> timing.Step:
+    params, state, data = start(choice, shapes, tokens)
     average = choice.apart and choice.apart.init(params)
     advance = jax.jit(functools.partial(oe.update_ema, choice.apart), donate_argnums=0)
 
-    def run() -> float:
+    def run() -> Any:
         nonlocal params, state, average
-        began = time.perf_counter()
         for _ in range(STRIDE):
             params, state = step(params, state, data)
         if choice.apart:
             average = advance(average, params)
-        jax.block_until_ready((params, state, average))
-        return (time.perf_counter() - began) / STRIDE
+        return params, state, average
 
-    run()
     return run
 
 
 def table(
-    title: str, shapes: Shapes, tokens: jax.Array | None, rows: dict[str, Choice], rounds: int
+    title: str, shapes: Shapes, tokens: jax.Array | None, rows: dict[str, Choice], budget: float
 ) -> None:
     parameters = sum(map(math.prod, shapes.values()))
     print(f"\n| {title}, {parameters / 1e6:,.0f}M parameters | ms | Ratio | Peak bytes each |")
     print("|---|---|---|---|")
     with ThreadPoolExecutor() as pool:
-        steps = [pool.submit(lower(choice, shapes, tokens).compile) for choice in rows.values()]
-    first = None
-    for (name, choice), step in zip(rows.items(), steps, strict=True):
-        run = timer(choice, step.result(), *start(choice, shapes, tokens))
-        first = first or run
-        own, other = np.transpose([(run(), first()) for _ in range(rounds)])
-        del run
-        memory = step.result().memory_analysis()
+        lowered = (lower(choice, shapes, tokens) for choice in rows.values())
+        steps = list(pool.map(jax.stages.Lowered.compile, lowered))
+    makers = [
+        functools.partial(stride_of_steps, choice, step, shapes, tokens)
+        for choice, step in zip(rows.values(), steps, strict=True)
+    ]
+    # An accelerator gets a model so large that it has room for only one copy of each side.
+    copies = timing.COPIES if jax.default_backend() == "cpu" else 1
+    for name, step, make in zip(rows, steps, makers, strict=True):
+        times = timing.take_turns([make, makers[0]], timing.seconds, budget, copies)
+        seconds, ratio = timing.time_and_ratio(times / STRIDE)
+        memory = step.memory_analysis()
         peak = (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / parameters
-        milliseconds, ratio = 1e3 * np.median(own), np.median(own / other)
-        print(f"| {name} | {milliseconds:.1f} | {ratio:.2f} | {peak:.1f} |", flush=True)
+        print(f"| {name} | {1e3 * seconds:.1f} | {ratio:.2f} | {peak:.1f} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--choices", nargs="+", choices=choices(), default=list(choices()))
     parser.add_argument("--only", choices=["alone", "whole"])
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--seconds", type=float, default=20, help="of timing, for each row")
     args = parser.parse_args()
     rows = {name: choices()[name] for name in args.choices}
     cpu = jax.default_backend() == "cpu"
     print(f"Run on {jax.devices()[0].device_kind}, with jax {jax.__version__}.")
     if args.only != "whole":
         shapes = transformer.shapes(512, 6, 8192) if cpu else transformer.shapes(2048, 24, 50_304)
-        table("The optimizer alone", shapes, None, rows, args.rounds)
+        table("The optimizer alone", shapes, None, rows, args.seconds)
     if args.only != "alone":
         shapes = transformer.shapes(256, 2, 8192) if cpu else transformer.shapes(1024, 12, 50_304)
         tokens = jax.random.randint(jax.random.key(1), (2, 65) if cpu else (16, 1025), 0, 8192)
-        table("A whole training step", shapes, tokens, rows, args.rounds)
+        table("A whole training step", shapes, tokens, rows, args.seconds)
 
 
 if __name__ == "__main__":
