@@ -15,6 +15,7 @@ from optax_ema._ema import ParamsEmaState
 from optax_ema._ema.classic import ema
 from optax_ema._state.search import find_all, find_average, merged
 from optax_ema._state.write import rewrite, set_ema_params, update_ema
+from optax_ema.nnx._streams import forked
 
 _Model = TypeVar("_Model")
 
@@ -22,8 +23,9 @@ _Model = TypeVar("_Model")
 class EMA(nnx.Pytree):
     """An average of a model's Variables, batch statistics included, used as `flax.nnx.EMA` is.
 
-    Unlike Flax's, it takes schedules and presets, holds at least float32, and copies integers and
-    PRNG keys. Save `nnx.state(ema)`, whose layout differs from Flax's. `ema_params`, `migrate`,
+    Unlike Flax's, it takes schedules and presets, holds at least float32, and copies integers.
+    Random streams are never averaged: it has its own, so its dropout is independent of the live
+    model's. Save `nnx.state(ema)`, whose layout differs from Flax's. `ema_params`, `migrate`,
     `SnapshotWriter` and the PyTorch functions take either that or the object itself.
 
     Args:
@@ -56,7 +58,7 @@ class EMA(nnx.Pytree):
             decay = checks.fraction("decay", decay)
         self._decay = decay
         self._tx = decay if isinstance(decay, optax.GradientTransformation) else ema(decay)
-        variables = nnx.state(params, only, graph=graph)
+        variables = self._tracked(params)
         for path, node in nnx.to_flat_state(variables):
             if not isinstance(node, nnx.Variable):
                 raise TypeError(
@@ -64,6 +66,7 @@ class EMA(nnx.Pytree):
                     "is no Variable. Leave it out, as with only=nnx.Variable."
                 )
         self.average = nnx.data(_in_variables(self._tx.init(variables)))
+        self.streams = nnx.data(forked(nnx.state(params, nnx.RngState, graph=graph)))
 
     @property
     def decay(self) -> Scalar | Schedule | optax.GradientTransformation | None:
@@ -77,21 +80,21 @@ class EMA(nnx.Pytree):
 
     def __setattr__(self, name: str, value: PyTree) -> None:
         if name == "params":  # NNX would take a property's setter for a new attribute.
-            self._assign(set_ema_params(unwrapped(self.average), value))
+            self._assign(set_ema_params(self.average, value))
         else:
             super().__setattr__(name, value)
 
     def update(self, updates: PyTree) -> None:
         """Moves the average toward `updates`, which is the model or its state."""
-        target = unwrapped(nnx.state(updates, self.filter, graph=self.graph))
+        target = unwrapped(self._tracked(updates))
         self._assign(update_ema(self._tx, unwrapped(self.average), target))
 
     def apply_to(self, model: _Model, *, name: Name = None) -> _Model:
         """A model like `model` that shares the average's Variables, and so follows its updates.
 
         It has the average's dtypes, and changes the average's statistics if it runs in training
-        mode. For an independent copy in the model's dtypes, use `ema_params(ema, params)`. `name`
-        is as in `ema_params`.
+        mode. It never draws from the random streams of `model`. For an independent copy of the
+        weights in the model's dtypes, use `ema_params(ema, params)`. `name` is as in `ema_params`.
         """
         variables = self._variables(name)
         leaves = Leaves(variables)
@@ -103,7 +106,12 @@ class EMA(nnx.Pytree):
             )
             variables = leaves.rebuild({path: host.to_device(x) for path, x in leaves.items()})
         structure, state = nnx.split(model, graph=self.graph)
-        return nnx.merge(structure, nnx.merge_state(state, variables))
+        # An average that was made from the weights alone has seen no streams.
+        streams = nnx.merge_state(forked(nnx.filter_state(state, nnx.RngState)), self.streams)
+        return nnx.merge(structure, nnx.merge_state(state, streams, variables))
+
+    def _tracked(self, model: PyTree) -> nnx.State:
+        return nnx.state(model, nnx.All(self.filter, nnx.Not(nnx.RngState)), graph=self.graph)
 
     def _variables(self, name: Name) -> nnx.State:
         pairs = nnx.to_flat_state(merged(find_average(self.average, name), "ema_params"))

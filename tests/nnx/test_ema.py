@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,17 +49,15 @@ def test_it_equals_flaxs_under_jit_and_across_a_resume(tmp_path):
         np.testing.assert_allclose(actual, expected, atol=1e-6)
 
 
-def test_the_model_follows_later_updates_and_keys_are_copied():
+def test_the_model_follows_later_updates():
     model = make(param_dtype=jnp.bfloat16)
     fill(model, 0)
     ema = oe.nnx.EMA(model, np.float32(0.5))
     averaged = ema.apply_to(model)
-    model(jnp.ones((2, 2)))
     fill(model, 4)
     ema.update(nnx.state(model))
     assert_same_bits(averaged.layers[0].bias[...], jnp.full(2, 2.0))
     assert np.all(averaged.layers[1].var[...] == 2)
-    assert averaged.layers[2].rngs.count[...] == 1
     assert np.all(model.layers[0].bias[...] == 4)
     assert oe.ema_params(ema, nnx.state(model))["layers"][0]["bias"].dtype == jnp.bfloat16
     with pytest.raises(AttributeError):
@@ -65,6 +65,75 @@ def test_the_model_follows_later_updates_and_keys_are_copied():
     assert ema.decay == 0.5
     ema.params = nnx.state(model)
     assert np.all(averaged.layers[0].bias[...] == 4)
+
+
+def test_integers_are_copied():
+    model = nnx.Dict(seen=nnx.Variable(jnp.int32(0)))
+    ema = oe.nnx.EMA(model, 0.5)
+    model.seen[...] = 2**24 + 1
+    ema.update(model)
+    assert ema.apply_to(model).seen[...] == 2**24 + 1
+
+
+def dropout(seed=0):
+    rngs = nnx.Rngs(seed)
+    return nnx.Sequential(nnx.Linear(1, 1, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+
+def mask(model):
+    return model.layers[1](jnp.ones(4096)) > 0
+
+
+def assert_independent(masks):
+    """Each two agree on half of their elements, give or take six standard deviations."""
+    for a, b in itertools.combinations(np.reshape(masks, (-1, 4096)), 2):
+        assert np.mean(a == b) == pytest.approx(0.5, abs=6 * 0.5 / 64)
+
+
+def noisy_step(model, ema):
+    averaged = ema.apply_to(model)
+    masks = mask(averaged), mask(model), mask(averaged)
+    ema.update(model)
+    return masks
+
+
+@pytest.mark.parametrize("jit", [lambda step: step, nnx.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "make_ema",
+    [
+        oe.nnx.EMA,
+        lambda model: oe.nnx.EMA(nnx.state(model), oe.ema(compensated=True)),
+        lambda model: oe.nnx.EMA(model, only=nnx.Param),
+        lambda model: oe.nnx.EMA(nnx.state(model, nnx.Param)),
+    ],
+    ids=["model", "state", "only", "weights alone"],
+)
+def test_its_dropout_is_its_own_and_the_live_models_is_as_without_it(make_ema, jit):
+    model, alone, step = dropout(), dropout(), jit(noisy_step)
+    ema = make_ema(model)
+    masks = np.array([step(model, ema) for _ in range(3)])
+    assert_independent(masks)
+    np.testing.assert_array_equal(masks[:, 1], [mask(alone) for _ in range(3)])
+
+
+def test_its_streams_go_on_from_one_model_to_the_next_and_after_a_resume(tmp_path):
+    model = dropout()
+    ema = oe.nnx.EMA(model)
+    masks = [mask(ema.apply_to(model)) for _ in range(2)]
+    template = nnx.state(oe.nnx.EMA(nnx.eval_shape(dropout)))
+    saved, resumed = through_orbax(tmp_path, nnx.state(ema), template), oe.nnx.EMA(dropout(1))
+    nnx.update(resumed, saved)
+    migrated = oe.migrate(oe.nnx.EMA(dropout(1)), ema).opt_state
+    ema.params = nnx.state(model)
+    following = [mask(each.apply_to(model)) for each in (ema, resumed, migrated)]
+    np.testing.assert_array_equal(following[1:], [following[0]] * 2)
+    assert_independent([*masks, following[0], mask(model)])
+
+
+def test_stacked_layers_have_streams_of_their_own_too():
+    model = nnx.vmap(dropout)(jax.random.split(jax.random.key(0), 3))
+    averaged = oe.nnx.EMA(model).apply_to(model)
+    assert_independent([nnx.vmap(mask)(each) for each in (averaged, model)])
 
 
 def test_several_averages_with_masks_and_residuals():

@@ -104,7 +104,7 @@ def in_nnx(dtype, run, steps):
 
     for given in steps:
         train_step(model, optimizer, ema, convert(given))
-    assert ema.params["dropout"]["rngs"]["key"][...] == model.dropout.rngs.key[...]
+    assert ema.apply_to(model).dropout.rngs.key[...] != model.dropout.rngs.key[...]
     back = pytorch.inverse(convert, weights)
     return outputs, back(nnx.state(model)), (optimizer, back), (ema, back)
 
