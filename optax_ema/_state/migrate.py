@@ -1,7 +1,7 @@
 """Carrying an optimizer's state over a change in the run."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 import jax
@@ -16,11 +16,14 @@ from optax_ema._base.trees import contents
 from optax_ema._base.types import Leaf, OptState, Unchecked
 from optax_ema._state.carrying import OldLeaves, Sources, is_option, sources_of
 from optax_ema._state.inventory import Entry, Inventory, State
-from optax_ema._state.pairing import is_nadam, partners, power_profile
+from optax_ema._state.pairing import is_nadam, name_among, partners, power_profile
 
 
 class Migration(NamedTuple):
     """The result of `migrate`. A leaf is listed by its field and its path: `"mu/head/kernel"`.
+
+    Where a chain has several states of one kind, the state's name or else its index comes first:
+    `"slow/ema_params/head/kernel"`.
 
     Attributes:
         opt_state: The new state, filled with all of the old one that fits.
@@ -82,8 +85,8 @@ def migrate(
     values = {e.place: _value(e, by_state.get(e.state, {})) for e in new_entries}
     return Migration(
         new.leaves.rebuild(values),
-        started=_listed(entry for entry in new_entries if entry not in sources),
-        dropped=_listed(entry for entry in old_entries if entry not in used),
+        started=_listed(new, without=sources),
+        dropped=_listed(old, without=used),
     )
 
 
@@ -98,8 +101,13 @@ def _entries(argument: str, inventory: Inventory) -> list[Entry]:
     return entries
 
 
-def _listed(entries: Iterable[Entry]) -> tuple[str, ...]:
-    return tuple(sorted({str(entry) for entry in entries if not is_option(entry)}))
+def _listed(inventory: Inventory, without: Container[Entry]) -> tuple[str, ...]:
+    listed = set[str]()
+    for state in inventory.states:
+        name = name_among(state, inventory.states)
+        entries = (e for e in state.entries.values() if e not in without and not is_option(e))
+        listed.update("/".join((*name, str(entry))) for entry in entries)
+    return tuple(sorted(listed))
 
 
 def _renamed(entries: list[Entry], rename: Unchecked) -> dict[Entry, str]:

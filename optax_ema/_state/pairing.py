@@ -10,7 +10,7 @@ from optax_ema._base.trees import show
 from optax_ema._base.types import Path
 from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._state.inventory import State
-from optax_ema._state.search import are_parts_of_one
+from optax_ema._state.search import are_parts_of_one, fork
 
 # One state or, under `optax.partition`, its parts.
 Parts: TypeAlias = list[State]
@@ -22,7 +22,7 @@ def partners(new: list[State], old: list[State]) -> Iterator[tuple[Parts, Parts]
     for side, states in enumerate((new, old)):
         for state in states:
             if state.entries:
-                kinds[_kind(state, by_class)][side].append(state)
+                kinds[_kind(state, by_class), power_profile(state)][side].append(state)
 
     for news, olds in kinds.values():
         yield from _pair(*([s for s in side if s.per_parameter] for side in (news, olds)))
@@ -34,6 +34,22 @@ def partners(new: list[State], old: list[State]) -> Iterator[tuple[Parts, Parts]
             same = [state for state in olds if state.labels == label]
             related = [s for s in olds if s.labels not in labels and _nest(s.labels, label)]
             yield from _pair([state for state in news if state.labels == label], same or related)
+
+
+def name_among(state: State, states: list[State]) -> Path:
+    """What tells a state from the others of its kind, if any: its name, or else its index."""
+    others = [
+        other.path
+        for other in states
+        if other is not state
+        and _kind(other, by_class=False) == _kind(state, by_class=False)
+        and not are_parts_of_one(state.path, other.path)
+    ]
+    names = [name for name in state.names if not any(name in path for path in others)]
+    if others and names:
+        return (names[-1],)
+    forks = {fork(state.path, path) for path in others}
+    return tuple(key for depth, key in enumerate(state.path) if depth in forks)
 
 
 def is_nadam(state: State) -> bool:
@@ -52,7 +68,7 @@ def _kind(state: State, by_class: bool) -> Hashable:
     if "hyperparams" in state.fields:  # Without schedules, nnx.state makes its two classes alike.
         return "inject_hyperparams"
     name = state.kind.__name__ if by_class and state.kind else None
-    return name, frozenset(state.fields), power_profile(state)
+    return name, frozenset(state.fields)
 
 
 def _nest(a: Path, b: Path) -> bool:

@@ -122,10 +122,14 @@ def leaves_of(parts: list[Found], field: str) -> Leaves:
     return Leaves(merged(parts, field), open_ended=not all(part.marks_absent for part in parts))
 
 
+def fork(a: Path, b: Path) -> int:
+    """The number of keys that two paths start with alike."""
+    return next(i for i, (x, y) in enumerate(itertools.zip_longest(a, b)) if x != y)
+
+
 def are_parts_of_one(a: Path, b: Path) -> bool:
     """Whether two paths fork at the labels of an `optax.partition`."""
-    fork = next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), 0)
-    return a[:fork][-1:] == ("inner_states",)
+    return a[: fork(a, b)][-1:] == ("inner_states",)
 
 
 def _places(parts: list[Found]) -> str:

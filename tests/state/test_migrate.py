@@ -194,6 +194,39 @@ def test_several_states_of_a_kind_pair_by_name_or_ask_for_names(tmp_path):
         oe.migrate(nameless, checkpoint)
 
 
+MEAN = oe.ema(0.5)
+
+
+@pytest.mark.parametrize(
+    ("tx", "prefixes"),
+    [
+        (optax.named_chain(("opt", LEAFWISE), ("slow", MEAN)), [""]),
+        (optax.named_chain(("slow", MEAN), ("fast", optax.chain(MEAN))), ["slow/", "fast/"]),
+        (optax.chain(LEAFWISE, MEAN, optax.apply_if_finite(oe.power_ema(), 2)), ["1/", "2/"]),
+        (optax.chain(optax.chain(MEAN, MEAN), MEAN), ["0/0/", "0/1/", "1/"]),
+        (optax.chain(MEAN, optax.named_chain(("slow", MEAN))), ["0/", "slow/"]),
+        (partition(MEAN, MEAN), [""]),
+        (partition(*[optax.chain(MEAN, MEAN)] * 2), ["0/", "1/"]),
+    ],
+)
+def test_several_states_of_a_kind_are_listed_under_their_names(tx, prefixes, tmp_path):
+    old = through_orbax(tmp_path, {"opt_state": tx.init(OLD)})
+    new = tx.init(OLD | {"body": [jnp.ones(2), jnp.ones(1)]})
+    started = oe.migrate(new, old).started
+    dropped = oe.migrate(tx.init(OLD), through_orbax(tmp_path / "new", {"opt_state": new})).dropped
+    for listed in (started, dropped):
+        averages = {entry for entry in listed if "ema_" in entry}
+        assert averages == {f"{prefix}ema_params/body/1" for prefix in prefixes}
+        assert all(entry.startswith(("leaf_", "mu/", "nu/")) for entry in set(listed) - averages)
+
+
+def test_the_average_that_is_added_or_removed_is_named():
+    one, two = (optax.named_chain(*((n, MEAN) for n in ns)).init(1.0) for ns in ("a", "ab"))
+    entries = ("b/ema_count", "b/ema_decay", "b/ema_params")
+    assert oe.migrate(two, one)[1:] == (entries, ())
+    assert oe.migrate(one, two)[1:] == ((), entries)
+
+
 def test_injected_constants_are_fresh_and_schedules_go_on(saved):
     inject = optax.inject_hyperparams(optax.sgd)
     old = saved(after(inject(RATE, momentum=0.5)))
