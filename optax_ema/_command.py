@@ -67,7 +67,7 @@ def _progress_bar() -> Iterator[Callable[[float, int], None]]:
         yield progress
 
 
-def _weights(text: str) -> str | list[float]:
+def _coefficients(text: str) -> str | list[float]:
     try:
         return [float(number) for number in text.split(",")]
     except ValueError:
@@ -117,7 +117,9 @@ def _parser() -> Parser:
     merge.add_argument("--last", type=int, help="keep only this many of the latest")
     weighting = merge.add_mutually_exclusive_group()
     weighting.add_argument(
-        "--weights", type=_weights, help="uniform (the default), 1-sqrt, or numbers such as 1,2,3"
+        "--coefficients",
+        type=_coefficients,
+        help="uniform (the default), 1-sqrt, or numbers such as 1,2,3",
     )
     add_widths(weighting)
 
@@ -130,5 +132,9 @@ def _parser() -> Parser:
 
     rebuild = verb("rebuild", "write another average, from saved power averages")
     add_widths(rebuild.add_mutually_exclusive_group(required=True))
-    rebuild.add_argument("--step", type=float, help="the step to rebuild (default: the last saved)")
+    rebuild.add_argument(
+        "--step",
+        type=float,
+        help="a checkpoint's number, or any step among snapshots (default: the last)",
+    )
     return parser

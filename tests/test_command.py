@@ -56,7 +56,7 @@ def test_show(command, trainer_run):
 def test_merge_extract_and_rebuild(command, trainer_run, tmp_path):
     before = files(trainer_run)
     assert "0.7500" in command(
-        "merge", trainer_run, "--item=params", "--last=2", "--weights=1,3", "--out=a/mean"
+        "merge", trainer_run, "--item=params", "--last=2", "--coefficients=1,3", "--out=a/mean"
     )
     assert restored(tmp_path / "a/mean")["b"] == 6.75
     command(
@@ -71,7 +71,8 @@ def test_merge_extract_and_rebuild(command, trainer_run, tmp_path):
     with pytest.warns(UserWarning, match=r"no value for \['b'\]. Pass --item"):
         command("extract", trainer_run, "--name=half", "--out=holes.safetensors")
     assert list(load_file("holes.safetensors")) == ["w"]
-    command("rebuild", trainer_run, "--sigma-rel", 12**-0.5, "--out=best.safetensors")
+    said = command("rebuild", trainer_run, "--sigma-rel", 12**-0.5, "--out=best.safetensors")
+    assert "average at step 40 " in said
     assert load_file("best.safetensors")["b"] == pytest.approx(4)
     assert files(trainer_run) == before
     assert sorted(path.name[0] for path in tmp_path.iterdir()) == ["a", "b", "h", "h"]
@@ -103,11 +104,12 @@ def test_names_in_a_safetensors_file(command, tmp_path):
         ("merge RUN --item=params --out=file", "file already exists"),
         ("merge RUN --item=params --out=file/x", "file is a file"),
         ("merge RUN --item=params --out=new[1]", "could not read it back"),
-        ("merge RUN --item=params --out=new --weights=1;2", "weights is '1;2'"),
+        ("merge RUN --item=params --out=new --coefficients=1;2", "coefficients is '1;2'"),
         ("merge RUN --out=new --decay=0.9 --sigma-rel=0.1", "not allowed with"),
         ("merge missing --out=new", "missing does not exist"),
         ("extract RUN --out=new", "more than one average"),
         ("rebuild RUN --out=new --sigma-rel=1e-200", "sigma_rel=1e-200 is out of range"),
+        ("rebuild RUN --out=new --sigma-rel=0.1 --step=3", "no checkpoint of step 3"),
         ("rebuild RUN --out=new", "--sigma-rel is required"),
         ("show file", "no finished checkpoint"),
     ],

@@ -1,4 +1,4 @@
-"""The weights of checkpoints `i = 1..n` in a merge, from how much the first `i` count together."""
+"""The coefficients of checkpoints `i = 1..n`, from how much the first `i` count together."""
 
 import numpy as np
 
@@ -13,6 +13,6 @@ def exponential(steps: np.ndarray, decay: float) -> np.ndarray:
     return decay ** (steps[-1] - steps)
 
 
-def weights(cumulative: np.ndarray) -> np.ndarray:
+def coefficients(cumulative: np.ndarray) -> np.ndarray:
     """F(i) - F(i-1), with F(0) = 0."""
     return np.diff(cumulative, prepend=0)

@@ -25,7 +25,7 @@ class Profiles(NamedTuple):
 
 
 class Fit(NamedTuple):
-    weights: np.ndarray
+    coefficients: np.ndarray
     error: float
 
 
@@ -69,11 +69,11 @@ def _weight_up_to(edges: np.ndarray, decay_at: DecayAt) -> np.ndarray:
 
 
 def _solve(snapshots: Profiles, overlap: np.ndarray, target_norm: float) -> Fit:
-    """Least squares, with weights that sum to 1 so that a constant comes back as it was."""
+    """Least squares, with coefficients that sum to 1, so that a constant comes back as it was."""
     gram = _overlaps(snapshots, snapshots)
     scale = np.diag(gram) ** -0.5
     system = scale[:, None] * gram * scale + _RIDGE * np.eye(len(scale))
     free, pull = scale * np.linalg.solve(system, np.stack([scale * overlap, scale], 1)).T
-    weights = free + (1 - free.sum()) / pull.sum() * pull
-    residual = weights @ gram @ weights - 2 * weights @ overlap + target_norm
-    return Fit(weights, float(np.sqrt(max(residual, 0) / target_norm)))
+    coefficients = free + (1 - free.sum()) / pull.sum() * pull
+    residual = coefficients @ gram @ coefficients - 2 * coefficients @ overlap + target_norm
+    return Fit(coefficients, float(np.sqrt(max(residual, 0) / target_norm)))

@@ -113,7 +113,8 @@ def _snapshot(item: "_Item", listed: Mapping[str, Any], marks_absent: bool) -> S
     tree = _layout.decode(
         listed["leaves"], lambda key, e: Stored(e["shape"], e["dtype"], item, key)
     )
-    return Snapshot(average, Source(item.path, Leaves(tree, open_ended=not marks_absent)))
+    source = Source(item.path, Leaves(tree, open_ended=not marks_absent))
+    return Snapshot(average, source, average.time)
 
 
 class _Item:

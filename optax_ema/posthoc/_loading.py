@@ -16,14 +16,14 @@ from optax_ema.posthoc._sums import Progress, Source, no_progress, weighted_sums
 
 def load(
     sources: Sequence[Source],
-    weights: np.ndarray,
+    coefficients: np.ndarray,
     params: Params,
     *,
     latest: int = -1,
     widened: bool = False,
     progress: Progress = no_progress,
 ) -> list[Params]:
-    """A tree for each row of `weights`: like `params` or, without them, like the latest source."""
+    """A tree for each row of `coefficients`: like `params`, or else like the latest source."""
     latest %= len(sources)
     stored, live = sources[latest].leaves, Leaves(params)
     is_vector = params is not None and flattened.is_flattened(stored, live)
@@ -33,8 +33,8 @@ def load(
         p: s for p, s in bound.items() if s and s.num_devices > 1 and not is_key(live[targets[p]])
     }
 
-    results: list[dict[Path, Leaf]] = [{} for _ in weights]
-    for path, sums in weighted_sums(sources, weights, latest, shardings, widened, progress):
+    results: list[dict[Path, Leaf]] = [{} for _ in coefficients]
+    for path, sums in weighted_sums(sources, coefficients, latest, shardings, widened, progress):
         for result, total in zip(results, sums, strict=True):
             # Placed at once, so that the whole result is never held twice.
             is_placed = path in targets and is_numeric(total)

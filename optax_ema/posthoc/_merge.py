@@ -23,12 +23,12 @@ class Merged(NamedTuple):
     Attributes:
         params: The weighted mean.
         steps: The step of each checkpoint, oldest first, or None where its name shows none.
-        weights: The weight of each checkpoint. They add up to 1.
+        coefficients: The coefficient of each checkpoint. They add up to 1.
     """
 
     params: Params
     steps: tuple[int | None, ...]
-    weights: tuple[float, ...]
+    coefficients: tuple[float, ...]
 
 
 class Selection(NamedTuple):
@@ -36,11 +36,11 @@ class Selection(NamedTuple):
 
     sources: list[Source]
     steps: tuple[int | None, ...]
-    weights: np.ndarray
+    coefficients: np.ndarray
 
     def merged(self, params: Params = None, progress: Progress = no_progress) -> Merged:
-        (mean,) = load(self.sources, self.weights[None], params, progress=progress)
-        return Merged(mean, self.steps, tuple(self.weights.tolist()))
+        (mean,) = load(self.sources, self.coefficients[None], params, progress=progress)
+        return Merged(mean, self.steps, tuple(self.coefficients.tolist()))
 
 
 def merge(
@@ -48,77 +48,87 @@ def merge(
     *,
     item: str | None = None,
     last: int | None = None,
-    weights: str | Iterable[float] | None = None,
+    coefficients: str | Iterable[float] | None = None,
     decay: float | None = None,
     sigma_rel: float | None = None,
     params: Params = None,
 ) -> Merged:
-    """The mean of a trainer's checkpoints. Give at most one of `weights`, `decay` and `sigma_rel`.
+    """The mean of a trainer's checkpoints.
 
-    The result has the checkpoints' dtypes. A leaf that is equal in all comes back bit for bit, and
-    integers, bools and PRNG keys are the latest's. Memory does not grow with their number.
+    Give at most one of `coefficients`, `decay` and `sigma_rel`. The result has the checkpoints'
+    dtypes. A leaf that is equal in all comes back bit for bit, and integers, bools and PRNG keys
+    are the latest's. Memory does not grow with their number.
 
     Args:
         checkpoints: The folder of an Orbax `CheckpointManager`, a folder of `.safetensors` files
             or of Hugging Face `checkpoint-N` folders, or a list of single ones, oldest first.
         item: The path to the weights inside a checkpoint, such as `"state/params"`.
         last: Keeps only this many of the latest.
-        weights: `"uniform"`, which is the default, `"1-sqrt"`, or a number for each checkpoint.
+        coefficients: `"uniform"`, which is the default, `"1-sqrt"`, or a number for each.
         decay: Weighs them as an `ema` with this decay for each training step would.
         sigma_rel: Weighs them as a `power_ema` of this width would.
         params: As in `ema_params`. They may be `ShapeDtypeStruct`s. Where they are sharded, each
             host reads only its own shards of an Orbax checkpoint.
     """
-    return select(checkpoints, item, last, weights, decay, sigma_rel).merged(params)
+    return select(checkpoints, item, last, coefficients, decay, sigma_rel).merged(params)
 
 
 def select(
     checkpoints: Location | Iterable[Location],
     item: str | None,
     last: int | None,
-    weights: str | Iterable[float] | None,
+    coefficients: str | Iterable[float] | None,
     decay: float | None,
     sigma_rel: float | None,
 ) -> Selection:
-    if sum(given is not None for given in (weights, decay, sigma_rel)) > 1:
+    if sum(given is not None for given in (coefficients, decay, sigma_rel)) > 1:
         raise ValueError(
-            f"Got weights={weights}, decay={decay} and sigma_rel={sigma_rel}. "
+            f"Got coefficients={coefficients}, decay={decay} and sigma_rel={sigma_rel}. "
             "Pass at most one of them."
         )
     found = _checkpoints.find(checkpoints)
     found = found if last is None else found[-int(checks.whole("last", last, 1)) :]
     steps = tuple(checkpoint.step for checkpoint in found)
     if decay is None and sigma_rel is None:
-        shares = _given_weights("uniform" if weights is None else weights, len(found))
+        shares = _given_coefficients(
+            "uniform" if coefficients is None else coefficients, len(found)
+        )
     else:
-        shares = _weights_by_step(steps, decay, sigma_rel)
+        shares = _coefficients_by_step(steps, decay, sigma_rel)
     sources = [Source(c.path, Leaves(_items.weights(c.path, item), open_ended=True)) for c in found]
     return Selection(sources, steps, shares)
 
 
-def _given_weights(weights: Unchecked, count: int) -> np.ndarray:
-    if isinstance(weights, str) and weights in ("uniform", "1-sqrt"):
+def _given_coefficients(coefficients: Unchecked, count: int) -> np.ndarray:
+    if isinstance(coefficients, str) and coefficients in ("uniform", "1-sqrt"):
         uniform = np.full(count, 1 / count)
-        return uniform if weights == "uniform" else merging.weights(merging.one_minus_sqrt(count))
-    if isinstance(weights, str) or not isinstance(weights, Iterable):
-        raise ValueError(f'weights is {weights!r}. Pass "uniform", "1-sqrt" or a list of numbers.')
-    shares = np.array([checks.finite(f"weights[{i}]", x) for i, x in enumerate(weights)])
+        return (
+            uniform
+            if coefficients == "uniform"
+            else merging.coefficients(merging.one_minus_sqrt(count))
+        )
+    if isinstance(coefficients, str) or not isinstance(coefficients, Iterable):
+        raise ValueError(
+            f'coefficients is {coefficients!r}. Pass "uniform", "1-sqrt" or a list of numbers.'
+        )
+    shares = np.array([checks.finite(f"coefficients[{i}]", x) for i, x in enumerate(coefficients)])
     if len(shares) != count or not shares.any():
         raise ValueError(
-            f"weights is {shares.tolist()}. Pass {count} numbers, one for each checkpoint, "
+            f"coefficients is {shares.tolist()}. Pass {count} numbers, one for each checkpoint, "
             "and not all 0."
         )
     return shares / shares.sum()
 
 
-def _weights_by_step(
+def _coefficients_by_step(
     steps: tuple[int | None, ...], decay: Unchecked, sigma_rel: Unchecked
 ) -> np.ndarray:
     times = np.array(steps, np.float64)  # None becomes NaN, which is not above anything.
     if not (np.all(np.diff(times) > 0) and times[-1] > 0):
         raise ValueError(
             f"decay and sigma_rel need rising steps, but the checkpoints' names give "
-            f"{list(steps)}. List them oldest first with the step in each name, or pass weights."
+            f"{list(steps)}. List them oldest first with the step in each name, or pass "
+            "coefficients."
         )
     if decay is None:
         cumulative = power.weight_up_to(
@@ -126,12 +136,12 @@ def _weights_by_step(
         )
     else:
         cumulative = merging.exponential(times, float(checks.fraction("decay", decay)))
-    shares = merging.weights(cumulative)
+    shares = merging.coefficients(cumulative)
     if shares[0] > shares[-1]:
         warnings.warn(
-            f"The oldest checkpoint stands for all steps up to {steps[0]}, and its weight of "
-            f"{shares[0]:.2f} is above the latest's {shares[-1]:.2f}. Include earlier checkpoints, "
-            "or ask for a shorter average.",
+            f"The oldest checkpoint stands for all steps up to {steps[0]}, and its coefficient "
+            f"of {shares[0]:.2f} is above the latest's {shares[-1]:.2f}. Include earlier "
+            "checkpoints, or ask for a shorter average.",
             stacklevel=4,
         )
     return shares

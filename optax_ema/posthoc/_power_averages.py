@@ -26,8 +26,11 @@ class Average(NamedTuple):
 
 
 class Snapshot(NamedTuple):
+    """`step` is what the user knows it by: its checkpoint's number, or else the average's time."""
+
     average: Average
     source: Source
+    step: int
 
 
 def parts_in(opt_state: OptState) -> list[Found]:
@@ -75,11 +78,11 @@ def in_checkpoints(folder: epath.Path) -> list[Snapshot]:
     """The power averages in a trainer's checkpoints, since they last started again."""
     snapshots, later = list[Snapshot](), list[tuple[int, int]]()
     for path, step in reversed(_checkpoints.find(folder)):
-        if not (parts := parts_in(_items.whole(path))):
+        if step is None or not (parts := parts_in(_items.whole(path))):
             continue
         try:
             count = count_of(parts)
-            if later and _is_before_a_restart(step or 0, count, later):
+            if later and _is_before_a_restart(step, count, later):
                 warnings.warn(
                     f"The power averages started again after {path}, so it and all earlier "
                     "checkpoints are left out.",
@@ -89,10 +92,11 @@ def in_checkpoints(folder: epath.Path) -> list[Snapshot]:
             trees = trees_of(parts, count)
         except ValueError as error:
             raise ValueError(f"{path} cannot be used. {error}") from None
-        later.append((step or 0, count))
+        later.append((step, count))
         for average, tree in trees.items():
             if average.time:
-                snapshots.append(Snapshot(average, Source(path, Leaves(tree, open_ended=True))))
+                source = Source(path, Leaves(tree, open_ended=True))
+                snapshots.append(Snapshot(average, source, step))
     return snapshots[::-1]
 
 

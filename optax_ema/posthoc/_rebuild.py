@@ -1,6 +1,7 @@
 """Mixing a folder's snapshots into the average that was asked for."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -31,7 +32,7 @@ class Reconstruction(NamedTuple):
     Attributes:
         params: The averaged parameters.
         error: The relative L2 distance between the profile asked for and the one reached.
-        step: The step that the average is as of.
+        step: The step that the average is as of, counted as `reconstruct` counts its `step`.
     """
 
     params: Params
@@ -56,7 +57,8 @@ def reconstruct(
             hold power averages.
         sigma_rel: The width of a `power_ema`.
         decay: A float or a schedule, for what `ema(decay, debias=True)` would have held.
-        step: Any of the average's own steps, up to the last snapshot's, which is the default.
+        step: Among snapshots, any of the average's own steps up to the last snapshot's. Among a
+            `CheckpointManager`'s checkpoints, the number of one. The default is the last.
         params: As in `merge`. Without them, the result is nested dicts and lists of NumPy
             arrays.
     """
@@ -85,7 +87,7 @@ def target(sigma_rel: Unchecked, decay: Unchecked) -> Target:
 
 
 def list_snapshots(directory: Location) -> list[Snapshot]:
-    """Every distinct power average in a folder of snapshots or of checkpoints, by time."""
+    """Every power average in a folder of snapshots or of checkpoints, by step."""
     folder = _orbax.locate(directory)
     remedy = "Pass the folder of a SnapshotWriter, or of checkpoints that hold a power_ema."
     if not folder.exists():
@@ -102,8 +104,8 @@ def list_snapshots(directory: Location) -> list[Snapshot]:
         raise ValueError(
             f"{folder} holds no snapshots, and no power average after an update. {remedy}"
         )
-    distinct = {snapshot.average: snapshot for snapshot in found}
-    return sorted(distinct.values(), key=lambda snapshot: snapshot.average.time)
+    distinct = {(snapshot.step, snapshot.average): snapshot for snapshot in found}
+    return sorted(distinct.values(), key=lambda snapshot: snapshot.step)
 
 
 def rebuild(
@@ -116,24 +118,41 @@ def rebuild(
     progress: Progress = no_progress,
 ) -> list[Reconstruction]:
     snapshots = list_snapshots(directory)
-    last = snapshots[-1].average.time
-    time = last if step is None else int(checks.whole("step", step, 1))
-    if time > last:
-        raise ValueError(f"step={step} is past the last snapshot. Pass a step from 1 to {last}.")
+    step = snapshots[-1].step if step is None else step
+    step, time = _step_and_time(directory, snapshots, step)
     # Later snapshots tell nothing more about this step, and the run may have diverged in them.
     horizon = min(s.average.time for s in snapshots if s.average.time >= time)
-    snapshots = [s for s in snapshots if s.average.time <= horizon]
+    distinct = {s.average: s for s in snapshots if s.average.time <= horizon}
+    snapshots = sorted(distinct.values(), key=lambda snapshot: snapshot.average.time)
     latest = max((i for i, s in enumerate(snapshots) if s.average.time <= time), default=0)
 
     widths, _, times = np.array([snapshot.average for snapshot in snapshots], np.float64).T
     fits = [fit(_fit.Profiles(exponent(widths), times), time=time) for fit in targets]
     if params is None and not keep_masked:
         refuse_masked(snapshots[latest].source.leaves)
-    _warn(snapshots, fits, time)
-    weights = np.reshape([fit.weights for fit in fits], (len(fits), len(snapshots)))
+    _warn(snapshots, fits, step)
+    coefficients = np.reshape([fit.coefficients for fit in fits], (len(fits), len(snapshots)))
     sources = [snapshot.source for snapshot in snapshots]
-    trees = load(sources, weights, params, latest=latest, widened=True, progress=progress)
-    return [Reconstruction(tree, fit.error, time) for tree, fit in zip(trees, fits, strict=True)]
+    trees = load(sources, coefficients, params, latest=latest, widened=True, progress=progress)
+    return [Reconstruction(tree, fit.error, step) for tree, fit in zip(trees, fits, strict=True)]
+
+
+def _step_and_time(directory: Location, snapshots: list[Snapshot], step: int) -> tuple[int, int]:
+    """The step, and the averages' own time at it. Under `MultiSteps` the two differ."""
+    if _folder.holds_snapshots(_orbax.locate(directory)):
+        time, last = int(checks.whole("step", step, 1)), snapshots[-1].step
+        if time > last:
+            raise ValueError(
+                f"step={step} is past the last snapshot. Pass a step from 1 to {last}."
+            )
+        return time, time
+    steps = sorted({snapshot.step for snapshot in snapshots})
+    if (number := int(checks.whole("step", step, 0, math.inf))) not in steps:
+        raise ValueError(
+            f"{directory} has no checkpoint of step {number} whose power averages can be used. "
+            f"Pass one of {steps}."
+        )
+    return number, max(s.average.time for s in snapshots if s.step == number)
 
 
 def _warn(snapshots: list[Snapshot], fits: list[_fit.Fit], step: int) -> None:

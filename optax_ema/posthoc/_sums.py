@@ -34,13 +34,13 @@ def no_progress(done: float, total: int) -> None:
 
 def weighted_sums(
     sources: Sequence[Source],
-    weights: np.ndarray,
+    coefficients: np.ndarray,
     latest: int,
     shardings: dict[Path, Sharding],
     widened: bool,
     progress: Progress,
 ) -> Iterator[tuple[Path, list[Leaf]]]:
-    """Leaf by leaf, a sum for each row of `weights`. Each row adds up to 1.
+    """Leaf by leaf, a sum for each row of `coefficients`. Each row adds up to 1.
 
     A sum is taken as one tree plus the others' differences from it. So float32 is exact enough, and
     a leaf that is equal in all comes back bit for bit. What is not a float comes from `latest`. If
@@ -51,9 +51,9 @@ def weighted_sums(
         _check_alike(source, sources[latest])
     others = {path: leaf for path, leaf in leaves.items() if not _is_summed(leaf)}
     for path, array in read(others, shardings).items():
-        yield path, [array] * len(weights)
+        yield path, [array] * len(coefficients)
 
-    counted = [index for index in range(len(sources)) if weights[:, index].any()]
+    counted = [index for index in range(len(sources)) if coefficients[:, index].any()]
     origin = latest if latest in counted or not counted else counted[-1]
     order = [origin, *(index for index in counted if index != origin)]
     floats = {path: leaf for path, leaf in leaves.items() if _is_summed(leaf)}
@@ -65,9 +65,9 @@ def weighted_sums(
             for path in group:
                 local = _local_part(arrays.pop(path), shardings.get(path))
                 if index == origin:
-                    sums[path] = _Sum(local, len(weights))
+                    sums[path] = _Sum(local, len(coefficients))
                 else:
-                    sums[path].add(local, weights[:, index])
+                    sums[path].add(local, coefficients[:, index])
                 del local
             done += sum(floats[path].nbytes for path in group)
             progress(len(sources) * done / max(everything, 1), len(sources))
@@ -78,7 +78,7 @@ def weighted_sums(
 
 
 class _Sum:
-    """One leaf's sums, each as `origin - sum(weight * (origin - array))`."""
+    """One leaf's sums, each as `origin - sum(coefficient * (origin - array))`."""
 
     def __init__(self, origin: np.ndarray, count: int) -> None:
         self._origin, self._dtype = origin.reshape(-1), working_dtype(origin.dtype)
@@ -86,15 +86,15 @@ class _Sum:
         self._blocks = [slice(start, start + _BLOCK) for start in range(0, origin.size, _BLOCK)]
         self._is_finite = all(np.isfinite(self._origin[block]).all() for block in self._blocks)
 
-    def add(self, array: np.ndarray, weights: np.ndarray) -> None:
+    def add(self, array: np.ndarray, coefficients: np.ndarray) -> None:
         array = array.reshape(-1)
         with np.errstate(invalid="ignore"):
             for block in self._blocks:
                 gap = np.subtract(self._origin[block], array[block], dtype=self._dtype)
                 if not self._is_finite:  # inf - inf
                     gap[self._origin[block] == array[block]] = 0
-                for gaps, weight in zip(self._gaps, weights.tolist(), strict=True):
-                    gaps[block] += weight * gap
+                for gaps, coefficient in zip(self._gaps, coefficients.tolist(), strict=True):
+                    gaps[block] += coefficient * gap
 
     def totals(self) -> list[np.ndarray]:
         with np.errstate(invalid="ignore"):

@@ -52,7 +52,7 @@ def show_snapshots(directory: str) -> None:
     snapshots = _rebuild.list_snapshots(directory)
     times = collections.defaultdict(list)
     for snapshot in snapshots:
-        times[snapshot.average[:2]].append(snapshot.average.time)
+        times[snapshot.average[:2]].append(snapshot.step)
     print(f"{len(snapshots)} snapshots of {_size(list(snapshots[-1].source.leaves.values()))}")
     for (sigma_rel, every), steps in sorted(times.items()):
         print(f"sigma_rel={sigma_rel} update_every={every}: steps {', '.join(map(str, steps))}")
@@ -63,21 +63,21 @@ def merge(
     out: str,
     item: str | None,
     last: int | None,
-    weights: str | list[float] | None,
+    coefficients: str | list[float] | None,
     decay: float | None,
     sigma_rel: float | None,
     progress: Progress,
 ) -> None:
     place = _output.check(out)
     selection = _merge.select(
-        paths[0] if len(paths) == 1 else paths, item, last, weights, decay, sigma_rel
+        paths[0] if len(paths) == 1 else paths, item, last, coefficients, decay, sigma_rel
     )
     merged = selection.merged(progress=progress)
     stores = (leaf.store for leaf in selection.sources[-1].leaves.values())
     _write(place, merged.params, getattr(next(stores, None), "metadata", None))
     print(f"Wrote the mean of {len(merged.steps)} checkpoints to {place}.")
-    for source, weight in zip(selection.sources, merged.weights, strict=True):
-        print(f"{weight:.4f}  {source.location}")
+    for source, coefficient in zip(selection.sources, merged.coefficients, strict=True):
+        print(f"{coefficient:.4f}  {source.location}")
 
 
 def extract(

@@ -21,7 +21,7 @@ from safetensors.numpy import save_file
 import optax_ema as oe
 from optax_ema import posthoc
 from optax_ema.posthoc import _sums
-from tests.helpers import assert_same_bits, cpu_mesh, files, manage, random_like, template_of
+from tests.helpers import assert_same_bits, cpu_mesh, files, manage, random_like, template_of, train
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -29,8 +29,8 @@ STEPS = (80, 90, 100, 120)  # As text, they sort in another order.
 UNIFORM = 12**-0.5
 WEIGHTINGS = [
     ({}, [0.25] * 4),
-    ({"weights": np.array([1, 0, 3, 4])}, [1 / 8, 0, 3 / 8, 4 / 8]),
-    ({"weights": "1-sqrt"}, [0.5, 0.5**0.5 - 0.5, 0.75**0.5 - 0.5**0.5, 1 - 0.75**0.5]),
+    ({"coefficients": np.array([1, 0, 3, 4])}, [1 / 8, 0, 3 / 8, 4 / 8]),
+    ({"coefficients": "1-sqrt"}, [0.5, 0.5**0.5 - 0.5, 0.75**0.5 - 0.5**0.5, 1 - 0.75**0.5]),
     ({"decay": 0.9}, [0.9**40, 0.9**30 - 0.9**40, 0.9**20 - 0.9**30, 1 - 0.9**20]),
     (
         {"sigma_rel": (3 / 80) ** 0.5},
@@ -127,9 +127,9 @@ FORMS = {
 }
 
 
-def by_hand(trees, weights):
+def by_hand(trees, coefficients):
     return jax.tree.map(
-        lambda *xs: np.tensordot(weights, np.array(xs).astype(np.float64), 1), *trees
+        lambda *xs: np.tensordot(coefficients, np.array(xs).astype(np.float64), 1), *trees
     )
 
 
@@ -137,13 +137,14 @@ def by_hand(trees, weights):
 def test_each_weighting_is_the_sum_by_hand(form, tmp_path):
     folder, item, tree_at = FORMS[form](tmp_path / "my run")
     before, trees = files(tmp_path), [tree_at(step) for step in STEPS]
-    for arguments, weights in WEIGHTINGS:
+    for arguments, coefficients in WEIGHTINGS:
         merged = posthoc.merge(folder, item=item, **arguments)
         assert merged.steps == STEPS
-        np.testing.assert_allclose(merged.weights, weights, rtol=1e-9)
+        np.testing.assert_allclose(merged.coefficients, coefficients, rtol=1e-9)
         assert jax.tree.structure(merged.params) == jax.tree.structure(trees[0])
         for actual, exact, saved in zip(
-            *map(jax.tree.leaves, (merged.params, by_hand(trees, weights), trees[0])), strict=True
+            *map(jax.tree.leaves, (merged.params, by_hand(trees, coefficients), trees[0])),
+            strict=True,
         ):
             assert actual.dtype == saved.dtype
             info = jnp.finfo(actual.dtype)  # Half a unit in the last place, or float32's own sum.
@@ -197,14 +198,14 @@ def test_a_leaf_of_many_blocks(tmp_path):
     ramp[-2] = -np.inf
     for step in (1, 5):
         save_file({"w": ramp + step}, tmp_path / f"{step}.safetensors")
-    assert_same_bits(posthoc.merge(tmp_path, weights=[3, 1]).params, {"w": ramp + 2})
+    assert_same_bits(posthoc.merge(tmp_path, coefficients=[3, 1]).params, {"w": ramp + 2})
 
 
 def test_a_list_is_taken_as_given(tmp_path):
     paths = [tmp_path / f"{name}.safetensors" for name in ("b-5", "a-5", "final")]
     for path, value in zip(paths, (1, 2, np.nan), strict=True):
         save_file({"a/w": np.float32([value])}, path)
-    merged = posthoc.merge(map(str, paths), weights=[1, 3, 0])
+    merged = posthoc.merge(map(str, paths), coefficients=[1, 3, 0])
     assert (merged.params, merged.steps) == ({"a/w": 1.75}, (5, 5, None))
     assert posthoc.merge(paths[:2], item="a").params == {"w": 1.5}
     assert posthoc.merge(paths[:2], params={"a": {"w": jnp.zeros(1)}}).params == {"a": {"w": 1.5}}
@@ -239,11 +240,30 @@ def test_read_average_with_params(trainer_run):
 
 
 def test_reconstruct_needs_no_writer_and_a_writer_leaves_checkpoints_alone(trainer_run):
-    result = posthoc.reconstruct(trainer_run, sigma_rel=UNIFORM, step=3)
-    assert (result.step, result.params["b"]) == (3, pytest.approx(3))
+    result = posthoc.reconstruct(trainer_run, sigma_rel=UNIFORM, step=30)
+    assert (result.step, result.params["b"]) == (30, pytest.approx(3))
     assert posthoc.sweep(trainer_run, [UNIFORM])[0].params["b"] == pytest.approx(4)
     with pytest.raises(FileExistsError, match="checkpoints that are not snapshots"):
         posthoc.SnapshotWriter(trainer_run, oe.power_ema().init(1.0), restart=True)
+
+
+def test_step_is_a_checkpoints_number_and_not_the_averages_count(tmp_path):
+    tx = optax.MultiSteps(optax.chain(optax.sgd(1.0), oe.power_ema(UNIFORM)), 2)
+    grads = [jnp.float32(-1)] * 8  # After update k, the weight is k, and its mean (k + 1) / 2.
+    save = lambda n: ocp.args.StandardSave({"s": train(tx, jnp.float32(0), grads[:n])[1]})  # noqa: E731
+    manage(tmp_path, save, (1, 4, 5, 8))
+    for step, expected in [
+        (4, (4, 1.5)),
+        (np.int64(5), (5, 1.5)),
+        (8.0, (8, 2.5)),
+        (None, (8, 2.5)),
+    ]:
+        (swept,) = posthoc.sweep(tmp_path, [UNIFORM], step=step)
+        for result in (swept, posthoc.reconstruct(tmp_path, sigma_rel=UNIFORM, step=step)):
+            assert (result.step, result.params) == pytest.approx(expected)
+    for step in (1, 2, 9):  # Before the first update, a count of the average's, and past the end.
+        with pytest.raises(ValueError, match=rf"no checkpoint of step {step} .*\[4, 5, 8\]"):
+            posthoc.reconstruct(tmp_path, sigma_rel=UNIFORM, step=step)
 
 
 @pytest.mark.parametrize("counts", [(10, 20, 10, 20), (10, 12, 12, 22), (5, 15, 8, 18)])
@@ -283,11 +303,11 @@ def test_sharded_templates(form, tmp_path):
     [
         ({"item": None}, "0010 holds an optimizer's state.*--item.: 'params'"),
         ({"item": "model"}, "no arrays at item='model'. Choose from 'params'"),
-        ({"decay": 0.9, "weights": "uniform"}, "at most one"),
-        ({"weights": "linear"}, "weights is 'linear'. Pass"),
-        ({"weights": [1, 2]}, "Pass 4 numbers"),
-        ({"weights": [0] * 4}, "not all 0"),
-        ({"weights": [1, np.nan, 1, 1]}, r"weights\[1\]=nan"),
+        ({"decay": 0.9, "coefficients": "uniform"}, "at most one"),
+        ({"coefficients": "linear"}, "coefficients is 'linear'. Pass"),
+        ({"coefficients": [1, 2]}, "Pass 4 numbers"),
+        ({"coefficients": [0] * 4}, "not all 0"),
+        ({"coefficients": [1, np.nan, 1, 1]}, r"coefficients\[1\]=nan"),
         ({"last": 0}, "last=0 is out of range"),
         ({"decay": 2}, "decay=2 is out of range"),
     ],
