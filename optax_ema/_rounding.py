@@ -8,9 +8,10 @@ import optax
 
 from optax_ema._base import checks, disagreement, host
 from optax_ema._base.dtypes import BFLOAT16, cast, dtype_of
+from optax_ema._base.leafwise import map_leaves
 from optax_ema._base.placement import scalars_beside
-from optax_ema._base.trees import Leaves, fingerprint
-from optax_ema._base.types import Leaf, Params, Path, Updates
+from optax_ema._base.trees import Leaves
+from optax_ema._base.types import Leaf, Params, Updates
 from optax_ema._base.underflow import warn_of_narrow_updates
 from optax_ema._math.rounding import leaf_seed, rounded_update, seed_for
 
@@ -55,22 +56,16 @@ def stochastic_rounding() -> optax.GradientTransformationExtraArgs:
         matched = weights.match(steps, "updates", optional=True)
         halves = {p: weights[p] for p in matched if getattr(weights[p], "dtype", None) == BFLOAT16}
         warn_of_narrow_updates(steps, halves)
-        rounded = _round({p: (x, matched[p]) for p, x in halves.items()}, state.rounding_count)
-        return steps.rebuild(rounded), StochasticRoundingState(
-            optax.safe_increment(state.rounding_count)
-        )
+        pairs, count = {p: (x, matched[p]) for p, x in halves.items()}, state.rounding_count
+        rounded = map_leaves(_round_leaf, pairs, jax.jit(seed_for)(count))
+        return steps.rebuild(rounded), StochasticRoundingState(optax.safe_increment(count))
 
     return optax.GradientTransformationExtraArgs(init, host.fetching_state(update))
 
 
-@jax.jit
-def _round(leaves: dict[Path, tuple[Leaf, Leaf]], count: jax.Array) -> dict[Path, jax.Array]:
-    seed = seed_for(count)
-    return {path: _round_leaf(*leaf, seed, fingerprint(path)) for path, leaf in leaves.items()}
-
-
 @jax.jit  # Leaves of one shape are traced once.
-def _round_leaf(param: Leaf, update: Leaf, seed: jax.Array, fingerprint: jax.Array) -> jax.Array:
+def _round_leaf(pair: tuple[Leaf, Leaf], seed: jax.Array, fingerprint: jax.Array) -> jax.Array:
+    param, update = pair
     seed = leaf_seed(seed, fingerprint)
     rounded = rounded_update(cast(param, jnp.float32), cast(update, jnp.float32), seed)
     # An infinite constant keeps its update, which would otherwise be inf - inf.

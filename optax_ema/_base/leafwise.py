@@ -1,4 +1,4 @@
-"""Moving each leaf of a state in one program: only on some steps, and wherever it is kept."""
+"""One program for all the leaves of a state, so that an eager step is one call too."""
 
 import functools
 from collections.abc import Callable
@@ -15,6 +15,14 @@ ByPath: TypeAlias = dict[Path, PyTree]
 
 # Older GPU compilers copy the arrays that go through a branch.
 _GPU_BRANCHES_IN_PLACE = jax.__version_info__ >= (0, 11, 2)
+
+
+@functools.partial(jax.jit, static_argnames=("step", "options"))
+def map_leaves(
+    step: Callable[..., PyTree], leaves: ByPath, shared: PyTree, options: tuple[bool, ...] = ()
+) -> ByPath:
+    """`step(leaves[p], shared, fingerprint(p), *options)` for each path."""
+    return {path: step(leaf, shared, fingerprint(path), *options) for path, leaf in leaves.items()}
 
 
 @functools.partial(jax.jit, static_argnames=("move", "prepare", "offload"))

@@ -8,7 +8,7 @@ from optax_ema._base.dtypes import cast, is_float
 from optax_ema._base.masks import known_flags
 from optax_ema._base.trees import Leaves, is_array, is_masked, is_numeric
 from optax_ema._base.types import Mask, Path, Scalar
-from optax_ema._ema.state import ParamsEmaState
+from optax_ema._ema import ParamsEmaState
 
 
 def check_options(state: ParamsEmaState, debias: bool, compensated: bool, power: bool) -> None:

@@ -25,8 +25,7 @@ from optax_ema._base.placement import copy_of, scalars_beside, zeros_like
 from optax_ema._base.trees import Leaves, check_numeric
 from optax_ema._base.types import Count, DType, Leaf, Mask, Params, PyTree, Scalar, Updates
 from optax_ema._base.variables import without_eager_sharding
-from optax_ema._ema import agreement
-from optax_ema._ema.state import ParamsEmaState
+from optax_ema._ema import ParamsEmaState, agreement
 from optax_ema._math import average as formulas
 from optax_ema._math.rounding import Stream, leaf_seed, round_to, seed_for
 from optax_ema._schedules.decay_pair import Decay

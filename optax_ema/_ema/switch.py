@@ -10,8 +10,8 @@ from optax_ema._base import checks, host
 from optax_ema._base.dtypes import cast, dtype_of, is_float, widen, working_dtype
 from optax_ema._base.trees import Leaves, contents
 from optax_ema._base.types import Count, Leaf, Params, Path, Scalar, Unchecked, Updates
+from optax_ema._ema import ParamsEmaState
 from optax_ema._ema.averaging import TOWARD_PARAMS, updated
-from optax_ema._ema.state import ParamsEmaState
 from optax_ema._math.average import move_average
 
 

@@ -16,8 +16,8 @@ from optax_ema._base.dtypes import (
     storage_dtype,
     working_dtype,
 )
+from optax_ema._base.leafwise import map_leaves
 from optax_ema._base.masks import check_fit, selected
-from optax_ema._base.pacing import leaf_by_leaf
 from optax_ema._base.placement import scalars_beside, zeros_like
 from optax_ema._base.trees import Leaves, check_numeric, is_numeric
 from optax_ema._base.types import (
@@ -37,7 +37,7 @@ from optax_ema._base.variables import unwrapped
 from optax_ema._math import nadam as formulas
 from optax_ema._math import weight_decay as decay_formulas
 from optax_ema._math.rounding import Stream, leaf_seed, round_to, seed_for
-from optax_ema._nadam.state import NAdamLeafState, NAdamState
+from optax_ema._nadam import NAdamLeafState, NAdamState
 
 
 class WeightDecay(NamedTuple):
@@ -105,20 +105,15 @@ def transformation(
             arrays = _Arrays(mu[path], nu[path], matched[path], param)
             return _LeafInputs(arrays, counts.get(path), products.get(path))
 
-        count, product, h, scalars = _step_scalars(
+        count, product, scalars = _step_scalars(
             state.count,
             None if per_leaf_count else state.mu_product,
             hyperparameters,
             learning_rate_at(state.count),
             weight_decay,
         )
-        results = leaf_by_leaf(
-            _step_leaf,
-            {path: leaf_at(path) for path in matched},
-            h,
-            scalars,
-            (decay.decoupled, decay.cautious),
-        )
+        leaves = {path: leaf_at(path) for path in matched}
+        results = map_leaves(_step_leaf, leaves, scalars, (decay.decoupled, decay.cautious))
 
         def gathered(field: str, into: Leaves) -> PyTree:
             return into.rebuild({path: getattr(leaf, field) for path, leaf in results.items()})
@@ -172,6 +167,7 @@ class _LeafResult(NamedTuple):
 
 
 class _StepScalars(NamedTuple):
+    h: formulas.Hyperparameters
     learning_rate: jax.Array
     weight_decay: jax.Array
     shrinkage: jax.Array
@@ -188,19 +184,18 @@ def _step_scalars(
     h: formulas.Hyperparameters,
     learning_rate: Scalar,
     weight_decay: Scalar,
-) -> tuple[jax.Array, Leaf, formulas.Hyperparameters, _StepScalars]:
+) -> tuple[jax.Array, Leaf, _StepScalars]:
     h, lr, wd = cast((h, learning_rate, weight_decay), float if product is None else product.dtype)
     coefficients = None
     if product is not None:
         product, coefficients = formulas.coefficients(cast(count, lr.dtype) + 1, product, lr, h)
-    scalars = _StepScalars(lr, wd, lr * wd, coefficients, seed_for(count))
-    return optax.safe_increment(count), product, h, scalars
+    scalars = _StepScalars(h, lr, wd, lr * wd, coefficients, seed_for(count))
+    return optax.safe_increment(count), product, scalars
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))  # Leaves of one shape are traced once.
+@functools.partial(jax.jit, static_argnums=(3, 4))  # Leaves of one shape are traced once.
 def _step_leaf(
     leaf: _LeafInputs,
-    h: formulas.Hyperparameters,
     scalars: _StepScalars,
     fingerprint: jax.Array,
     decoupled: bool,
@@ -208,30 +203,21 @@ def _step_leaf(
 ) -> _LeafResult:
     arrays, t, product = leaf
     if jnp.iscomplexobj(arrays.m):
-        real, imag = (
-            _step_leaf(
-                leaf._replace(arrays=jax.tree.map(part, arrays)),
-                h,
-                scalars,
-                fingerprint,
-                decoupled,
-                cautious,
-            )
-            for part in (jnp.real, jnp.imag)
-        )
+        parts = (leaf._replace(arrays=jax.tree.map(f, arrays)) for f in (jnp.real, jnp.imag))
+        real, imag = (_step_leaf(x, scalars, fingerprint, decoupled, cautious) for x in parts)
         m, v, update = map(jax.lax.complex, real[:3], imag[:3])
         return real._replace(m=m, v=v, update=update)
 
     coefficients = scalars.coefficients
     if coefficients is None:
-        lr, own_h = cast((scalars.learning_rate, h), product.dtype)
-        product, coefficients = formulas.coefficients(cast(t, lr.dtype) + 1, product, lr, own_h)
+        lr, h = cast((scalars.learning_rate, scalars.h), product.dtype)
+        product, coefficients = formulas.coefficients(cast(t, lr.dtype) + 1, product, lr, h)
         t = optax.safe_increment(t)
     if not is_float(arrays.m):
         return _LeafResult(arrays.m, arrays.v, jnp.zeros_like(arrays.m), t, product)
 
     stored, dtype = arrays.m.dtype, working_dtype(arrays.m.dtype)
-    (m, v, g, param), h = cast((arrays, h), dtype)
+    (m, v, g, param), h = cast((arrays, scalars.h), dtype)
     if param is not None and not decoupled:
         g = decay_formulas.coupled(g, param, cast(scalars.weight_decay, dtype))
     seed = leaf_seed(scalars.seed, fingerprint)
