@@ -67,6 +67,11 @@ def _progress_bar() -> Iterator[Callable[[float, int], None]]:
         yield progress
 
 
+def add_widths(group: argparse._MutuallyExclusiveGroup) -> None:
+    group.add_argument("--decay", type=float, help="the decay of a classic average, for each step")
+    group.add_argument("--sigma-rel", type=float, help="the width of a power average, to 0.288")
+
+
 def _coefficients(text: str) -> str | list[float]:
     try:
         return [float(number) for number in text.split(",")]
@@ -101,12 +106,6 @@ def _parser() -> Parser:
                 "--out", required=True, help="a new .safetensors file, or else a new Orbax folder"
             )
         return sub
-
-    def add_widths(group: argparse._MutuallyExclusiveGroup) -> None:
-        group.add_argument(
-            "--decay", type=float, help="the decay of a classic average, for each step"
-        )
-        group.add_argument("--sigma-rel", type=float, help="the width of a power average, to 0.288")
 
     verb("show", "list the steps, items, averages and sizes", writes=False)
 

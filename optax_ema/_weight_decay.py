@@ -89,9 +89,8 @@ def add_decoupled_weight_decay(
         floats = {p: (matched[p], weight) for p, weight in decaying.items() if is_float(weight)}
         decayed = _decay(floats, learning_rate_at(count), weight_decay_at(count), cautious)
         zeros = {p: jnp.zeros_like(weights[p]) for p in matched if not is_float(weights[p])}
-        return steps.rebuild(decayed | zeros), DecoupledWeightDecayState(
-            optax.safe_increment(count)
-        )
+        new = DecoupledWeightDecayState(optax.safe_increment(count))
+        return steps.rebuild(decayed | zeros), new
 
     return optax.GradientTransformationExtraArgs(init, host.fetching_state(update))
 

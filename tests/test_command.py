@@ -132,8 +132,10 @@ _command.main(sys.argv[1:])
 # No file may pass 1,000 bytes, which is what a full disk looks like to a writer.
 FULL = "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"
 KILL = """
-for module in (_orbax, _safetensors):
-    module.write = lambda *a, write=module.write: (write(*a), os.kill(os.getpid(), signal.SIGKILL))
+def fatal(write):
+    return lambda *arguments: (write(*arguments), os.kill(os.getpid(), signal.SIGKILL))
+_orbax.ocp.PyTreeCheckpointer.save = fatal(_orbax.ocp.PyTreeCheckpointer.save)
+_safetensors.write = fatal(_safetensors.write)
 """
 
 

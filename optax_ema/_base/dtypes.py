@@ -24,6 +24,11 @@ def is_key(leaf: Leaf) -> bool:
     return jnp.issubdtype(dtype_of(leaf), jax.dtypes.prng_key)
 
 
+def bare(leaf: Leaf) -> Leaf:
+    """A PRNG key's data, which is what a checkpoint holds. Any other leaf stays as it is."""
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
 def check_state_dtype(state_dtype: Unchecked) -> np.dtype | None:
     if state_dtype is None:
         return None

@@ -28,19 +28,11 @@ def is_on_host(leaf: Leaf) -> bool:
 
 
 def to_host(leaf: Leaf) -> Leaf:
-    if is_on_host(leaf):
-        return leaf
-    if isinstance(leaf, jax.ShapeDtypeStruct):
-        return _template_in("pinned_host", leaf)
-    return jax.device_put(leaf, jax.memory.Space.Host)
+    return leaf if is_on_host(leaf) else _moved(leaf, "pinned_host")
 
 
 def to_device(leaf: Leaf) -> Leaf:
-    if not is_on_host(leaf):
-        return leaf
-    if isinstance(leaf, jax.ShapeDtypeStruct):
-        return _template_in("device", leaf)
-    return jax.device_put(leaf, jax.memory.Space.Device)
+    return _moved(leaf, "device") if is_on_host(leaf) else leaf
 
 
 def in_memory_of(leaf: Leaf, value: Leaf) -> Leaf:
@@ -71,6 +63,9 @@ def fetching_state(
     return wrapped
 
 
-def _template_in(memory: str, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+def _moved(leaf: Leaf, memory: str) -> Leaf:
+    if not isinstance(leaf, jax.ShapeDtypeStruct):
+        space = jax.memory.Space.Device if memory == "device" else jax.memory.Space.Host
+        return jax.device_put(leaf, space)
     sharding = leaf.sharding or jax.numpy.zeros(()).sharding
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding.with_memory_kind(memory))

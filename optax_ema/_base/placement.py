@@ -40,10 +40,7 @@ def copy_of(leaf: Leaf, dtype: DType) -> Leaf:
 
 
 def zeroed(tree: PyTree) -> PyTree:
-    leaves = Leaves(tree)
-    return leaves.rebuild(
-        {p: host.in_memory_of(x, zeros_like(x, dtype_of(x))) for p, x in leaves.items()}
-    )
+    return Leaves(tree).map(lambda x: host.in_memory_of(x, zeros_like(x, dtype_of(x))))
 
 
 def copied(tree: PyTree) -> PyTree:
@@ -57,6 +54,8 @@ def copied(tree: PyTree) -> PyTree:
 def placed_like(value: Leaf, leaf: Leaf) -> Leaf:
     """A copy of `value` with the dtype and the memory of `leaf`, and its sharding if bound."""
     sharding, dtype, value = bound_sharding(leaf), dtype_of(leaf), host.to_device(value)
+    if is_key(leaf) and not is_key(value):  # A checkpoint may hold a key's bare data.
+        value = jax.random.wrap_key_data(value, impl=jax.random.key_impl(jnp.zeros((), dtype)))
     if sharding is not None and host.is_on_host(leaf):
         sharding = sharding.with_memory_kind("device")
     if sharding is None or is_traced(value) or isinstance(value, jax.ShapeDtypeStruct):

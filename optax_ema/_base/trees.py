@@ -7,7 +7,7 @@ a restored dict for a NamedTuple, bare arrays for NNX Variables.
 import collections
 import functools
 import zlib
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -103,6 +103,9 @@ class Leaves(dict[Path, Leaf]):
         """The same tree, with `values` in place of the leaves at their paths."""
         nodes = [rewrapped(values[p], x) if p in values else x for p, x in self._nodes.items()]
         return jax.tree.unflatten(self._structure, nodes)
+
+    def map(self, function: Callable[[Leaf], Leaf]) -> PyTree:
+        return self.rebuild({path: function(leaf) for path, leaf in self.items()})
 
     def match(self, other: "Leaves", name: str, *, optional: bool = False) -> dict[Path, Leaf]:
         """The leaves of `other`, the argument called `name`, that belong to this state's.

@@ -65,10 +65,7 @@ def transformation(
         check_fit(decay.mask, params)
         scalar = scalars_beside(leaves.values())
         mu, nu = (
-            leaves.rebuild(
-                {p: zeros_like(x, storage_dtype(x, state_dtype)) for p, x in leaves.items()}
-            )
-            for _ in range(2)
+            leaves.map(lambda x: zeros_like(x, storage_dtype(x, state_dtype))) for _ in range(2)
         )
         if not per_leaf_count:
             return NAdamState(scalar(0, jnp.int32), scalar(1, float), mu, nu)
@@ -98,12 +95,14 @@ def transformation(
         if decay.schedule is not None:
             checks.require_params(params, "weight_decay")
             decaying, weight_decay = selected(decay.mask, params), decay.schedule(state.count)
-        counts, products = (Leaves(getattr(state, field, None)) for field in _PER_LEAF_FIELDS)
+        counts = Leaves(getattr(state, "leaf_count", None))
+        products = Leaves(getattr(state, "leaf_mu_product", None))
 
         def leaf_at(path: Path) -> _LeafInputs:
             param = weights[path] if path in decaying else None
-            arrays = _Arrays(mu[path], nu[path], matched[path], param)
-            return _LeafInputs(arrays, counts.get(path), products.get(path))
+            return _LeafInputs(
+                mu[path], nu[path], matched[path], param, counts.get(path), products.get(path)
+            )
 
         count, product, scalars = _step_scalars(
             state.count,
@@ -127,9 +126,6 @@ def transformation(
     return optax.GradientTransformationExtraArgs(init, host.fetching_state(update))
 
 
-_PER_LEAF_FIELDS = ("leaf_count", "leaf_mu_product")
-
-
 def _check_has_moments(mu: Leaves, grads: Leaves, weights: dict[Path, Leaf]) -> None:
     for path, grad in grads.items():
         if path in mu and (is_float(mu[path]) or not is_float(weights.get(path, 0))):
@@ -141,20 +137,12 @@ def _check_has_moments(mu: Leaves, grads: Leaves, weights: dict[Path, Leaf]) -> 
             )
 
 
-class _Arrays(NamedTuple):
-    """What one leaf's step reads. `param` is None unless the leaf decays."""
-
+class _LeafInputs(NamedTuple):
     m: Leaf
     v: Leaf
     grad: Leaf
-    param: Leaf
-
-
-class _LeafInputs(NamedTuple):
-    """With the leaf's own steps so far and its own product, or None for both if they are shared."""
-
-    arrays: _Arrays
-    t: Leaf
+    param: Leaf  # None unless the leaf decays.
+    t: Leaf  # The leaf's own steps so far and its own product, or None for both if they are shared.
     product: Leaf
 
 
@@ -201,9 +189,11 @@ def _step_leaf(
     decoupled: bool,
     cautious: bool,
 ) -> _LeafResult:
-    arrays, t, product = leaf
-    if jnp.iscomplexobj(arrays.m):
-        parts = (leaf._replace(arrays=jax.tree.map(f, arrays)) for f in (jnp.real, jnp.imag))
+    *arrays, t, product = leaf
+    if jnp.iscomplexobj(leaf.m):
+        parts = (
+            _LeafInputs._make([*jax.tree.map(f, arrays), t, product]) for f in (jnp.real, jnp.imag)
+        )
         real, imag = (_step_leaf(x, scalars, fingerprint, decoupled, cautious) for x in parts)
         m, v, update = map(jax.lax.complex, real[:3], imag[:3])
         return real._replace(m=m, v=v, update=update)
@@ -213,10 +203,10 @@ def _step_leaf(
         lr, h = cast((scalars.learning_rate, scalars.h), product.dtype)
         product, coefficients = formulas.coefficients(cast(t, lr.dtype) + 1, product, lr, h)
         t = optax.safe_increment(t)
-    if not is_float(arrays.m):
-        return _LeafResult(arrays.m, arrays.v, jnp.zeros_like(arrays.m), t, product)
+    if not is_float(leaf.m):
+        return _LeafResult(leaf.m, leaf.v, jnp.zeros_like(leaf.m), t, product)
 
-    stored, dtype = arrays.m.dtype, working_dtype(arrays.m.dtype)
+    stored, dtype = leaf.m.dtype, working_dtype(leaf.m.dtype)
     (m, v, g, param), h = cast((arrays, scalars.h), dtype)
     if param is not None and not decoupled:
         g = decay_formulas.coupled(g, param, cast(scalars.weight_decay, dtype))
@@ -227,4 +217,4 @@ def _step_leaf(
     if param is not None and decoupled:
         decayed = decay_formulas.cautious if cautious else decay_formulas.decoupled
         update = decayed(update, param, cast(scalars.shrinkage, dtype))
-    return _LeafResult(m, v, update.astype(dtype_of(arrays.grad)), t, product)
+    return _LeafResult(m, v, update.astype(dtype_of(leaf.grad)), t, product)

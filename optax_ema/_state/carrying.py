@@ -4,11 +4,10 @@ import collections
 from collections.abc import Mapping
 from typing import TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema._base.dtypes import dtype_of, is_float, is_key
+from optax_ema._base.dtypes import bare, dtype_of, is_float, is_key
 from optax_ema._base.trees import without_value
 from optax_ema._state.inventory import Entry, State
 from optax_ema._state.pairing import Parts, is_nadam
@@ -98,10 +97,7 @@ def _key(field: str, name: str) -> tuple[str, str]:
 
 def _fits(old: Entry, new: Entry) -> bool:
     if is_key(old.value) or is_key(new.value):  # A checkpoint may hold a key's bare data.
-        shapes = (
-            jax.random.key_data(x).shape if is_key(x) else np.shape(x)
-            for x in (old.value, new.value)
-        )
+        shapes = (np.shape(bare(x)) for x in (old.value, new.value))
         return len(set(shapes)) == 1 and not (is_float(old.value) or is_float(new.value))
     kinds = {(is_float(x), jnp.iscomplexobj(x)) for x in (old.value, new.value)}
     return np.shape(old.value) == np.shape(new.value) and len(kinds) == 1

@@ -10,7 +10,7 @@ import numpy as np
 
 from optax_ema._base import host
 from optax_ema._base.checks import is_traced
-from optax_ema._base.dtypes import is_float, is_key
+from optax_ema._base.dtypes import bare, is_float
 from optax_ema._base.placement import bound_sharding, placed_like
 from optax_ema._base.trees import contents
 from optax_ema._base.types import Leaf, OptState, Unchecked
@@ -170,11 +170,7 @@ def _value(new: Entry, carried: Sources) -> Leaf:
 
 def _like(value: Leaf, fresh: Leaf) -> Leaf:
     """A copy of `value` that is what `fresh` is, and lies where it lies."""
-    if is_key(value):
-        value = jax.random.key_data(value)
-    if is_key(fresh):
-        data = _like(value, jax.random.key_data(fresh))
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(fresh))
+    value = bare(value)
     if isinstance(fresh, np.ndarray):
         return np.array(value, fresh.dtype)
     if not isinstance(fresh, jax.Array):

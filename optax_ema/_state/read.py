@@ -29,16 +29,15 @@ def ema_params(opt_state: OptState, params: Params = None, *, name: Name = None)
     warn_if_wrapped(parts)
     stored = leaves_of(parts, "ema_params")
     if params is not None:
-        return shaped_like(stored, params)
+        live = Leaves(params)
+        return filled(live, averaged_leaves(stored, live))
     refuse_masked(stored)
     return copied(merged(parts, "ema_params"))
 
 
-def shaped_like(stored: Leaves, params: Params) -> Params:
-    """Copies of the stored leaves in the form of `params`, whose own leaves fill the gaps."""
-    live = Leaves(params)
-    averaged = averaged_leaves(stored, live)
-    return live.rebuild({p: averaged[p] if p in averaged else copied(x) for p, x in live.items()})
+def filled(live: Leaves, values: dict[Path, Leaf]) -> Params:
+    """The tree of `live` with `values` in it, and copies of its own leaves in the gaps."""
+    return live.rebuild({p: values[p] if p in values else copied(x) for p, x in live.items()})
 
 
 def averaged_leaves(stored: Leaves, live: Leaves) -> dict[Path, Leaf]:

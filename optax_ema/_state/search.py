@@ -51,6 +51,10 @@ class Found(NamedTuple):
         """False if leaves may be absent unmarked: outside NNX's `wrt`, or lost in a checkpoint."""
         return isinstance(self.node, tuple) and is_numeric(self.node[0])
 
+    @property
+    def is_power(self) -> bool:
+        return bool(jax.tree.leaves(self.field("ema_profile")))
+
 
 def is_state_of(kind: StateClass, node: PyTree) -> bool:
     # The first two fields tell it apart. Later ones may be empty, and so absent.
@@ -95,6 +99,11 @@ def find_average(opt_state: OptState, name: Name = None) -> list[Found]:
         if is_under(path, [found.path for found in masks if isinstance(found.node, tuple)]):
             raise ValueError(_FLATTENED_PART)
     return parts
+
+
+def find_averages(opt_state: OptState) -> list[Found]:
+    """Every average. If there is none, the error lists what is there instead."""
+    return find_all(opt_state, ParamsEmaState) or find_average(opt_state)
 
 
 def warn_if_wrapped(parts: list[Found]) -> None:

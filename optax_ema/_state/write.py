@@ -9,10 +9,9 @@ from optax_ema._base import host
 from optax_ema._base.placement import placed_like, zeroed
 from optax_ema._base.trees import Leaves, strings
 from optax_ema._base.types import KeyPath, Leaf, Name, OptState, Params, Path, PyTree
-from optax_ema._ema import ParamsEmaState
 from optax_ema._ema.averaging import TOWARD_PARAMS
 from optax_ema._state import flattened
-from optax_ema._state.search import Found, find_all, find_average, is_state_of, leaves_of
+from optax_ema._state.search import Found, find_average, find_averages, is_state_of, leaves_of
 
 
 def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptState:
@@ -39,13 +38,11 @@ def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptS
     def fields(part: Found) -> dict[str, PyTree]:
         starting_at_zero = ("ema_count", "ema_decay", "ema_weight", "ema_residual")
         fresh = {field: zeroed(part.field(field)) for field in starting_at_zero}
-        profile = part.field("ema_profile")
-        unmarked = refilled(
-            profile, {path: abs(host.to_device(x)) for path, x in Leaves(profile).items()}
-        )
         return fresh | {
             "ema_params": refilled(part.field("ema_params"), leaves),
-            "ema_profile": unmarked,
+            "ema_profile": Leaves(part.field("ema_profile")).map(
+                lambda x: placed_like(abs(host.to_device(x)), x)
+            ),
         }
 
     return rewrite(opt_state, parts, fields)
@@ -95,8 +92,7 @@ def update_ema(tx: optax.GradientTransformation, ema_state: OptState, tree: PyTr
         >>> oe.ema_params(state)
         {'mean': Array(0.5, dtype=float32), 'seen': Array(8, dtype=int32)}
     """
-    if not find_all(ema_state, ParamsEmaState):
-        find_average(ema_state)  # For its error, which lists what is there instead.
+    find_averages(ema_state)  # For its error.
     update = optax.with_extra_args_support(tx).update
     passed, new_state = update(tree, ema_state, tree, **{TOWARD_PARAMS: True})
     if list(map(id, jax.tree.leaves(passed))) != list(map(id, jax.tree.leaves(tree))):

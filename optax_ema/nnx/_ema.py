@@ -11,9 +11,8 @@ from optax_ema._base import checks, host
 from optax_ema._base.trees import Leaves, is_array
 from optax_ema._base.types import Name, OptState, PyTree, Scalar, Schedule
 from optax_ema._base.variables import unwrapped
-from optax_ema._ema import ParamsEmaState
 from optax_ema._ema.classic import ema
-from optax_ema._state.search import find_all, find_average, merged
+from optax_ema._state.search import find_average, find_averages, merged
 from optax_ema._state.write import rewrite, set_ema_params, update_ema
 from optax_ema.nnx._streams import forked
 
@@ -104,7 +103,7 @@ class EMA(nnx.Pytree):
                 "updates. Call apply_to again after them, or use ema_params(ema, params).",
                 stacklevel=2,
             )
-            variables = leaves.rebuild({path: host.to_device(x) for path, x in leaves.items()})
+            variables = leaves.map(host.to_device)
         structure, state = nnx.split(model, graph=self.graph)
         # An average that was made from the weights alone has seen no streams.
         streams = nnx.merge_state(forked(nnx.filter_state(state, nnx.RngState)), self.streams)
@@ -127,8 +126,9 @@ def _in_variables(state: OptState) -> OptState:
     def wrapped(node: PyTree) -> nnx.Variable:
         return node if isinstance(node, nnx.Variable) else nnx.OptState(node)
 
-    parts = find_all(state, ParamsEmaState) or find_average(state)
     state = rewrite(
-        state, parts, lambda part: {"ema_residual": unwrapped(part.field("ema_residual"))}
+        state,
+        find_averages(state),
+        lambda part: {"ema_residual": unwrapped(part.field("ema_residual"))},
     )
     return jax.tree.map(wrapped, state, is_leaf=lambda node: isinstance(node, nnx.Variable))

@@ -109,7 +109,8 @@ def recompute_batch_stats(
         >>> print(model.mean[...], model.var[...])
         [3.5] [2.5]
     """
-    scratch = _independent(model)
+    structure, state = nnx.split(model)
+    scratch = nnx.merge(structure, copied(state))
     for _, module in nnx.iter_modules(scratch):
         if isinstance(module, nnx.BatchNorm):
             module.momentum, module.use_running_average = _MOMENTUM, False
@@ -158,8 +159,3 @@ def _checked(optimizer: nnx.Optimizer) -> nnx.Optimizer:
             "state with ema_params(opt_state, params)."
         )
     return optimizer
-
-
-def _independent(model: _Model) -> _Model:
-    structure, state = nnx.split(model)
-    return nnx.merge(structure, copied(state))

@@ -9,9 +9,7 @@ from optax_ema.posthoc import _verbs
 def _parse() -> argparse.Namespace:
     parser = _command.Parser(prog="python -m optax_ema.posthoc", description=__doc__)
     parser.add_argument("directory", metavar="DIR", help="the folder of a SnapshotWriter")
-    kind = parser.add_mutually_exclusive_group()
-    kind.add_argument("--sigma-rel", type=float, help="the width of a power average, to 0.288")
-    kind.add_argument("--decay", type=float, help="the decay of a classic average")
+    _command.add_widths(parser.add_mutually_exclusive_group())
     parser.add_argument("--step", type=float, help="the step to rebuild (default: the last saved)")
     parser.add_argument("--out", help="a new folder for the Orbax checkpoint")
     args = parser.parse_args()

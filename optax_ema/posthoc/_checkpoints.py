@@ -3,7 +3,7 @@
 import collections
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from optax_ema._base import checks
@@ -39,11 +39,15 @@ def at_step(location: Location, step: int | None) -> Checkpoint:
     if step is None:
         return found[-1]
     by_step = {checkpoint.step: checkpoint for checkpoint in found}
-    if (number := int(checks.whole("step", step, 0, float("inf")))) not in by_step:
+    return by_step[checked_step(location, step, list(by_step))]
+
+
+def checked_step(location: Location, step: int, steps: Sequence[int | None]) -> int:
+    if (number := int(checks.whole("step", step, 0, float("inf")))) not in steps:
         raise ValueError(
-            f"{location} has no checkpoint of step {number}. Pass one of {list(by_step)}."
+            f"{location} has no checkpoint of step {number} that can be used. Pass one of {steps}."
         )
-    return by_step[number]
+    return number
 
 
 def _existing(location: Location) -> epath.Path:

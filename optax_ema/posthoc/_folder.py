@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from optax_ema._base import checks
+from optax_ema._base.dtypes import bare
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Leaf, PyTree
 from optax_ema._ema.power import check_sigma_rel
@@ -95,7 +96,7 @@ def snapshots_in(save: epath.Path) -> list[Snapshot]:
 def differs(snapshot: Snapshot, tree: PyTree) -> bool:
     """Whether `tree` has other values than were saved, as far as the checksums show."""
     for path, leaf in Leaves(tree).items():
-        stored, array = snapshot.source.leaves[path], _layout.bare(leaf)
+        stored, array = snapshot.source.leaves[path], bare(leaf)
         if (
             stored.size
             and stored.dtype == array.dtype

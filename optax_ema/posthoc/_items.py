@@ -1,7 +1,7 @@
 """The trees inside a checkpoint, and choosing the weights among them."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import jax
 
@@ -12,6 +12,7 @@ from optax_ema.posthoc._orbax import epath
 
 # What Orbax calls an item that its user did not name: before its v1, and in it.
 _UNNAMED = ("default", "state", "pytree")
+_OPTIMIZER_KEYS = {"opt_state", "optimizer", "optimizer_state"}
 
 
 def whole(path: epath.Path) -> PyTree:
@@ -21,7 +22,7 @@ def whole(path: epath.Path) -> PyTree:
     if _orbax.is_item(path):
         return _orbax.Item(path).tree
     items = _items(path)
-    if lone := _lone(items):
+    if len(items) == 1 and (lone := next(iter(items))) in _UNNAMED:
         return _orbax.Item(items[lone]).tree
     trees = {name: _orbax.Item(item).tree for name, item in items.items() if _orbax.is_item(item)}
     if not trees:
@@ -58,7 +59,7 @@ def weights(path: epath.Path, item: str | None) -> PyTree:
 def choices(tree: PyTree, path: Path = ()) -> Iterator[tuple[str, PyTree]]:
     """The largest parts of a checkpoint that could be its weights."""
     for key, child in children(tree):
-        if _is_optimizer_key(key) or not jax.tree.leaves(child):
+        if key in _OPTIMIZER_KEYS or not jax.tree.leaves(child):
             continue
         if _holds_optimizer(child):
             if not any(state.kind and not state.path for state in Inventory(child).states):
@@ -80,11 +81,6 @@ def _items(path: epath.Path) -> dict[str, epath.Path]:
     }
 
 
-def _lone(items: Mapping[str, epath.Path]) -> str | None:
-    name = next(iter(items), None)
-    return name if len(items) == 1 and name in _UNNAMED else None
-
-
 def _descend(tree: PyTree, keys: list[str]) -> PyTree:
     def child(node: PyTree, key: str) -> PyTree:
         below = dict(children(node))
@@ -95,13 +91,7 @@ def _descend(tree: PyTree, keys: list[str]) -> PyTree:
     return functools.reduce(child, keys, tree)
 
 
-def _is_optimizer_key(key: str) -> bool:
-    return key in ("opt_state", "optimizer", "optimizer_state")
-
-
 def _holds_optimizer(tree: PyTree) -> bool:
     inventory = Inventory(tree)
-    spellings = inventory.leaves.spellings.values()
-    return not inventory.is_plain or any(
-        _is_optimizer_key(k) for each in spellings for k in each.full
-    )
+    keys = {key for spelling in inventory.leaves.spellings.values() for key in spelling.full}
+    return not inventory.is_plain or bool(keys & _OPTIMIZER_KEYS)

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from optax_ema._base import host
-from optax_ema._base.dtypes import is_key
+from optax_ema._base.dtypes import bare, is_key
 from optax_ema._base.trees import Leaves, is_absent, is_masked, strings
 from optax_ema._base.types import DType, Leaf, Path, PyTree
 from optax_ema._base.variables import value_of
@@ -46,10 +46,6 @@ def decode(entries: list[Entry], make: Callable[[str, Entry], Leaf]) -> PyTree:
         return make(str(index), entry)
 
     return _nest([(entry["path"], leaf(index, entry)) for index, entry in enumerate(entries)])
-
-
-def bare(leaf: Leaf) -> Leaf:
-    return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def shapes(leaves: Leaves) -> dict[Path, tuple[int, ...]]:

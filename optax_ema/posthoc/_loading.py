@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 from optax_ema._base.dtypes import is_key
-from optax_ema._base.placement import bound_sharding, copied, placed_like
+from optax_ema._base.placement import bound_sharding, placed_like
 from optax_ema._base.trees import Leaves, is_numeric
 from optax_ema._base.types import Leaf, Params, Path
 from optax_ema._state import flattened
-from optax_ema._state.read import shaped_like
+from optax_ema._state.read import averaged_leaves, filled
 from optax_ema.posthoc._sums import Progress, Source, no_progress, weighted_sums
 
 
@@ -37,17 +37,14 @@ def load(
     for path, sums in weighted_sums(sources, coefficients, latest, shardings, widened, progress):
         for result, total in zip(results, sums, strict=True):
             # Placed at once, so that the whole result is never held twice.
-            is_placed = path in targets and is_numeric(total)
-            result[targets.get(path, path)] = (
-                _like(total, live[targets[path]]) if is_placed else total
-            )
+            if path in targets and is_numeric(total):
+                total = placed_like(total, live[targets[path]])
+            result[targets.get(path, path)] = total
     if params is None:
         return [stored.rebuild(result) for result in results]
     if is_vector:
-        return [shaped_like(Leaves(result[()]), params) for result in results]
-    return [
-        live.rebuild({p: r[p] if p in r else copied(x) for p, x in live.items()}) for r in results
-    ]
+        results = [averaged_leaves(Leaves(result[()]), live) for result in results]
+    return [filled(live, result) for result in results]
 
 
 def _targets(source: Source, live: Leaves) -> dict[Path, Path]:
@@ -64,7 +61,7 @@ def _targets(source: Source, live: Leaves) -> dict[Path, Path]:
 
     filled = set(targets.values())
     if all(path == target for path, target in targets.items()):
-        comparable = live.rebuild({p: as_stored(x) for p, x in live.items()})
+        comparable = live.map(as_stored)
     else:
         comparable = {live.name(p): as_stored(x) for p, x in live.items()}
     stored.match(Leaves(comparable), "params")
@@ -75,11 +72,3 @@ def _targets(source: Source, live: Leaves) -> dict[Path, Path]:
                 "shape. Pass a real array there."
             )
     return targets
-
-
-def _like(value: Leaf, leaf: Leaf) -> Leaf:
-    if is_key(leaf) and not is_key(value):
-        value = jax.random.wrap_key_data(
-            value, impl=jax.random.key_impl(jax.numpy.zeros((), leaf.dtype))
-        )
-    return placed_like(value, leaf)

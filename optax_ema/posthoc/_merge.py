@@ -31,18 +31,6 @@ class Merged(NamedTuple):
     coefficients: tuple[float, ...]
 
 
-class Selection(NamedTuple):
-    """The trees to merge, before any array is read."""
-
-    sources: list[Source]
-    steps: tuple[int | None, ...]
-    coefficients: np.ndarray
-
-    def merged(self, params: Params = None, progress: Progress = no_progress) -> Merged:
-        (mean,) = load(self.sources, self.coefficients[None], params, progress=progress)
-        return Merged(mean, self.steps, tuple(self.coefficients.tolist()))
-
-
 def merge(
     checkpoints: Location | Iterable[Location],
     *,
@@ -70,17 +58,19 @@ def merge(
         params: As in `ema_params`. They may be `ShapeDtypeStruct`s. Where they are sharded, each
             host reads only its own shards of an Orbax checkpoint.
     """
-    return select(checkpoints, item, last, coefficients, decay, sigma_rel).merged(params)
+    return merge_sources(checkpoints, item, last, coefficients, decay, sigma_rel, params)[0]
 
 
-def select(
+def merge_sources(
     checkpoints: Location | Iterable[Location],
     item: str | None,
     last: int | None,
     coefficients: str | Iterable[float] | None,
     decay: float | None,
     sigma_rel: float | None,
-) -> Selection:
+    params: Params = None,
+    progress: Progress = no_progress,
+) -> tuple[Merged, list[Source]]:
     if sum(given is not None for given in (coefficients, decay, sigma_rel)) > 1:
         raise ValueError(
             f"Got coefficients={coefficients}, decay={decay} and sigma_rel={sigma_rel}. "
@@ -90,23 +80,20 @@ def select(
     found = found if last is None else found[-int(checks.whole("last", last, 1)) :]
     steps = tuple(checkpoint.step for checkpoint in found)
     if decay is None and sigma_rel is None:
-        shares = _given_coefficients(
-            "uniform" if coefficients is None else coefficients, len(found)
-        )
+        shares = _given_coefficients(coefficients, len(found))
     else:
         shares = _coefficients_by_step(steps, decay, sigma_rel)
     sources = [Source(c.path, Leaves(_items.weights(c.path, item), open_ended=True)) for c in found]
-    return Selection(sources, steps, shares)
+    (mean,) = load(sources, shares[None], params, progress=progress)
+    return Merged(mean, steps, tuple(shares.tolist())), sources
 
 
 def _given_coefficients(coefficients: Unchecked, count: int) -> np.ndarray:
-    if isinstance(coefficients, str) and coefficients in ("uniform", "1-sqrt"):
-        uniform = np.full(count, 1 / count)
-        return (
-            uniform
-            if coefficients == "uniform"
-            else merging.coefficients(merging.one_minus_sqrt(count))
-        )
+    name = coefficients if isinstance(coefficients, str) else None
+    if coefficients is None or name == "uniform":
+        return np.full(count, 1 / count)
+    if name == "1-sqrt":
+        return merging.coefficients(merging.one_minus_sqrt(count))
     if isinstance(coefficients, str) or not isinstance(coefficients, Iterable):
         raise ValueError(
             f'coefficients is {coefficients!r}. Pass "uniform", "1-sqrt" or a list of numbers.'

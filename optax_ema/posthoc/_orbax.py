@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from optax_ema._base.dtypes import is_key
-from optax_ema._base.types import KeyPath, Leaf, PyTree
+from optax_ema._base.types import KeyPath, Leaf
 from optax_ema.posthoc._stored import Location, Stored, reading
 
 try:
@@ -21,18 +21,6 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "optax_ema.posthoc needs Orbax. Run: pip install orbax-checkpoint", name=error.name
     ) from error
-
-__all__ = [
-    "Item",
-    "check_writable",
-    "epath",
-    "is_finished",
-    "is_item",
-    "is_step",
-    "locate",
-    "ocp",
-    "write",
-]
 
 
 def locate(location: Location) -> epath.Path:
@@ -109,11 +97,6 @@ class Item:
             if isinstance(x, jax.Array) and not (wanted[k] or is_key(x))
         )
         return arrays | {key: np.asarray(arrays[key]) for key in plain}
-
-
-def write(path: epath.Path, tree: PyTree) -> None:
-    with ocp.PyTreeCheckpointer() as checkpointer:
-        checkpointer.save(path, tree)
 
 
 def _handler(alone: bool) -> Any:

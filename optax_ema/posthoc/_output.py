@@ -5,11 +5,12 @@ import tempfile
 import jax
 import numpy as np
 
+from optax_ema._base.dtypes import bare
 from optax_ema._base.trees import Leaves, is_numeric
 from optax_ema._base.types import Params
-from optax_ema.posthoc import _layout, _orbax, _safetensors
-from optax_ema.posthoc._orbax import epath
-from optax_ema.posthoc._stored import Location
+from optax_ema.posthoc import _orbax, _safetensors
+from optax_ema.posthoc._orbax import epath, ocp
+from optax_ema.posthoc._stored import Location, failing_as
 
 
 def check(out: Location) -> epath.Path:
@@ -28,39 +29,36 @@ def check(out: Location) -> epath.Path:
     return path
 
 
-def write(out: epath.Path, params: Params, metadata: dict[str, str] | None = None) -> list[str]:
-    """Returns the names of the leaves that the format has no place for."""
+def write(out: epath.Path, params: Params, metadata: dict[str, str] | None = None) -> None:
     # Both formats want a container, which a lone array or the vector of optax.flatten is not.
     leaves = Leaves(params if isinstance(params, dict | list) else {"params": params})
-    try:
-        if "://" in str(out) and out.suffix != _safetensors.SUFFIX:
-            return _write_orbax(out, leaves)  # In a bucket, Orbax's own marker ends the save.
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=out.parent) as folder:
-            draft = epath.Path(folder) / out.name
-            is_flat = out.suffix == _safetensors.SUFFIX
-            left_out = (
-                _write_flat(draft, leaves, metadata) if is_flat else _write_orbax(draft, leaves)
-            )
-            draft.rename(check(out))
-    except MemoryError:
-        raise
-    except Exception as error:  # Each library has exceptions of its own for a full disk.
-        cause = str(error).partition("\n")[0][:400]
-        raise OSError(f"{out} was not written ({type(error).__name__}: {cause}).") from error
-    return left_out
+    is_flat = out.suffix == _safetensors.SUFFIX
+    with failing_as(lambda cause: OSError(f"{out} was not written ({cause}).")):
+        if "://" in str(out) and not is_flat:
+            left_out = _write_orbax(out, leaves)  # In a bucket, Orbax's own marker ends the save.
+        else:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=out.parent) as folder:
+                draft = epath.Path(folder) / out.name
+                left_out = (
+                    _write_flat(draft, leaves, metadata) if is_flat else _write_orbax(draft, leaves)
+                )
+                draft.rename(check(out))
+    if left_out:
+        print(f"Masked-out or empty leaves, written as None or not at all: {left_out}")
 
 
-def _write_orbax(path: epath.Path, leaves: Leaves) -> list[str]:
+def _write_orbax(path: epath.Path, leaves: Leaves) -> int:
     left_out = [*leaves.absent, *(p for p, x in leaves.items() if np.size(x) == 0)]
-    _orbax.write(path, leaves.rebuild(dict.fromkeys(left_out)))
-    return [leaves.name(place) for place in left_out]
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        checkpointer.save(path, leaves.rebuild(dict.fromkeys(left_out)))
+    return len(left_out)
 
 
-def _write_flat(path: epath.Path, leaves: Leaves, metadata: dict[str, str] | None) -> list[str]:
+def _write_flat(path: epath.Path, leaves: Leaves, metadata: dict[str, str] | None) -> int:
     numeric = {place: leaf for place, leaf in leaves.items() if is_numeric(leaf)}
-    arrays = {leaves.name(place): _layout.bare(leaf) for place, leaf in numeric.items()}
+    arrays = {leaves.name(place): bare(leaf) for place, leaf in numeric.items()}
     if len(arrays) < len(numeric):
         raise ValueError("two leaves have the same name once their keys are joined by '/'")
     _safetensors.write(path, jax.device_get(arrays), metadata)
-    return [leaves.name(place) for place in leaves.spellings if place not in numeric]
+    return len(leaves.spellings) - len(numeric)

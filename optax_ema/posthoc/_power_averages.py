@@ -3,7 +3,6 @@
 import warnings
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from optax_ema._base import checks
@@ -34,8 +33,7 @@ class Snapshot(NamedTuple):
 
 
 def parts_in(opt_state: OptState) -> list[Found]:
-    averages = find_all(opt_state, ParamsEmaState)
-    return [part for part in averages if jax.tree.leaves(part.field("ema_profile"))]
+    return [part for part in find_all(opt_state, ParamsEmaState) if part.is_power]
 
 
 def count_of(parts: list[Found]) -> int:

@@ -1,7 +1,6 @@
 """Mixing a folder's snapshots into the average that was asked for."""
 
 import functools
-import math
 import warnings
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from optax_ema._ema.power import check_sigma_rel
 from optax_ema._math.power import exponent
 from optax_ema._schedules.decay_pair import as_decays
 from optax_ema._state.read import refuse_masked
-from optax_ema.posthoc import _fit, _folder, _orbax, _power_averages
+from optax_ema.posthoc import _checkpoints, _fit, _folder, _orbax, _power_averages
 from optax_ema.posthoc._loading import load
 from optax_ema.posthoc._power_averages import Snapshot
 from optax_ema.posthoc._stored import Location
@@ -146,12 +145,7 @@ def _step_and_time(directory: Location, snapshots: list[Snapshot], step: int) ->
                 f"step={step} is past the last snapshot. Pass a step from 1 to {last}."
             )
         return time, time
-    steps = sorted({snapshot.step for snapshot in snapshots})
-    if (number := int(checks.whole("step", step, 0, math.inf))) not in steps:
-        raise ValueError(
-            f"{directory} has no checkpoint of step {number} whose power averages can be used. "
-            f"Pass one of {steps}."
-        )
+    number = _checkpoints.checked_step(directory, step, sorted({s.step for s in snapshots}))
     return number, max(s.average.time for s in snapshots if s.step == number)
 
 

@@ -6,7 +6,6 @@ import re
 from collections.abc import Mapping
 from types import ModuleType
 
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
@@ -65,11 +64,10 @@ class File:
             self.metadata = file.metadata()
             for name in file.keys():  # noqa: SIM118  # It is no dict.
                 header = file.get_slice(name)
-                dtype, is_float8 = (
-                    jnp.dtype(_DTYPES[header.get_dtype()]),
-                    header.get_dtype() in _FLOAT8,
+                code = header.get_dtype()
+                self.tree[name] = Stored(
+                    header.get_shape(), _DTYPES[code], self, name, code in _FLOAT8
                 )
-                self.tree[name] = Stored(header.get_shape(), dtype, self, name, is_float8)
 
     def read(self, wanted: Mapping[str, Sharding | None]) -> dict[str, np.ndarray]:
         with reading(self.path):

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import os
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Protocol, TypeAlias, TypeVar
 
 import jax
@@ -59,14 +59,17 @@ def read(
 
 
 @contextlib.contextmanager
-def reading(path: Location) -> Iterator[None]:
+def failing_as(replacement: Callable[[str], Exception]) -> Iterator[None]:
+    """Each library has exceptions of its own for a damaged file or a full disk, even bare ones."""
     try:
         yield
     except MemoryError:
         raise
-    except Exception as error:  # Orbax raises even a bare Exception for a damaged array.
+    except Exception as error:
         cause = str(error.__cause__ or error).partition("\n")[0][:400]
-        raise ValueError(
-            f"{path} is damaged or unreadable ({type(error).__name__}: {cause}). Restore it from "
-            "a copy, or move it out of the folder to do without it."
-        ) from error
+        raise replacement(f"{type(error).__name__}: {cause}") from error
+
+
+def reading(path: Location) -> contextlib.AbstractContextManager[None]:
+    remedy = "Restore it from a copy, or move it out of the folder to do without it."
+    return failing_as(lambda why: ValueError(f"{path} is damaged or unreadable ({why}). {remedy}"))

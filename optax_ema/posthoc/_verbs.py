@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from optax_ema._base.trees import Leaves, is_vector
-from optax_ema._base.types import Name, Params, PyTree
+from optax_ema._base.types import Name, PyTree
 from optax_ema._ema import ParamsEmaState
 from optax_ema._state.search import find_all
 from optax_ema.posthoc import (
@@ -69,14 +69,19 @@ def merge(
     progress: Progress,
 ) -> None:
     place = _output.check(out)
-    selection = _merge.select(
-        paths[0] if len(paths) == 1 else paths, item, last, coefficients, decay, sigma_rel
+    merged, sources = _merge.merge_sources(
+        paths[0] if len(paths) == 1 else paths,
+        item,
+        last,
+        coefficients,
+        decay,
+        sigma_rel,
+        progress=progress,
     )
-    merged = selection.merged(progress=progress)
-    stores = (leaf.store for leaf in selection.sources[-1].leaves.values())
-    _write(place, merged.params, getattr(next(stores, None), "metadata", None))
+    stores = (leaf.store for leaf in sources[-1].leaves.values())
+    _output.write(place, merged.params, getattr(next(stores, None), "metadata", None))
     print(f"Wrote the mean of {len(merged.steps)} checkpoints to {place}.")
-    for source, coefficient in zip(selection.sources, merged.coefficients, strict=True):
+    for source, coefficient in zip(sources, merged.coefficients, strict=True):
         print(f"{coefficient:.4f}  {source.location}")
 
 
@@ -97,7 +102,7 @@ def extract(
             "to fill in what is masked out.",
             stacklevel=1,
         )
-    _write(place, load([average], np.ones((1, 1)), params, progress=progress)[0])
+    _output.write(place, load([average], np.ones((1, 1)), params, progress=progress)[0])
     print(f"Wrote the average in {checkpoint} to {place}.")
 
 
@@ -111,15 +116,8 @@ def rebuild(
 ) -> None:
     place, target = _output.check(out), _rebuild.target(sigma_rel, decay)
     (result,) = _rebuild.rebuild(path, [target], step, keep_masked=True, progress=progress)
-    _write(place, result.params)
+    _output.write(place, result.params)
     print(f"Wrote the average at step {result.step} to {place}. Fit error: {result.error:.2g}")
-
-
-def _write(
-    place: _orbax.epath.Path, params: Params, metadata: dict[str, str] | None = None
-) -> None:
-    if left_out := _output.write(place, params, metadata):
-        print(f"Masked-out or empty leaves, written as None or not at all: {len(left_out)}")
 
 
 def _size(tree: PyTree) -> str:

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 import numpy as np
 
 from optax_ema._base import checks
@@ -62,7 +61,7 @@ def load_ema(
     layout = _layouts.recognise(state_dict, param_names, prefix, plain=step is not None)
     count = step if step is not None or not layout.counter else state_dict[layout.counter]
     if count is not None:
-        count = checks.whole("step", _tensors.to_numpy(count).item(), 0)
+        count = checks.whole("step", _tensors.to_number(count), 0)
     averages = _tensors.named_arrays("state_dict", layout.averages)
     live = _tensors.named_arrays("weights", weights)
     ties = tied_names(live.keys() - averages.keys(), averages, live)
@@ -150,11 +149,11 @@ def export_ema(
     for n in values.keys() & old.keys():
         _convert.check_shape(repr(n), values[n], old[n])
         slots[layout.places[n]] = _tensors.like(values[n], layout.averages[n])
-    count = _tensors.to_numpy(parts[0].scalar("ema_count")).item()
+    count = _tensors.to_number(parts[0].scalar("ema_count"))
     if count:
         _warn_of_fresh_statistics({n: x for n, x in old.items() if n not in values})
     # A uniform mean of n updates has just applied the decay 1 - 1/n.
-    decay = _tensors.to_numpy(parts[0].scalar("ema_decay")).item()
+    decay = _tensors.to_number(parts[0].scalar("ema_decay"))
     if layout.counts_updates and 0 < decay < 1 - 1 / max(count, 1) - 1e-6:
         warnings.warn(
             f"n_averaged is set to the {count} calls so far, but the last decay was {decay:.6g}. "
@@ -181,10 +180,9 @@ def _parameters(averages: Arrays, param_names: list[str] | None) -> list[str]:
 
 
 def _warn_of_another_profile(layout: _layouts.Layout, part: Found) -> None:
-    is_power = bool(jax.tree.leaves(part.field("ema_profile")))
-    if is_power and layout.counter and not layout.may_be_karras:
+    if part.is_power and layout.counter and not layout.may_be_karras:
         fault = "state_dict holds a classic average, and opt_state a power average."
-    elif layout.may_be_karras and not is_power:
+    elif layout.may_be_karras and not part.is_power:
         fault = "state_dict has no online model, as KarrasEMA saves none, and opt_state is classic."
     else:
         return

@@ -16,7 +16,7 @@ from optax_ema._base.trees import Leaves, is_array
 from optax_ema._base.types import Leaf, Params, Path
 from optax_ema.pytorch import _tensors
 from optax_ema.pytorch._convert import random_streams
-from optax_ema.pytorch._tensors import StateDict
+from optax_ema.pytorch._tensors import StateDict, some
 
 _TORCH_NAMES = dict.fromkeys(("kernel", "scale", "embedding"), "weight")
 _TORCH_NAMES |= {"mean": "running_mean", "var": "running_var"}
@@ -81,14 +81,14 @@ def by_name(
         if len(values) < len(keys):
             lacking = [leaves.name(path) for path in keys if path not in names]
             raise ValueError(
-                f"The names or shapes do not mirror. Leaves without a tensor: {_some(lacking)}. "
-                f"Tensors without a leaf: {_some(spare)}. Misfits: {_some(misfits)}. "
+                f"The names or shapes do not mirror. Leaves without a tensor: {some(lacking)}. "
+                f"Tensors without a leaf: {some(spare)}. Misfits: {some(misfits)}. "
                 "Pass rename= for names, and in_out= for kernels that are already (in, out). If a "
                 "loader lacks a frozen weight or a buffer, pass it weights=."
             )
         if spare:
             warnings.warn(
-                f"These tensors have no leaf, and are left out: {_some(spare)}. If that is meant, "
+                f"These tensors have no leaf, and are left out: {some(spare)}. If that is meant, "
                 "as for a tied weight, let a function as rename give None for them.",
                 stacklevel=2,
             )
@@ -156,7 +156,3 @@ def _copy(array: np.ndarray) -> Leaf:
     is_kept = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
     # JAX reads its input later, when the owner may have changed it.
     return jnp.array(array).block_until_ready() if is_kept else array.copy()
-
-
-def _some(items: list[str]) -> str:
-    return (", ".join(items[:10]) or "none") + f" and {len(items) - 10} more" * (len(items) > 10)

@@ -42,10 +42,15 @@ def random_streams(leaves: Leaves) -> set[Path]:
     return keys | {(*path[:-1], "count") for path in keys if path[-1:] == ("key",)} & leaves.keys()
 
 
+def weights_in(leaves: Leaves) -> dict[Path, Leaf]:
+    """The leaves that a torch checkpoint can have."""
+    streams = random_streams(leaves)
+    return {path: x for path, x in leaves.items() if is_numeric(x) and path not in streams}
+
+
 def check_loaded(stored: Leaves, loaded: Leaves, sent: Mapping[str, set[Path]]) -> None:
     """Every leaf of the state must get an array of its own shape."""
-    streams = random_streams(stored)
-    for path in (path for path in stored if path not in streams):
+    for path in weights_in(stored):
         if path not in loaded:
             raise ValueError(
                 f"convert gave nothing for the parameter at {stored.show(path)}. If the checkpoint "
@@ -93,9 +98,9 @@ def export(
     form = stored if params is None else Leaves(params)
     if params is not None:
         stored.match(form, "params")
-    streams = random_streams(form)
-    numeric = {path: x for path, x in form.items() if is_numeric(x) and path not in streams}
-    leaves = {p: to_numpy(stored[p]) if p in stored else fill(x) for p, x in numeric.items()}
+    leaves = {
+        p: to_numpy(stored[p]) if p in stored else fill(x) for p, x in weights_in(form).items()
+    }
     return lambda values: to_names(convert, form.rebuild(values)), leaves
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from optax_ema._base.dtypes import BFLOAT16
-from optax_ema._base.trees import Leaves, is_numeric, show
-from optax_ema._base.types import Leaf, Params, Path
+from optax_ema._base.trees import Leaves, show
+from optax_ema._base.types import Params, Path
 from optax_ema.pytorch import _convert, _tensors
 from optax_ema.pytorch._convert import Convert
 from optax_ema.pytorch._probing import quietly
@@ -123,10 +123,8 @@ def _refusal(fault: str) -> ValueError:
     )
 
 
-def _run(convert: Convert, arrays: Arrays) -> dict[Path, Leaf]:
-    leaves = _convert.to_tree(convert, arrays)
-    streams = _convert.random_streams(leaves)
-    return {path: x for path, x in leaves.items() if is_numeric(x) and path not in streams}
+def _run(convert: Convert, arrays: Arrays) -> dict[Path, np.ndarray]:
+    return quietly(lambda arrays: _convert.weights_in(_convert.to_tree(convert, arrays)), arrays)
 
 
 def _trace(
@@ -136,7 +134,7 @@ def _trace(
     total = int(numbering.starts[-1])
     origins, shapes = dict[Path, np.ndarray](), {}
     for shift in range(0, max(total.bit_length(), 1), _DIGIT_BITS):
-        outputs = quietly(lambda arrays: _run(convert, arrays), numbering.digits(shift))
+        outputs = _run(convert, numbering.digits(shift))
         while outputs:
             path, output = outputs.popitem()
             shapes[path], output = output.shape, output.reshape(-1)
@@ -157,7 +155,7 @@ def _check(
     convert: Convert, arrays: Arrays, numbering: _Numbering, origins: dict[Path, np.ndarray]
 ) -> dict[Path, set[str]]:
     """Each element must be used once and keep its value. Returns the tensors of each leaf."""
-    outputs = quietly(lambda arrays: _run(convert, arrays), arrays)
+    outputs = _run(convert, arrays)
     seen, uses = dict[str, np.ndarray](), dict.fromkeys(arrays, 0)
     sources: dict[Path, set[str]] = {path: set() for path in origins}
     for path, numbers in origins.items():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optax_ema.pytorch import _tensors
-from optax_ema.pytorch._tensors import StateDict, Tensor
+from optax_ema.pytorch._tensors import StateDict, Tensor, some
 
 _KNOWN = (
     "ema-pytorch and DALLE2 (ema_model.*, step, initted), torch-ema (shadow_params, num_updates), "
@@ -35,9 +35,8 @@ def recognise(
     _tensors.check_mapping("state_dict", state_dict)
     keys = _under(prefix, {key: key for key in state_dict})
     if prefix and not keys:
-        raise ValueError(
-            f"No name in state_dict starts with prefix={prefix!r}. It has {_some(state_dict)}."
-        )
+        found = some(map(repr, state_dict))
+        raise ValueError(f"No name in state_dict starts with prefix={prefix!r}. It has {found}.")
 
     def values(places: dict[str, str]) -> dict[str, Tensor]:
         return {name: state_dict[key] for name, key in places.items()}
@@ -66,9 +65,9 @@ def recognise(
         places = {name: key for name, key in keys.items() if hasattr(state_dict[key], "shape")}
         return Layout(places, values(places))
     raise ValueError(
-        f"state_dict has an unknown layout, with the keys {_some(keys.values())}. The known ones "
-        f"are {_KNOWN}. For a model's plain state dict, pass step=. For an average inside a "
-        "trainer's, pass prefix=."
+        f"state_dict has an unknown layout, with the keys {some(map(repr, keys.values()))}. The "
+        f"known ones are {_KNOWN}. For a model's plain state dict, pass step=. For an average "
+        "inside a trainer's, pass prefix=."
     )
 
 
@@ -87,8 +86,3 @@ def _under(prefix: str | None, keys: dict[str, str]) -> dict[str, str]:
     return dict(
         zip(_tensors.clean_all(name for name, _ in inner), (key for _, key in inner), strict=True)
     )
-
-
-def _some(keys: Iterable[str]) -> str:
-    found = list(keys)
-    return f"{found[:10]}{'...' * (len(found) > 10)}"

@@ -107,11 +107,8 @@ def _parts(algorithm: Algorithm, opt_state: OptState) -> list[Found]:
     if algorithm is NADAM:
         return choose_one(nadams, opt_state, "NAdam")
     # Once restored, NAdam's state has all the fields that tell Adam's apart.
-    adams = [
-        f
-        for f in find_all(opt_state, optax.ScaleByAdamState)
-        if all(f.path != n.path for n in nadams)
-    ]
+    taken = {part.path for part in nadams}
+    adams = [part for part in find_all(opt_state, optax.ScaleByAdamState) if part.path not in taken]
     return choose_one(adams, opt_state, "Adam")
 
 
@@ -126,9 +123,7 @@ def _load(
 ) -> OptState:
     parts, keys = _parts(algorithm, opt_state), _state_dicts.index(state_dict, param_names)
     entries = _state_dicts.entries(algorithm, state_dict, keys)
-    step = max(
-        (int(_tensors.to_numpy(entry["step"]).item()) for entry in entries.values()), default=0
-    )
+    step = max((int(_tensors.to_number(entry["step"])) for entry in entries.values()), default=0)
     moments, sources = dict[str, Leaves](), dict[Path, list[str]]()
     if entries:  # Otherwise the optimizer has taken no step.
         live = _tensors.named_arrays("weights", weights)
@@ -141,28 +136,17 @@ def _load(
                 sources.setdefault(path, []).append(ties.get(name, name))
 
     def fields(part: Found) -> dict[str, PyTree]:
-        new = {
-            f: refilled(part.field(f), moments[f]) if moments else zeroed(part.field(f))
-            for f in MOMENTS
-        }
-        paths = list(Leaves(part.field("mu")))
+        values: dict[str, Mapping[Path, Leaf]] = {"count": {(): step}, **moments}
         for key in algorithm.scalars:
             shared, own, first = _SCALARS[key]
             if part.kind is NAdamLeafState:
-                values = {
-                    p: _common(entries, sources.get(p, ()), key, first)
-                    for p in Leaves(part.field(own))
-                }
-                new |= {
-                    own: refilled(part.field(own), values),
-                    "count": refilled(part.field("count"), {(): step}),
-                }
+                paths = Leaves(part.field(own))
+                values[own] = {p: _common(entries, sources.get(p, ()), key, first) for p in paths}
             else:
-                names = [name for path in paths for name in sources.get(path, ())]
-                new[shared] = refilled(
-                    part.field(shared), {(): _common(entries, names, key, first)}
-                )
-        return new
+                names = [name for p in Leaves(part.field("mu")) for name in sources.get(p, ())]
+                values[shared] = {(): _common(entries, names, key, first)}
+        zeros = {field: zeroed(part.field(field)) for field in MOMENTS if not moments}
+        return zeros | {field: refilled(part.field(field), new) for field, new in values.items()}
 
     return _counters.advanced(rewrite(opt_state, parts, fields), step, advance_counters)
 
@@ -216,9 +200,7 @@ def _common(
     entries: Mapping[str, StateDict], names: Iterable[str], key: str, first: float
 ) -> float:
     """A scalar that torch stores for each parameter, for a state that stores it once for these."""
-    holders = {
-        _tensors.to_numpy(entries[name][key]).item(): name for name in sorted(names, reverse=True)
-    }
+    holders = {_tensors.to_number(entries[name][key]): name for name in sorted(names, reverse=True)}
     if len(holders) > 1:
         values = ", ".join(
             f"{holders[value]!r} has {value}" for value in sorted(holders, reverse=True)

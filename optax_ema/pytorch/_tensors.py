@@ -26,6 +26,12 @@ def check_mapping(name: str, value: object) -> None:
         )
 
 
+def some(names: Iterable[str]) -> str:
+    """The first few, for a message."""
+    found = list(names)
+    return (", ".join(found[:10]) or "none") + f" and {len(found) - 10} more" * (len(found) > 10)
+
+
 def is_tensor(value: Tensor) -> bool:
     return hasattr(value, "detach")
 
@@ -44,6 +50,10 @@ def to_numpy(value: Tensor) -> np.ndarray:
     view = np.asarray(value).view()
     view.flags.writeable = False
     return view
+
+
+def to_number(value: Tensor) -> Any:
+    return to_numpy(value).item()
 
 
 def to_tensor(value: Tensor) -> Tensor:
