@@ -30,8 +30,8 @@ test notebooks: export OMP_NUM_THREADS = 1
 PYTEST = -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # On the other versions of JAX, most of the time would go to optimizing tiny programs.
 QUICKLY = XLA_FLAGS=--xla_backend_optimization_level=0
-CORE = $(addprefix tests/, base math schedules ema state pytorch test_nadam.py test_rounding.py \
-	test_rules.py test_weight_decay.py)
+CORE = $(addprefix tests/, base math schedules ema state pytorch test_lowered.py test_nadam.py \
+	test_rounding.py test_rules.py test_weight_decay.py)
 
 .PHONY: demo test test-newest test-oldest lint notebooks docs bench check-tpu check-gpu real-size
 

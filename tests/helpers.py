@@ -21,6 +21,7 @@ from optax_ema import _command
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
+COLLECTIVE = re.compile("all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute")
 
 
 def recorded(file, name):

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 
 import chex
 import jax
@@ -16,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import optax_ema as oe
 from tests.helpers import (
+    COLLECTIVE,
     assert_same_bits,
     cpu_mesh,
     gradients,
@@ -79,10 +79,9 @@ def test_state_follows_the_parameters_and_the_step_traces_once(mesh, init):
 
 def test_the_step_has_no_collective(mesh):
     params = shard({"kernel": jnp.ones((1024, 512)), "other": jnp.ones((1024, 512))}, mesh)
-    collective = re.compile("all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute")
     program = jax.jit(functools.partial(step, TX)).lower(params, TX.init(params), params)
-    assert not collective.search(program.compile().as_text())
-    assert collective.search(jax.jit(optax.tree.norm).lower(params).compile().as_text())
+    assert not COLLECTIVE.search(program.compile().as_text())
+    assert COLLECTIVE.search(jax.jit(optax.tree.norm).lower(params).compile().as_text())
 
 
 def test_state_stays_on_the_device_of_the_parameters():

@@ -1,0 +1,139 @@
+"""Checks of the lowered program: the step as a TPU's compiler would be given it.
+
+That program is not yet optimized, so nothing here shows the bytes moved, the kernels or the
+temporary memory. Only `make check-tpu` does.
+"""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import optax_ema as oe
+from tests.helpers import COLLECTIVE, cpu_mesh, step
+
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
+
+SHAPES = {"bias": (512,), "embedding": (1024, 512), "kernel": (512, 512)}
+PARAMETERS = 512 + 1024 * 512 + 512 * 512
+AVERAGES = {
+    "float32": {},
+    "stride": {"update_every": 10},
+    "all bfloat16": {"state_dtype": "bfloat16"},
+    "offload": {"offload": True},
+    "offload, stride": {"offload": True, "update_every": 10},
+}
+
+
+@pytest.fixture(
+    params=[pytest.param(n, marks=[pytest.mark.extras] * ("offload" in n)) for n in AVERAGES]
+)
+def setup(request):
+    return request.param
+
+
+def start(setup, sharded=False):
+    dtype = AVERAGES[setup].get("state_dtype")
+    optimizer = oe.nadamw(
+        oe.warmup_cosine_schedule(0.0, 1e-3, 10, 100),
+        weight_decay=oe.cosine_weight_decay_schedule(0.04, 0.4, 100),
+        mask=oe.weight_decay_mask,
+        state_dtype=dtype,
+    )
+    rounding = [oe.stochastic_rounding()] if dtype else []
+    tx = optax.chain(optimizer, *rounding, oe.ema(**AVERAGES[setup]))
+    params = {name: jnp.ones(shape, dtype or "float32") for name, shape in SHAPES.items()}
+    if sharded:
+        params = jax.device_put(params, NamedSharding(cpu_mesh(), P("x")))
+    return tx, params, tx.init(params)
+
+
+def lower(tx, params, state, platform="tpu"):
+    jitted = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))
+    return jitted.trace(params, state, params).lower(lowering_platforms=(platform,))
+
+
+def operations(parent):
+    for region in parent.regions:
+        for operation in (each.operation for block in region for each in block):
+            yield operation
+            yield from operations(operation)
+
+
+def test_it_lowers_with_no_float64_and_no_callback(setup):
+    text = lower(*start(setup)).as_text()
+    assert "f64" not in text
+    assert not re.findall(r"callback|stablehlo\.(?:send|recv|infeed|outfeed)", text)
+
+
+def test_in_64_bit_mode_only_scalars_are_float64(setup):
+    with jax.enable_x64(True):
+        text = lower(*start(setup)).as_text()
+    assert set(re.findall(r"tensor<(\w*)f64>", text)) == {""}
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["one device", "four"])
+def test_every_parameter_and_state_leaf_is_updated_in_place(setup, sharded):
+    tx, params, state = start(setup, sharded)
+    lowered = lower(tx, params, state)
+    arguments = re.search(r"@main\((.*?)\) ->", lowered.as_text())[1].split("%arg")[1:]
+    mark = "jax.buffer_donor" if sharded else "tf.aliasing_output"
+    kept = jax.tree.leaves((params, state))
+    assert [mark in each for each in arguments] == [True] * len(kept) + [False] * len(params)
+    # On several devices an argument is only offered, and a result of another type cannot take it.
+    results = jax.tree.leaves(lowered.out_info)
+    assert [(x.shape, x.dtype) for x in results] == [(x.shape, x.dtype) for x in kept]
+
+
+def test_a_stride_skips_its_work_and_nothing_else_branches(setup):
+    module = lower(*start(setup)).compiler_ir()
+    branches = [
+        operation
+        for operation in operations(module.operation)
+        if operation.name in ("stablehlo.case", "stablehlo.if", "stablehlo.while")
+    ]
+    if "stride" not in setup:
+        assert not branches
+        return
+
+    def skips(branch):
+        # The choice of a platform is a branch too, but on a constant.
+        is_decided_late = branch.operands[0].owner.name != "stablehlo.constant"
+        sides = ({each.operation.name for each in side.blocks[0]} for side in branch.regions)
+        return is_decided_late and any(
+            side <= {"stablehlo.return", "stablehlo.custom_call"} for side in sides
+        )
+
+    (branch,) = filter(skips, branches)
+    assert [tuple(result.type.shape) for result in branch.results] == list(SHAPES.values())
+
+
+# Bytes a parameter on the device and on the host, and the scalars: counts, a product and a decay.
+HELD = {
+    "float32": (12, 0, 4),
+    "stride": (12, 0, 4),
+    "all bfloat16": (6, 0, 5),
+    "offload": (8, 4, 4),
+    "offload, stride": (8, 4, 4),
+}
+
+
+def test_the_bytes_of_the_state(setup):
+    tx, params, state = start(setup)
+    on_device, on_host, scalars = HELD[setup]
+    held = {False: 0, True: 0}
+    for leaf in jax.tree.leaves(state):
+        held[leaf.sharding.memory_kind == "pinned_host"] += leaf.nbytes
+    assert held == {False: on_device * PARAMETERS + 4 * scalars, True: on_host * PARAMETERS}
+    results = re.search(r"@main\(.*?\) ->(.*)", lower(tx, params, state).as_text())[1]
+    assert results.count("pinned_host") == (len(SHAPES) if on_host else 0)
+
+
+def test_a_sharded_step_has_no_collective_for_the_cpus_compiler(setup):
+    """The lowered program shows none of the collectives that partitioning adds."""
+    assert not COLLECTIVE.findall(lower(*start(setup, sharded=True), "cpu").compile().as_text())
