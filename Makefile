@@ -1,10 +1,11 @@
 # Each target installs what it needs into a virtual environment under .venv, the first time.
 PYTHON ?= python3
 NEWEST_PYTHON ?= python3.13
+VENV = .venv
 # With SHARED=all, the targets that can share an environment do.
-DEMO = .venv/$(or $(SHARED),demo)
-TEST = .venv/$(or $(SHARED),test)
-TOOLS = .venv/$(or $(SHARED),tools)
+DEMO = $(VENV)/$(or $(SHARED),demo)
+TEST = $(VENV)/$(or $(SHARED),test)
+TOOLS = $(VENV)/$(or $(SHARED),tools)
 TREES ?= 23M 124M 1000-leaves
 
 NEEDS_demo = -e '.[examples]'
@@ -13,7 +14,7 @@ NEEDS_tools = -e '.[lint,notebooks,docs]'
 NEEDS_all = -e '.[test,oracles,lint,notebooks,docs]'
 # The core is tested on the newest JAX, and NNX on the newest that the `flax` extra allows.
 NEEDS_newest = -e '.[posthoc]' flax chex equinox pytest pytest-xdist
-NEEDS_newest-nnx = -e '.[flax,posthoc]' chex pytest pytest-xdist
+NEEDS_newest-nnx = -e '.[test]'
 # The lower bounds, with the Flax and Orbax of their time, through which some tests save a state.
 NEEDS_oldest = -e . jax==0.5.3 jaxlib==0.5.3 numpy==1.26.4 optax==0.2.4 flax==0.10.2 \
 	orbax-checkpoint==0.11.13 chex equinox pytest pytest-xdist
@@ -22,6 +23,22 @@ NEEDS_tpu = -e '.[examples]' 'jax[tpu]>=0.10'
 NEEDS_gpu = -e . 'jax[cuda12]'
 NEEDS_gpu-newest = $(NEEDS_gpu)
 NEEDS_real-size = -e '.[real-size]'
+
+# An environment's versions are in constraints/<Python><suffix>.txt, if that file exists.
+PINNED = demo test tools all newest newest-nnx oldest
+SUFFIX_newest = -newest
+SUFFIX_oldest = -oldest
+INTERPRETER = $(if $(findstring newest,$*),$(NEWEST_PYTHON),$(PYTHON))
+VERSION = $(shell $(INTERPRETER) -c 'import sys; print(*sys.version_info[:2], sep=".")')
+FILE = constraints/$(VERSION)$(SUFFIX_$*).txt
+# Unlike -c, these also reach the build backend: the first in an older pip, the second in a newer.
+CONSTRAINED = $(if $(and $(filter $*,$(PINNED)),$(wildcard $(FILE))), \
+	PIP_CONSTRAINT=$(FILE) PIP_BUILD_CONSTRAINT=$(FILE))
+# The environments of CI. Each file lists one of them, with the build backend.
+ENVIRONMENTS = all oldest newest-nnx newest
+# A suffix such as torch's +cpu names a build that only some indexes have.
+FREEZE = -m pip freeze --exclude-editable --exclude pip $(1) | sed 's/+.*//'
+UNPINNED = PINNED= SHARED=all VENV=.venv/unpinned
 
 # The workers and the programs that they start share what they compile.
 CACHED = JAX_COMPILATION_CACHE_DIR="$(CURDIR)/.jax_cache" JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
@@ -34,6 +51,7 @@ CORE = $(addprefix tests/, base math schedules ema state pytorch test_lowered.py
 	test_rounding.py test_rules.py test_weight_decay.py)
 
 .PHONY: demo test test-newest test-oldest lint notebooks docs bench check-tpu check-gpu real-size
+.PHONY: constraints check-constraints upstream
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/train_mnist.py
@@ -41,12 +59,12 @@ demo: $(DEMO)/ready
 test: $(TEST)/ready
 	$(CACHED) $(TEST)/bin/python $(PYTEST)
 
-test-newest: .venv/newest/ready .venv/newest-nnx/ready
-	$(CACHED) $(QUICKLY) .venv/newest/bin/python $(PYTEST) $(CORE)
-	$(CACHED) $(QUICKLY) .venv/newest-nnx/bin/python $(PYTEST) tests/nnx
+test-newest: $(VENV)/newest/ready $(VENV)/newest-nnx/ready
+	$(CACHED) $(QUICKLY) $(VENV)/newest/bin/python $(PYTEST) $(CORE)
+	$(CACHED) $(QUICKLY) $(VENV)/newest-nnx/bin/python $(PYTEST) tests/nnx
 
-test-oldest: .venv/oldest/ready
-	$(QUICKLY) .venv/oldest/bin/python $(PYTEST) $(CORE) -m "not extras"
+test-oldest: $(VENV)/oldest/ready
+	$(QUICKLY) $(VENV)/oldest/bin/python $(PYTEST) $(CORE) -m "not extras"
 
 lint: $(TOOLS)/ready
 	$(TOOLS)/bin/ruff check .
@@ -69,20 +87,37 @@ bench: $(TEST)/ready
 	$(TEST)/bin/python benchmarks/step.py --trees $(TREES) --peers all
 
 # TPU_SKIP_MDS_QUERY keeps libtpu from asking a cloud's metadata service which TPU this is.
-check-tpu: .venv/tpu/ready
+check-tpu: $(VENV)/tpu/ready
 	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu TPU_ACCELERATOR_TYPE=v5litepod-4 \
 		TPU_WORKER_HOSTNAMES=localhost TPU_LOG_DIR=disabled \
-		.venv/tpu/bin/python benchmarks/compiled.py tpu
+		$(VENV)/tpu/bin/python benchmarks/compiled.py tpu
 
-check-gpu: .venv/gpu/ready .venv/gpu-newest/ready
+check-gpu: $(VENV)/gpu/ready $(VENV)/gpu-newest/ready
 	for env in gpu gpu-newest; do JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
-		.venv/$$env/bin/python benchmarks/compiled.py gpu || exit; done
+		$(VENV)/$$env/bin/python benchmarks/compiled.py gpu || exit; done
 
-real-size: .venv/real-size/ready
-	.venv/real-size/bin/python examples/move_distilgpt2.py
+upstream:
+	rm -rf .venv/unpinned
+	$(MAKE) $(UNPINNED) --keep-going test test-newest
 
-.venv/newest/ready .venv/newest-nnx/ready .venv/gpu-newest/ready: override PYTHON = $(NEWEST_PYTHON)
-.venv/%/ready: pyproject.toml
-	$(PYTHON) -m venv .venv/$*
-	.venv/$*/bin/python -m pip install --quiet $(NEEDS_$*)
+constraints:
+	rm -rf .venv/unpinned
+	$(MAKE) $(UNPINNED) PYTHON=python3.11 $(addprefix renew-,$(ENVIRONMENTS))
+
+renew-%: $(VENV)/%/ready
+	$(VENV)/$*/bin/python -m pip install --quiet hatchling editables
+	$(VENV)/$*/bin/python $(call FREEZE,--all) >$(FILE)
+
+check-constraints: $(addprefix check-constraints-,$(ENVIRONMENTS))
+check-constraints-%: $(VENV)/%/ready
+	@if $(VENV)/$*/bin/python $(FREEZE) | grep -vxFf $(FILE); then \
+		echo "$(FILE) lacks these. Run: make constraints"; exit 1; fi
+
+real-size: $(VENV)/real-size/ready
+	$(VENV)/real-size/bin/python examples/move_distilgpt2.py
+
+.PRECIOUS: $(VENV)/%/ready
+$(VENV)/%/ready: pyproject.toml $(if $(PINNED),$(wildcard constraints/*.txt))
+	$(INTERPRETER) -m venv --clear $(VENV)/$*
+	$(CONSTRAINED) $(VENV)/$*/bin/python -m pip install --quiet $(NEEDS_$*)
 	touch $@
