@@ -24,6 +24,7 @@ TREES = {
     "1000-leaves": [(32, 32), (32,)] * 500,
 }
 EAGER_PEERS = ["optax_ema", "optax pair"]
+EAGER_TREES = ["23M", "1000-leaves"]  # Eager steps allocate, and for 124M run out of 24 GB.
 
 
 def warm(run: Step) -> float:
@@ -79,7 +80,7 @@ def row(tree: str, peer: str, limit: float) -> str:
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     output = b""
     try:
-        for worker in WORKERS if peer in EAGER_PEERS else ["compiled"]:
+        for worker in WORKERS if peer in EAGER_PEERS and tree in EAGER_TREES else ["compiled"]:
             output += subprocess.check_output([*command, worker], timeout=limit, env=environment)
     except subprocess.TimeoutExpired as error:
         output, peer = output + (error.output or b""), f"{peer} (stopped after {limit:.0f} s)"
