@@ -85,7 +85,7 @@ def add_decoupled_weight_decay(
         weights, steps, count = Leaves(params), Leaves(updates), state.decay_count
         matched = weights.match(steps, "updates", optional=True)
         warn_of_narrow_updates(steps, weights)
-        decaying = {p: weights[p] for p in selected(mask, params) & matched.keys()}
+        decaying = {p: weight for p, weight in selected(mask, params).items() if p in matched}
         floats = {p: (matched[p], weight) for p, weight in decaying.items() if is_float(weight)}
         decayed = _decay(floats, learning_rate_at(count), weight_decay_at(count), cautious)
         zeros = {p: jnp.zeros_like(weights[p]) for p in matched if not is_float(weights[p])}

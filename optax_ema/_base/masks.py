@@ -5,7 +5,7 @@ import numpy as np
 
 from optax_ema._base.checks import is_traced
 from optax_ema._base.trees import Leaves, is_array, is_numeric
-from optax_ema._base.types import Mask, Params, Path, PyTree
+from optax_ema._base.types import Leaf, Mask, Params, Path, PyTree
 
 _STATIC = 'Under optax.inject_hyperparams, pass static_args="mask".'
 
@@ -26,12 +26,15 @@ def check_fit(mask: Mask, params: Params) -> None:
         selected(mask, params)
 
 
-def selected(mask: Mask, params: Params) -> frozenset[Path]:
-    """The paths of the leaves of `params` for which the mask is True."""
+def selected(mask: Mask, params: Params) -> dict[Path, Leaf]:
+    """The leaves of `params` for which the mask is True.
+
+    They are in the tree's order. A set's would differ between processes, and so would the program.
+    """
     leaves = Leaves(params)
     # optax.tree_map_params calls `init` on a placeholder without leaves, which no mask fits.
     if mask is None or not leaves:
-        return frozenset(leaves)
+        return leaves
     flags = _flags(mask(params) if _is_function(mask) else mask)
     entries = _entries(flags, leaves)
     for path, leaf in leaves.items():
@@ -49,7 +52,7 @@ def selected(mask: Mask, params: Params) -> frozenset[Path]:
             raise ValueError(
                 f"mask has an entry at {flags.show(path)}, where there is no parameter. Remove it."
             )
-    return frozenset(path for path, entry in entries.items() if flags[entry])
+    return {path: leaves[path] for path, entry in entries.items() if flags[entry]}
 
 
 def known_flags(mask: Mask, leaves: Leaves) -> dict[Path, bool]:

@@ -61,7 +61,7 @@ def averaging(
 
     def init(params: Params) -> ParamsEmaState:
         leaves = Leaves(params)
-        kept = {path: leaves[path] for path in selected(mask, params)}
+        kept = selected(mask, params)
         check_numeric(leaves, kept)
         scalar = scalars_beside(leaves.values())
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from optax_ema._base.types import Scalar
+from optax_ema._math.elementary import exp, expm1
 
 
 class Hyperparameters(NamedTuple):
@@ -46,7 +47,7 @@ def second_moment(v: Array, g: Array, h: Hyperparameters) -> Array:
 
 def momentum(t: Array, h: Hyperparameters) -> tuple[Array, Array]:
     """momentum(t) = b1 * (1 - 0.5 * 0.96**(t * momentum_decay)), and 1 - momentum(t)."""
-    shortfall = h.b1 * 0.5 * jnp.exp(math.log(0.96) * t * h.momentum_decay)
+    shortfall = h.b1 * 0.5 * exp(math.log(0.96) * t * h.momentum_decay)
     return h.b1 - shortfall, h.one_minus_b1 + shortfall
 
 
@@ -63,7 +64,7 @@ def coefficients(
     """
     (now, one_minus_now), (following, _) = momentum(t, h), momentum(t + 1, h)
     product = product * now
-    correction = jnp.sqrt(-jnp.expm1(t * h.log_b2))
+    correction = jnp.sqrt(-expm1(t * h.log_b2))
     return product, Coefficients(
         of_g=-learning_rate * correction * one_minus_now / (1 - product),
         of_m=-learning_rate * correction * following / (1 - product * following),

@@ -12,20 +12,21 @@ from jax import Array
 
 from optax_ema._base.checks import is_traced
 from optax_ema._base.types import Leaf, Scalar
+from optax_ema._math.elementary import log1p
 
 
 def exponent(sigma_rel: Leaf) -> Leaf:
     """The g >= 0 for which sigma_rel**2 = (g + 1) / ((g + 2)**2 * (g + 3))."""
     xp: ModuleType = jnp if is_traced(sigma_rel) else np
     # With z = g + 7/3 this is the cubic z**3 - 3*r**2*z + q = 0, of which g is the largest root.
-    inverse = sigma_rel**-2.0
+    inverse = 1 / sigma_rel**2
     r, q = xp.sqrt(inverse / 3 + 1 / 9), 4 * inverse / 3 + 2 / 27
     return xp.maximum(2 * r * xp.cos(xp.arccos(-q / r**2 / (2 * r)) / 3) - 7 / 3, 0)
 
 
 def log_decay(g: Scalar, share: Array) -> Array:
     """The logarithm of d = (1 - share)**(g+1), for an update that spans that share of the run."""
-    return (g + 1) * jnp.log1p(-share)
+    return (g + 1) * log1p(-share)
 
 
 def weight_up_to(s: Leaf, g: Leaf, time: Leaf) -> np.ndarray:

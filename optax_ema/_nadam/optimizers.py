@@ -9,6 +9,7 @@ from optax_ema._base import checks
 from optax_ema._base.masks import check_mask
 from optax_ema._base.types import DType, Mask, Scalar, Schedule
 from optax_ema._math import nadam as formulas
+from optax_ema._math.elementary import log1p
 from optax_ema._nadam.step import WeightDecay, transformation
 
 
@@ -142,8 +143,13 @@ def _hyperparameters(
     b1: Scalar, b2: Scalar, eps: Scalar, momentum_decay: Scalar
 ) -> formulas.Hyperparameters:
     b1, b2 = checks.beta("b1", b1), checks.beta("b2", b2)
-    # The floor changes no `1 - b2**t`, and gives b2=0 a logarithm.
-    log_b2 = math.log(max(b2, 1e-30)) if isinstance(b2, float) else jnp.log(jnp.maximum(b2, 1e-30))
     eps = checks.non_negative("eps", eps)
     momentum_decay = checks.non_negative("momentum_decay", momentum_decay)
-    return formulas.Hyperparameters(b1, 1 - b1, b2, 1 - b2, log_b2, eps, momentum_decay)
+    return formulas.Hyperparameters(b1, 1 - b1, b2, 1 - b2, _log(b2), eps, momentum_decay)
+
+
+def _log(b2: Scalar) -> Scalar:
+    # The floors give b2=0 a logarithm, and change only the last digit of `1 - b2**t`, if any.
+    if isinstance(b2, float):
+        return math.log(max(b2, 1e-30))
+    return log1p(jnp.maximum(b2, jnp.finfo(b2.dtype).epsneg) - 1)

@@ -91,7 +91,7 @@ def transformation(
         disagreement.check_dtypes(mu, weights, state_dtype)
         warn_of_narrow_updates(grads, weights)
 
-        decaying, weight_decay = frozenset[Path](), 0.0
+        decaying, weight_decay = dict[Path, Leaf](), 0.0
         if decay.schedule is not None:
             checks.require_params(params, "weight_decay")
             decaying, weight_decay = selected(decay.mask, params), decay.schedule(state.count)

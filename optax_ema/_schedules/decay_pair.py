@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from optax_ema._base import checks
 from optax_ema._base.types import Count, Scalar, Schedule
+from optax_ema._math.elementary import exp, expm1
 from optax_ema._schedules.ramp import as_float
 
 
@@ -39,7 +40,7 @@ def constant(decay: Scalar) -> Decay:
 
 
 def from_log(log_decay: jax.Array) -> Decay:
-    return Decay(jnp.exp(log_decay), -jnp.expm1(log_decay))
+    return Decay(exp(log_decay), -expm1(log_decay))
 
 
 def choose(condition: bool | jax.Array, if_true: Decay, if_false: Decay) -> Decay:

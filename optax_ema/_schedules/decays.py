@@ -1,10 +1,13 @@
 """Schedules for the decay of an average."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
 from optax_ema._base import checks
 from optax_ema._base.types import Count, Scalar, Schedule
+from optax_ema._math.elementary import exp, log1p
 from optax_ema._schedules.decay_pair import (
     COPY,
     Decay,
@@ -49,7 +52,7 @@ def ema_warmup_schedule(
 
 @jax.jit
 def _warmup(k: jax.Array, inv_gamma: Scalar, power: Scalar, floor: Decay, cap: Decay) -> Decay:
-    rate, value = from_log(-power * jnp.log1p(jnp.maximum(k, 0) / inv_gamma))
+    rate, value = from_log(-power * log1p(jnp.maximum(k, 0) / inv_gamma))
     return choose(k > 0, at_most(at_least(Decay(value, rate), floor), cap), COPY)
 
 
@@ -130,4 +133,5 @@ def half_life_decay(half_life: Scalar, per_update: Scalar = 1) -> Scalar:
         0.999645
     """
     half_life = checks.positive("half_life", half_life)
-    return 0.5 ** (checks.positive("per_update", per_update) / half_life)
+    halvings = checks.positive("per_update", per_update) / half_life
+    return 0.5**halvings if isinstance(halvings, float) else exp(math.log(0.5) * halvings)
