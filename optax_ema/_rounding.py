@@ -8,12 +8,13 @@ import optax
 
 from optax_ema._base import checks, disagreement, host
 from optax_ema._base.dtypes import BFLOAT16, cast, dtype_of
-from optax_ema._base.leafwise import map_leaves
+from optax_ema._base.leafwise import LeafSeed, map_leaves
 from optax_ema._base.placement import scalars_beside
+from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Leaf, Params, Updates
 from optax_ema._base.underflow import warn_of_narrow_updates
-from optax_ema._math.rounding import leaf_seed, rounded_update, seed_for
+from optax_ema._math.rounding import rounded_update, seed_for
 
 
 class StochasticRoundingState(NamedTuple):
@@ -64,9 +65,8 @@ def stochastic_rounding() -> optax.GradientTransformationExtraArgs:
 
 
 @jax.jit  # Leaves of one shape are traced once.
-def _round_leaf(pair: tuple[Leaf, Leaf], seed: jax.Array, fingerprint: jax.Array) -> jax.Array:
-    param, update = pair
-    seed = leaf_seed(seed, fingerprint)
-    rounded = rounded_update(cast(param, jnp.float32), cast(update, jnp.float32), seed)
+def _round_leaf(pair: tuple[Leaf, Leaf], seed: LeafSeed) -> jax.Array:
+    param, update = sharded_like(*pair), pair[1]
+    rounded = rounded_update(cast(param, jnp.float32), cast(update, jnp.float32), seed.get())
     # An infinite constant keeps its update, which would otherwise be inf - inf.
     return jnp.where(jnp.isfinite(param), rounded.astype(dtype_of(update)), update)

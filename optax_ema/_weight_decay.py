@@ -14,6 +14,7 @@ from optax_ema._base import checks, disagreement, host
 from optax_ema._base.dtypes import cast, dtype_of, is_float, working_dtype
 from optax_ema._base.masks import check_fit, check_mask, selected
 from optax_ema._base.placement import scalars_beside
+from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves, is_masked
 from optax_ema._base.types import (
     Leaf,
@@ -106,7 +107,7 @@ def _decay(
     formula = formulas.cautious if cautious else formulas.decoupled
 
     def decayed(update: Leaf, param: Leaf) -> jax.Array:
-        dtype = dtype_of(update)
+        dtype, param = dtype_of(update), sharded_like(param, update)
         if jnp.issubdtype(dtype, jnp.complexfloating):  # Two independent reals, as in `nadam`.
             return jax.lax.complex(*(decayed(f(update), f(param)) for f in (jnp.real, jnp.imag)))
         return formula(*cast((update, param, shrinkage), working_dtype(dtype))).astype(dtype)

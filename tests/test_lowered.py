@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_ema as oe
-from tests.helpers import COLLECTIVE, cpu_mesh, step
+from tests.helpers import COLLECTIVE, assert_same_bits, cpu_mesh, python, step
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
@@ -137,3 +137,41 @@ def test_the_bytes_of_the_state(setup):
 def test_a_sharded_step_has_no_collective_for_the_cpus_compiler(setup):
     """The lowered program shows none of the collectives that partitioning adds."""
     assert not COLLECTIVE.findall(lower(*start(setup, sharded=True), "cpu").compile().as_text())
+
+
+def test_rounding_multiplies_no_matrix_of_integers():
+    text = lower(*start("all bfloat16")).as_text()
+    shapes = set(re.findall(r"stablehlo\.multiply.* tensor<(\w*)ui32>", text))
+    assert shapes == {"", "512x", "1024x"}
+
+
+def test_every_process_lowers_the_same_programs(monkeypatch):
+    def digests(seed):
+        monkeypatch.setenv("PYTHONHASHSEED", seed)
+        result = python("-m", "tests.programs")
+        assert result.returncode == 0, result.stderr
+        return result.stdout.splitlines()
+
+    (order, *first), (other_order, *second) = digests("1"), digests("2")
+    assert order != other_order
+    assert len(first) == 7
+    assert first == second
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_step_exports_with_symbolic_shapes(dtype):
+    tx = optax.chain(
+        oe.nadamw(0.1, mask=oe.weight_decay_mask, state_dtype=dtype),
+        oe.add_decoupled_weight_decay(0.1, 0.1),
+        oe.stochastic_rounding(),
+        oe.switch_ema(oe.ema(0.5, update_every=2, state_dtype=dtype), every=2),
+    )
+
+    @jax.jit
+    def run(params):
+        params, state = step(tx, params, tx.init(params), params)
+        return state, oe.ema_params(state, params), oe.reset_ema(state, params)
+
+    symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("4, n"), jnp.dtype(dtype))
+    params = jnp.arange(12, dtype=dtype).reshape(4, 3)
+    assert_same_bits(jax.export.export(run)(symbolic).call(params), run(params))

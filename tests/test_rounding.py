@@ -1,7 +1,6 @@
 """`stochastic_rounding`, the independence of rounding noise, and dtypes below 16 bits."""
 
 import itertools
-import zlib
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +9,6 @@ import optax
 import pytest
 
 import optax_ema as oe
-from optax_ema._base.trees import fingerprint
-from optax_ema._math.rounding import leaf_seed
 from tests.helpers import assert_same_bits, step, train
 
 ONES = jnp.ones(4096, jnp.bfloat16)
@@ -117,7 +114,55 @@ def test_the_average_follows_the_rounded_weights():
     assert_same_bits(oe.ema_params(state), params.astype(jnp.float32))
 
 
-@pytest.mark.parametrize("seed", [6, 7, 2**32 - 1])
-def test_a_leafs_seed_is_the_steps_plus_the_checksum_of_its_path(seed):
-    expected = (seed + zlib.crc32(b"dense/kernel")) % 2**32
-    assert int(leaf_seed(jnp.uint32(seed), fingerprint(("dense", "kernel")))) == expected
+def went_up(shape, count=0, others=()):
+    """Which elements of the leaf "w" round up, when all lie halfway between two bfloat16s."""
+    tx = oe.ema(0.0, state_dtype="bfloat16")
+    middle = {name: jnp.full(shape, 1 + 2.0**-8) for name in ("w", *others)}
+    state = oe.update_ema(tx, tx.init(middle)._replace(ema_count=jnp.int32(count)), middle)
+    return np.float32(state.ema_params["w"]) > 1
+
+
+def test_a_leafs_noise_follows_its_path_and_not_its_place_in_the_tree():
+    np.testing.assert_array_equal(went_up(4096, others=["a", "z"]), went_up(4096))
+
+
+@pytest.mark.parametrize("shape", [(8, 4096), (4096, 8), (2, 4, 4096)])
+def test_noise_is_independent_between_rows_columns_and_steps(shape):
+    steps = np.stack([went_up(shape, count) for count in range(3)])
+    lines = np.moveaxis(steps, 1 + shape.index(4096), -1).reshape(24, 4096)
+    assert abs(lines.mean(axis=1) - 0.5).max() < 0.035  # 4.5 standard deviations, as below.
+    assert abs(np.corrcoef(lines) - np.eye(24)).max() < 0.07
+
+
+LOWEST = np.float32([np.finfo(np.float32).min, np.finfo(np.float32).max] * 64)
+
+
+@pytest.mark.parametrize("placed", [np.asarray, jnp.asarray], ids=["numpy", "jax"])
+def test_the_largest_floats_stay_finite_in_a_bfloat16_average(placed):
+    tx, params = oe.ema(0.5, update_after_step=1, state_dtype="bfloat16"), placed(LOWEST)
+    other = tx.init(jax.device_put(jnp.zeros(128), jax.devices()[0]))
+    for state in (
+        tx.init(params),
+        *(train(tx, params, [jnp.zeros(128)] * steps, jit=True)[1] for steps in (1, 3)),
+        oe.reset_ema(other, params),
+        jax.jit(oe.set_ema_params)(other, params),
+        oe.migrate(other, oe.ema().init(params)).opt_state,
+    ):
+        # The largest bfloat16 has eight binary ones.
+        expected = np.sign(LOWEST) * (2 - 2.0**-7) * 2.0**127
+        np.testing.assert_array_equal(np.float32(state.ema_params), expected)
+
+
+def test_nor_does_rounding_make_a_weight_or_a_moment_infinite():
+    tx, weights = oe.stochastic_rounding(), jnp.full(128, jnp.finfo(jnp.bfloat16).min)
+    assert not tx.update(jnp.full(128, -1e36), tx.init(weights), weights)[0].any()
+    tx, grads = oe.nadam(b2=0, state_dtype="bfloat16"), jnp.full(128, 1.844e19)
+    assert jnp.isfinite(tx.update(grads, tx.init(grads))[1].nu).all()
+
+
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "float32"])
+def test_the_lowest_float64_stays_finite_in_a_narrower_average(state_dtype):
+    with jax.enable_x64():
+        params = jnp.full(2, jnp.finfo(jnp.float64).min)
+        state = train(oe.ema(0.5, state_dtype=state_dtype), params, [jnp.zeros(2)])[1]
+        np.testing.assert_array_equal(state.ema_params, jnp.finfo(state_dtype).min)

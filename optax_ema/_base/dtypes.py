@@ -73,10 +73,23 @@ def cast(tree: PyTree, dtype: DType) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
 
 
+def saturated(x: Leaf, dtype: DType) -> Leaf:
+    """`x`, with no finite value that a cast to bfloat16 or float32 would make infinite.
+
+    Attention masks hold the lowest float32, which is just beyond the lowest bfloat16.
+    """
+    if dtype not in (BFLOAT16, np.float32) or dtype_of(x) not in (np.float32, np.float64):
+        return x
+    if dtype_of(x) == dtype:
+        return x
+    xp, largest = jnp if isinstance(x, jax.Array) else np, float(jnp.finfo(dtype).max)
+    return xp.where(xp.isfinite(x), xp.clip(x, -largest, largest), x)
+
+
 def widen(x: jax.Array, dtype: DType) -> jax.Array:
     """Casts `x` up, keeping the rounding to its narrow dtype that XLA would skip under `jit`."""
     x = jnp.asarray(x)
-    wide = x.astype(dtype)
+    wide = saturated(x, dtype).astype(dtype)  # Float64 weights may have a narrower state.
     if x.dtype.itemsize >= 4:
         return wide
     info = jnp.finfo(x.dtype)

@@ -2,27 +2,51 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optax_ema._base import host
+from optax_ema._base.resharding import tied_to
 from optax_ema._base.trees import fingerprint
-from optax_ema._base.types import Path, PyTree
+from optax_ema._base.types import Leaf, Path, PyTree
 
 ByPath: TypeAlias = dict[Path, PyTree]
+Work: TypeAlias = Callable[[ByPath], ByPath]
 
 # Older GPU compilers copy the arrays that go through a branch.
 _GPU_BRANCHES_IN_PLACE = jax.__version_info__ >= (0, 11, 2)
 
 
+class LeafSeed(NamedTuple):
+    """A leaf's place among the seeds of a step. Only a leaf that is rounded looks its own up."""
+
+    seeds: jax.Array
+    place: np.uint32
+
+    def get(self) -> jax.Array:
+        return jax.lax.dynamic_index_in_dim(self.seeds, self.place, keepdims=False)
+
+
+def _seeds(seed: jax.Array, leaves: ByPath) -> dict[Path, LeafSeed]:
+    """seed + fingerprint(p) for each path, in one sum: a GPU would take a kernel for each."""
+    seeds = seed + np.array([fingerprint(path) for path in leaves], np.uint32)
+    return {path: LeafSeed(seeds, np.uint32(place)) for place, path in enumerate(leaves)}
+
+
 @functools.partial(jax.jit, static_argnames=("step", "options"))
 def map_leaves(
-    step: Callable[..., PyTree], leaves: ByPath, shared: PyTree, options: tuple[bool, ...] = ()
+    step: Callable[..., PyTree],
+    leaves: ByPath,
+    seed: jax.Array,
+    shared: PyTree = (),
+    options: tuple[bool, ...] = (),
 ) -> ByPath:
-    """`step(leaves[p], shared, fingerprint(p), *options)` for each path."""
-    return {path: step(leaf, shared, fingerprint(path), *options) for path, leaf in leaves.items()}
+    """`step(leaves[p], its seed, *shared, *options)` for each path."""
+    seeds = _seeds(seed, leaves)
+    return {path: step(leaf, seeds[path], *shared, *options) for path, leaf in leaves.items()}
 
 
 @functools.partial(jax.jit, static_argnames=("move", "prepare", "offload"))
@@ -31,19 +55,21 @@ def move_leaves(
     stored: ByPath,
     prepare: Callable[..., PyTree],
     inputs: ByPath,
+    seed: jax.Array,
     shared: PyTree,
     due: jax.Array | None,
     offload: bool,
 ) -> ByPath:
-    """`move(stored[p], prepare(*inputs[p]), shared, fingerprint(p))` for each path, if `due`.
+    """`move(stored[p], prepare(*inputs[p]), its seed, shared)` for each path, if `due`.
 
     `prepare` runs on every call, so that XLA can share its result with the caller's own code.
     Leaves on the host stay there, and `offload` sends the others there too.
     """
     prepared = {path: prepare(*leaf) for path, leaf in inputs.items()}
+    seeds = _seeds(seed, stored)
 
     def move_leaf(path: Path, leaf: PyTree) -> PyTree:
-        moved = move(jax.tree.map(host.to_device, leaf), prepared[path], shared, fingerprint(path))
+        moved = move(jax.tree.map(host.to_device, leaf), prepared[path], seeds[path], shared)
         return (
             jax.tree.map(host.to_host, moved)
             if offload
@@ -67,17 +93,30 @@ def move_leaves(
         return jax.tree.map(host.to_host, stored) if offload else stored
 
     if offload or any(map(host.is_on_host, jax.tree.leaves(stored))):
-        return in_turn(stored) if due is None else jax.lax.cond(due, in_turn, skip, stored)
+        return in_turn(stored) if due is None else branch(due, in_turn, skip, stored)
     return at_once(stored) if due is None else _only_if(due, at_once, stored)
 
 
-def _only_if(due: jax.Array, work: Callable[[ByPath], ByPath], stored: ByPath) -> ByPath:
-    def branch(stored: ByPath) -> ByPath:
-        return jax.lax.cond(due, work, dict, stored)
+def branch(due: jax.Array, work: Work, skip: Work, leaves: ByPath) -> ByPath:
+    """`lax.cond`, also under `shard_map`, where only what `work` makes may differ by device."""
+    if jax.sharding.AxisType.Manual not in jax.sharding.get_abstract_mesh().axis_types:
+        return jax.lax.cond(due, work, skip, leaves)
+
+    def typed_like(kept: Leaf, worked: Leaf) -> Leaf:
+        if jax.typeof(kept) == jax.typeof(worked):
+            return kept
+        return host.in_memory_of(kept, tied_to(host.to_device(kept), host.to_device(worked)))
+
+    return jax.lax.cond(due, work, lambda x: jax.tree.map(typed_like, skip(x), work(x)), leaves)
+
+
+def _only_if(due: jax.Array, work: Work, stored: ByPath) -> ByPath:
+    def skipping(stored: ByPath) -> ByPath:
+        return branch(due, work, dict, stored)
 
     def select(stored: ByPath) -> ByPath:  # It moves the bytes of a step without a stride.
         return jax.tree.map(functools.partial(jnp.where, due), work(stored), stored)
 
     if _GPU_BRANCHES_IN_PLACE:
-        return branch(stored)
-    return jax.lax.platform_dependent(stored, cpu=branch, tpu=branch, default=select)
+        return skipping(stored)
+    return jax.lax.platform_dependent(stored, cpu=skipping, tpu=skipping, default=select)

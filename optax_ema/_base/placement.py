@@ -12,8 +12,8 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from optax_ema._base import host
 from optax_ema._base.checks import is_traced
-from optax_ema._base.dtypes import dtype_of, is_float, is_key
-from optax_ema._base.resharding import resharded
+from optax_ema._base.dtypes import dtype_of, is_key, saturated
+from optax_ema._base.resharding import following, resharded, tied_to
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import DType, Leaf, PyTree, Scalar
 
@@ -23,10 +23,7 @@ def zeros_like(leaf: Leaf, dtype: DType) -> Leaf:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return copy_of(leaf, dtype)
     zeros = jnp.zeros_like(leaf, None if is_key(leaf) else dtype)
-    if is_traced(leaf) and is_float(leaf):
-        # Under jit, automatic sharding reaches only what is computed from the parameter.
-        return jnp.where(abs(leaf) < 0, 1, zeros)
-    return zeros
+    return tied_to(zeros, leaf) if is_traced(leaf) else zeros
 
 
 def copy_of(leaf: Leaf, dtype: DType) -> Leaf:
@@ -36,7 +33,7 @@ def copy_of(leaf: Leaf, dtype: DType) -> Leaf:
         return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=leaf.sharding)
     if isinstance(leaf, np.ndarray):  # JAX reads it later, when its owner may have changed it.
         leaf = leaf.copy()
-    return jnp.copy(leaf) if is_key(leaf) else jnp.array(leaf, dtype)
+    return jnp.copy(leaf) if is_key(leaf) else jnp.array(saturated(leaf, dtype), dtype)
 
 
 def zeroed(tree: PyTree) -> PyTree:
@@ -58,14 +55,18 @@ def placed_like(value: Leaf, leaf: Leaf) -> Leaf:
         value = jax.random.wrap_key_data(value, impl=jax.random.key_impl(jnp.zeros((), dtype)))
     if sharding is not None and host.is_on_host(leaf):
         sharding = sharding.with_memory_kind("device")
-    if sharding is None or is_traced(value) or isinstance(value, jax.ShapeDtypeStruct):
+    if isinstance(value, jax.ShapeDtypeStruct):
+        copy = copy_of(value, dtype)
+    elif is_traced(value) or is_traced(leaf):
+        copy = following(copy_of(value, dtype), host.to_device(leaf))
+    elif sharding is None:
         copy = copy_of(value, dtype)
     elif isinstance(value, jax.Array):
         copy = jax.device_put(copy_of(resharded(value, sharding), dtype), sharding)
     else:
         whole = np.asarray(value)  # Shard by shard, as it may not fit on one device.
         copy = jax.make_array_from_callback(
-            whole.shape, sharding, lambda i: np.array(whole[i], dtype)
+            whole.shape, sharding, lambda i: np.array(saturated(whole[i], dtype), dtype)
         )
     return host.in_memory_of(leaf, copy)
 

@@ -1,18 +1,57 @@
-"""Giving an array another sharding without ever holding it whole.
-
-Within one process, `jax.device_put` gathers an array on the host whenever its shards change shape.
-"""
+"""Giving an array another sharding, inside a program or outside."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, Sharding
+from jax.sharding import AxisType, NamedSharding, Sharding
 
+from optax_ema._base.checks import is_traced
 from optax_ema._base.dtypes import is_key
+from optax_ema._base.types import Leaf
 
 Index = tuple[slice, ...]
 
+_CAN_RESHARD = hasattr(jax.sharding, "reshard")
+
+
+def sharded_like(value: Leaf, leaf: Leaf) -> Leaf:
+    """`value`, split over the explicit mesh axes as `leaf` is. Only those are known under `jit`."""
+    own, wanted = jax.typeof(value).sharding, jax.typeof(leaf).sharding
+    if (
+        not _CAN_RESHARD
+        or AxisType.Explicit not in wanted.mesh.axis_types
+        or own.spec == wanted.spec
+    ):
+        return value
+    mesh = wanted.mesh if is_traced(leaf) else leaf.sharding.mesh
+    return jax.sharding.reshard(value, NamedSharding(mesh, wanted.spec))
+
+
+def tied_to(value: Leaf, leaf: Leaf) -> Leaf:
+    """`value`, seemingly computed from the traced `leaf`, whose automatic sharding then reaches it.
+
+    XLA drops the choice once it has sharded the program. JAX's `shard_alike` is no substitute: it
+    mixes up leaves of one shape, makes a program depend on earlier ones, and is gone in JAX 0.12.2.
+    """
+    return jnp.where(False, leaf if is_key(leaf) else leaf.astype(value.dtype), value)
+
+
+def following(value: Leaf, leaf: Leaf) -> Leaf:
+    """`value`, sharded as `leaf` is, as far as a traced program can see to that."""
+    own, mesh = (jax.typeof(x).sharding.mesh for x in (value, leaf))
+    if mesh.empty or AxisType.Manual in mesh.axis_types or not (own.empty or own == mesh):
+        return value
+    if is_traced(leaf):
+        return tied_to(sharded_like(value, leaf), leaf)
+    if own.empty:  # The program may run on other devices than those of `leaf`.
+        return value
+    if AxisType.Explicit in mesh.axis_types:
+        return sharded_like(value, leaf)
+    return jax.lax.with_sharding_constraint(value, leaf.sharding)
+
 
 def resharded(array: jax.Array, sharding: Sharding) -> jax.Array:
+    """Unlike `jax.device_put`, it never gathers the array on the host to change its shards."""
     old = array.sharding
     whole = old.is_fully_replicated or old.is_equivalent_to(sharding, array.ndim)
     if whole or is_key(array) or not array.is_fully_addressable:

@@ -36,9 +36,9 @@ def show(path: Path) -> str:
     return repr("/".join(path)) if path else "the root"
 
 
-def fingerprint(path: Path) -> np.ndarray:
-    """32 bits that tell a leaf from the others in any container and process, as `[f, f - 1]`."""
-    return zlib.crc32("/".join(path).encode()) - np.arange(2, dtype=np.uint32)
+def fingerprint(path: Path) -> int:
+    """32 bits that tell a leaf from the others, in any container and process."""
+    return zlib.crc32("/".join(path).encode())
 
 
 def is_under(path: Path, prefixes: Container[Path]) -> bool:

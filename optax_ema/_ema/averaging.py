@@ -19,15 +19,16 @@ from optax_ema._base.dtypes import (
     widen,
     working_dtype,
 )
-from optax_ema._base.leafwise import move_leaves
+from optax_ema._base.leafwise import LeafSeed, move_leaves
 from optax_ema._base.masks import check_mask, selected
 from optax_ema._base.placement import copy_of, scalars_beside, zeros_like
+from optax_ema._base.resharding import following, sharded_like
 from optax_ema._base.trees import Leaves, check_numeric
 from optax_ema._base.types import Count, DType, Leaf, Mask, Params, PyTree, Scalar, Updates
 from optax_ema._base.variables import without_eager_sharding
 from optax_ema._ema import ParamsEmaState, agreement
 from optax_ema._math import average as formulas
-from optax_ema._math.rounding import Stream, leaf_seed, round_to, seed_for
+from optax_ema._math.rounding import Stream, round_to, seed_for
 from optax_ema._schedules.decay_pair import Decay
 
 # The extra argument by which `update_ema` says that `params` is the target itself. Unlike a method
@@ -97,11 +98,11 @@ def averaging(
 
         due, decay = on_call(state.ema_count)
         without_leaves = state._replace(ema_params=None, ema_residual=None)
-        new, scalars = _step_scalars(without_leaves, due, decay, profile)
+        new, seed, rate = _step_scalars(without_leaves, due, decay, profile)
         stored = {path: _Stored(leaf, residuals.get(path)) for path, leaf in averages.items()}
         inputs = {path: (param, changes.get(path)) for path, param in weights.items()}
         moved = move_leaves(
-            _move_leaf, stored, updated, inputs, scalars, due if strided else None, bool(offload)
+            _move_leaf, stored, updated, inputs, seed, rate, due if strided else None, bool(offload)
         )
         return updates, new._replace(
             ema_params=averages.rebuild({path: leaf.average for path, leaf in moved.items()}),
@@ -119,20 +120,14 @@ class _Stored(NamedTuple):
     residual: Leaf
 
 
-class _StepScalars(NamedTuple):
-    rate: jax.Array
-    seed: jax.Array
-
-
 @jax.jit  # Leaves of one shape are traced once.
-def _move_leaf(
-    stored: _Stored, target: Leaf, scalars: _StepScalars, fingerprint: jax.Array
-) -> _Stored:
+def _move_leaf(stored: _Stored, target: Leaf, seed: LeafSeed, rate: jax.Array) -> _Stored:
     a, residual = stored
     if not is_float(a):
-        return _Stored(target if is_key(a) else cast(target, a.dtype), residual)
+        return _Stored(following(target if is_key(a) else cast(target, a.dtype), a), residual)
     dtype = working_dtype(a.dtype)
-    a, x, rate = a.astype(dtype), widen(target, dtype), scalars.rate.astype(dtype)
+    copies, keeps = rate == 1, rate == 0
+    a, x, rate = a.astype(dtype), widen(sharded_like(target, a), dtype), rate.astype(dtype)
 
     if residual is None:
         moved = formulas.move_average(a, x, rate)
@@ -142,21 +137,19 @@ def _move_leaf(
     # a + 1 * (x - a) is not x in floating point, so a copy takes its own branch. An element that is
     # not finite takes it too: so one bad value does not end an average, and an infinite constant
     # such as an attention mask stays as it is.
-    moves = abs(a) < jnp.where(scalars.rate == 1, 0, jnp.inf).astype(a.real.dtype)
-    keeps = scalars.rate == 0
+    moves = abs(a) < jnp.where(copies, 0, jnp.inf).astype(a.real.dtype)
     new = jnp.where(keeps, a, jnp.where(moves, moved, x))
     if residual is not None:
         lost = formulas.kahan_residual(a, decrement, new)
         residual = jnp.where(keeps, residual, jnp.where(moves, lost, 0))
-    seed = leaf_seed(scalars.seed, fingerprint)
-    return _Stored(round_to(new, stored.average.dtype, seed, Stream.AVERAGE), residual)
+    return _Stored(round_to(new, stored.average.dtype, seed.get(), Stream.AVERAGE), residual)
 
 
 @jax.jit
 def _step_scalars(
     state: ParamsEmaState, due: jax.Array, decay: Decay, profile: dict[str, Scalar] | None
-) -> tuple[ParamsEmaState, _StepScalars]:
-    """The state's scalars after this call, and those that its leaves move by."""
+) -> tuple[ParamsEmaState, jax.Array, jax.Array]:
+    """The state's scalars after this call, and the seed and the rate that its leaves move by."""
     value, rate = cast(decay, state.ema_decay.dtype)
     weight = state.ema_weight
     if weight is not None:
@@ -168,13 +161,14 @@ def _step_scalars(
         ema_weight=weight,
         ema_profile=agreement.next_profile(state, profile),
     )
-    return new, _StepScalars(rate, seed_for(state.ema_count))
+    return new, seed_for(state.ema_count), rate
 
 
 def updated(param: jax.Array, update: jax.Array | None) -> jax.Array:
     """The very expression of the caller's own `apply_updates`, so that XLA computes it once."""
     if update is None or dtype_of(update) == jax.dtypes.float0:
         return param
+    update = sharded_like(update, param)
     if is_float(param) and dtype_of(param).itemsize == 1:  # JAX promotes no float8.
         return (cast(param, jnp.float32) + cast(update, jnp.float32)).astype(dtype_of(param))
     with jax.numpy_dtype_promotion("standard"):

@@ -8,6 +8,8 @@ import optax
 
 from optax_ema._base import checks, host
 from optax_ema._base.dtypes import cast, dtype_of, is_float, widen, working_dtype
+from optax_ema._base.leafwise import branch
+from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves, contents
 from optax_ema._base.types import Count, Leaf, Params, Path, Scalar, Unchecked, Updates
 from optax_ema._ema import ParamsEmaState
@@ -82,15 +84,17 @@ def _switch(
 
     def switched(param: jax.Array, step: jax.Array, average: jax.Array) -> jax.Array:
         dtype = working_dtype(average.dtype)
-        x, a = widen(updated(param, step), dtype), host.to_device(average).astype(dtype)
+        param, average = sharded_like(param, step), sharded_like(host.to_device(average), step)
+        x, a = widen(updated(param, step), dtype), average.astype(dtype)
         jump = move_average(a, x, cast(keep, dtype)) - cast(param, dtype)
         # An infinite constant keeps its update, which would otherwise be inf - inf.
         return jnp.where(due & jnp.isfinite(a), jump.astype(dtype_of(step)), step)
 
-    def switch_all() -> dict[Path, Leaf]:
-        return {path: switched(*leaf) for path, leaf in leaves.items()}
+    def switch_all(steps: dict[Path, Leaf]) -> dict[Path, Leaf]:
+        return {p: switched(param, steps[p], average) for p, (param, _, average) in leaves.items()}
 
+    steps = {path: step for path, (_, step, _) in leaves.items()}
     if not any(host.is_on_host(average) for _, _, average in leaves.values()):
-        return switch_all()
+        return switch_all(steps)
     # Between switches, an average on the host is not fetched.
-    return jax.lax.cond(due, switch_all, lambda: {path: leaf[1] for path, leaf in leaves.items()})
+    return branch(due, switch_all, dict, steps)

@@ -9,9 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 # An older JAX cannot be asked, and keeps the device's default.
-_ACCURATELY = (
-    {"accuracy": jax.lax.AccuracyMode.HIGHEST} if hasattr(jax.lax, "AccuracyMode") else {}
-)
+_ACCURATELY = {"accuracy": jax.lax.AccuracyMode.HIGHEST} if hasattr(jax.lax, "AccuracyMode") else {}
 
 
 def exp(x: Array) -> Array:

@@ -16,9 +16,10 @@ from optax_ema._base.dtypes import (
     storage_dtype,
     working_dtype,
 )
-from optax_ema._base.leafwise import map_leaves
+from optax_ema._base.leafwise import LeafSeed, map_leaves
 from optax_ema._base.masks import check_fit, selected
 from optax_ema._base.placement import scalars_beside, zeros_like
+from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves, check_numeric, is_numeric
 from optax_ema._base.types import (
     DType,
@@ -36,7 +37,7 @@ from optax_ema._base.underflow import warn_of_narrow_updates
 from optax_ema._base.variables import unwrapped
 from optax_ema._math import nadam as formulas
 from optax_ema._math import weight_decay as decay_formulas
-from optax_ema._math.rounding import Stream, leaf_seed, round_to, seed_for
+from optax_ema._math.rounding import Stream, round_to, seed_for
 from optax_ema._nadam import NAdamLeafState, NAdamState
 
 
@@ -104,7 +105,7 @@ def transformation(
                 mu[path], nu[path], matched[path], param, counts.get(path), products.get(path)
             )
 
-        count, product, scalars = _step_scalars(
+        count, product, seed, scalars = _step_scalars(
             state.count,
             None if per_leaf_count else state.mu_product,
             hyperparameters,
@@ -112,7 +113,9 @@ def transformation(
             weight_decay,
         )
         leaves = {path: leaf_at(path) for path in matched}
-        results = map_leaves(_step_leaf, leaves, scalars, (decay.decoupled, decay.cautious))
+        results = map_leaves(
+            _step_leaf, leaves, seed, (scalars,), (decay.decoupled, decay.cautious)
+        )
 
         def gathered(field: str, into: Leaves) -> PyTree:
             return into.rebuild({path: getattr(leaf, field) for path, leaf in results.items()})
@@ -160,7 +163,6 @@ class _StepScalars(NamedTuple):
     weight_decay: jax.Array
     shrinkage: jax.Array
     coefficients: formulas.Coefficients | None
-    seed: jax.Array
 
 
 # Jitted here, and not in the factory, so that eager calls compile only once, even though
@@ -172,29 +174,25 @@ def _step_scalars(
     h: formulas.Hyperparameters,
     learning_rate: Scalar,
     weight_decay: Scalar,
-) -> tuple[jax.Array, Leaf, _StepScalars]:
+) -> tuple[jax.Array, Leaf, jax.Array, _StepScalars]:
     h, lr, wd = cast((h, learning_rate, weight_decay), float if product is None else product.dtype)
     coefficients = None
     if product is not None:
         product, coefficients = formulas.coefficients(cast(count, lr.dtype) + 1, product, lr, h)
-    scalars = _StepScalars(h, lr, wd, lr * wd, coefficients, seed_for(count))
-    return optax.safe_increment(count), product, scalars
+    scalars = _StepScalars(h, lr, wd, lr * wd, coefficients)
+    return optax.safe_increment(count), product, seed_for(count), scalars
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))  # Leaves of one shape are traced once.
 def _step_leaf(
-    leaf: _LeafInputs,
-    scalars: _StepScalars,
-    fingerprint: jax.Array,
-    decoupled: bool,
-    cautious: bool,
+    leaf: _LeafInputs, seed: LeafSeed, scalars: _StepScalars, decoupled: bool, cautious: bool
 ) -> _LeafResult:
     *arrays, t, product = leaf
     if jnp.iscomplexobj(leaf.m):
         parts = (
             _LeafInputs._make([*jax.tree.map(f, arrays), t, product]) for f in (jnp.real, jnp.imag)
         )
-        real, imag = (_step_leaf(x, scalars, fingerprint, decoupled, cautious) for x in parts)
+        real, imag = (_step_leaf(x, seed, scalars, decoupled, cautious) for x in parts)
         m, v, update = map(jax.lax.complex, real[:3], imag[:3])
         return real._replace(m=m, v=v, update=update)
 
@@ -204,17 +202,20 @@ def _step_leaf(
         product, coefficients = formulas.coefficients(cast(t, lr.dtype) + 1, product, lr, h)
         t = optax.safe_increment(t)
     if not is_float(leaf.m):
-        return _LeafResult(leaf.m, leaf.v, jnp.zeros_like(leaf.m), t, product)
+        zeros = sharded_like(jnp.zeros_like(leaf.m), leaf.grad)
+        return _LeafResult(leaf.m, leaf.v, zeros, t, product)
 
     stored, dtype = leaf.m.dtype, working_dtype(leaf.m.dtype)
     (m, v, g, param), h = cast((arrays, scalars.h), dtype)
+    g, param = jax.tree.map(lambda x: sharded_like(x, m), (g, param))
     if param is not None and not decoupled:
         g = decay_formulas.coupled(g, param, cast(scalars.weight_decay, dtype))
-    seed = leaf_seed(scalars.seed, fingerprint)
-    m = round_to(formulas.first_moment(m, g, h), stored, seed, Stream.FIRST_MOMENT)
-    v = round_to(formulas.second_moment(v, g, h), stored, seed, Stream.SECOND_MOMENT)
+    m = round_to(formulas.first_moment(m, g, h), stored, seed.get(), Stream.FIRST_MOMENT)
+    v = round_to(formulas.second_moment(v, g, h), stored, seed.get(), Stream.SECOND_MOMENT)
     update = formulas.step(g, m.astype(dtype), v.astype(dtype), cast(coefficients, dtype))
     if param is not None and decoupled:
         decayed = decay_formulas.cautious if cautious else decay_formulas.decoupled
         update = decayed(update, param, cast(scalars.shrinkage, dtype))
-    return _LeafResult(m, v, update.astype(dtype_of(leaf.grad)), t, product)
+    return _LeafResult(
+        m, v, sharded_like(update.astype(dtype_of(leaf.grad)), leaf.grad), t, product
+    )

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
+from optax_ema._base.checks import is_traced
 from optax_ema._base.dtypes import bare, dtype_of, is_float, is_key
 from optax_ema._base.trees import without_value
 from optax_ema._state.inventory import Entry, State
@@ -79,6 +80,11 @@ def _carry_nadam_clocks(state: State, sources: Sources) -> None:
 def _check_counts_agree(new: Entry, found: list[Entry]) -> None:
     if not jnp.issubdtype(dtype_of(new.value), jnp.integer):
         return
+    if any(is_traced(old.value) for old in found):
+        raise TypeError(
+            f"opt_state has one {new.field} where old_state has several, and jit hides their "
+            "values. Call migrate outside jit."
+        )
     counts = {int(old.value): old for old in found}
     if "leaf_count" in new.state.fields:  # Only the schedules read it, and they go on.
         found.sort(key=lambda old: -int(old.value))

@@ -10,10 +10,10 @@ import numpy as np
 
 from optax_ema._base import host
 from optax_ema._base.checks import is_traced
-from optax_ema._base.dtypes import bare, is_float
+from optax_ema._base.dtypes import bare, cast, is_float, saturated
 from optax_ema._base.placement import bound_sharding, placed_like
 from optax_ema._base.trees import contents
-from optax_ema._base.types import Leaf, OptState, Unchecked
+from optax_ema._base.types import Leaf, OptState, Path, Unchecked
 from optax_ema._state.carrying import OldLeaves, Sources, is_option, sources_of
 from optax_ema._state.inventory import Entry, Inventory, State
 from optax_ema._state.pairing import is_nadam, name_among, partners, power_profile
@@ -41,10 +41,13 @@ def migrate(
 ) -> Migration:
     """Fills a fresh optimizer state with all of an old one that still fits.
 
-    Call it, outside `jit`, whenever the parameters or the transformation change. It serves any
-    Optax state. States pair by their class, wherever they stand in the chain, and leaves by their
-    path and shape. What finds no partner keeps its fresh value. Given two trees of parameters, it
-    pairs those.
+    Call it whenever the parameters or the transformation change. It serves any Optax state. States
+    pair by their class, wherever they stand in the chain, and leaves by their path and shape. What
+    finds no partner keeps its fresh value. Given two trees of parameters, it pairs those.
+
+    It works under `jit` if you return `opt_state` alone, but it cannot see values there. So it
+    cannot merge counts, and power averages pair by name or order instead of by width. They all
+    start again if a pair's widths or strides differ, and `started` does not list them.
 
     Args:
         opt_state: From the new `tx.init(params)`. The result has its structure, dtypes and
@@ -83,6 +86,7 @@ def migrate(
 
     used = {source for found in sources.values() for source in found}
     values = {e.place: _value(e, by_state.get(e.state, {})) for e in new_entries}
+    values |= _restarted_if_changed({s: by_state.get(s, {}) for s in powers}, values)
     return Migration(
         new.leaves.rebuild(values),
         started=_listed(new, without=sources),
@@ -93,10 +97,10 @@ def migrate(
 def _entries(argument: str, inventory: Inventory) -> list[Entry]:
     entries = [entry for state in inventory.states for entry in state.entries.values()]
     for entry in entries:
-        if is_traced(entry.value) or isinstance(entry.value, jax.ShapeDtypeStruct):
+        if isinstance(entry.value, jax.ShapeDtypeStruct):
             raise TypeError(
                 f"{argument} has no values, only {entry.value!r} at {str(entry)!r}. Call migrate "
-                "outside jit, on the result of tx.init(params) for real parameters."
+                "on the result of tx.init(params) for real parameters."
             )
     return entries
 
@@ -146,14 +150,36 @@ def _warn_of_overshoot(state: State, carried: Sources) -> None:
     fresh = [
         e for e in state.per_parameter if e.field == "nu" and e not in carried and is_float(e.value)
     ]
-    if fresh and (steps := int(carried[count][0].value)) > 0:
+    steps = carried[count][0].value
+    if fresh and (is_traced(steps) or steps > 0):
+        known = "that is carried over" if is_traced(steps) else f"of {int(steps)}"
         warnings.warn(
-            f"The moments of {'/'.join(fresh[0].name)!r} start at zero under a count of {steps}, "
+            f"The moments of {'/'.join(fresh[0].name)!r} start at zero under a count {known}, "
             "which corrects no bias, so their first steps overshoot. Use "
             f"{'' if is_nadam(state) else 'optax_ema.nadam with '}per_leaf_count=True, or give the "
             "new parameters a label of their own in optax.partition.",
             stacklevel=3,
         )
+
+
+def _restarted_if_changed(
+    powers: dict[State, Sources], values: dict[Path, Leaf]
+) -> dict[Path, Leaf]:
+    """Under `jit`, only the running program sees whether power averages have kept their profiles."""
+    pairs = [
+        (new.value, found[0].value)
+        for carried in powers.values()
+        for new, found in carried.items()
+        if new.field == "ema_profile"
+    ]
+    if not any(map(is_traced, jax.tree.leaves(pairs))):
+        return {}
+    kept = jnp.stack([jnp.equal(*cast(pair, jnp.float32)) for pair in pairs]).all()
+
+    def chosen(carried: Leaf, fresh: Leaf) -> Leaf:
+        return placed_like(jnp.where(kept, host.to_device(carried), host.to_device(fresh)), fresh)
+
+    return {e.place: chosen(values[e.place], e.value) for s in powers for e in s.entries.values()}
 
 
 def _value(new: Entry, carried: Sources) -> Leaf:
@@ -171,8 +197,10 @@ def _value(new: Entry, carried: Sources) -> Leaf:
 def _like(value: Leaf, fresh: Leaf) -> Leaf:
     """A copy of `value` that is what `fresh` is, and lies where it lies."""
     value = bare(value)
+    if is_traced(value) or is_traced(fresh):
+        return placed_like(value, fresh)
     if isinstance(fresh, np.ndarray):
-        return np.array(value, fresh.dtype)
+        return np.array(saturated(value, fresh.dtype), fresh.dtype)
     if not isinstance(fresh, jax.Array):
         return type(fresh)(value)
     if bound_sharding(fresh) is None and bound_sharding(value) is not None:

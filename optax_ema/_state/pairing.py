@@ -6,8 +6,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from optax_ema._base.checks import is_traced
 from optax_ema._base.trees import show
-from optax_ema._base.types import Path
+from optax_ema._base.types import Leaf, Path
 from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._state.inventory import State
 from optax_ema._state.search import are_parts_of_one, fork
@@ -18,11 +19,13 @@ Parts: TypeAlias = list[State]
 
 def partners(new: list[State], old: list[State]) -> Iterator[tuple[Parts, Parts]]:
     by_class = all(state.is_live for state in (*new, *old))
+    by_profile = not any(is_traced(x) for state in (*new, *old) for x in power_profile(state))
     kinds = collections.defaultdict[Hashable, tuple[Parts, Parts]](lambda: ([], []))
     for side, states in enumerate((new, old)):
         for state in states:
             if state.entries:
-                kinds[_kind(state, by_class), power_profile(state)][side].append(state)
+                profile = (float(np.float32(x)) if by_profile else 0 for x in power_profile(state))
+                kinds[_kind(state, by_class), *profile][side].append(state)
 
     for news, olds in kinds.values():
         yield from _pair(*([s for s in side if s.per_parameter] for side in (news, olds)))
@@ -56,10 +59,10 @@ def is_nadam(state: State) -> bool:
     return state.fields in (NAdamState._fields, NAdamLeafState._fields)
 
 
-def power_profile(state: State) -> tuple[float, ...]:
+def power_profile(state: State) -> tuple[Leaf, ...]:
     """A power average's width and stride. For any other state it is empty."""
     entries = (state.get("ema_profile", (key,)) for key in ("sigma_rel", "update_every"))
-    return tuple(float(np.float32(entry.value)) for entry in entries if entry)
+    return tuple(entry.value for entry in entries if entry)
 
 
 def _kind(state: State, by_class: bool) -> Hashable:

@@ -85,6 +85,28 @@ def test_if_nothing_changed_the_result_is_the_old_state(name, saved):
     assert started == dropped == ()
 
 
+jit_migrate = jax.jit(lambda new, old: oe.migrate(new, old).opt_state)
+
+
+@pytest.mark.parametrize("name", WRAPPED)
+def test_and_so_it_is_under_jit(name):
+    assert_same_bits(jit_migrate(WRAPPED[name].init(OLD), trained(name)), trained(name))
+
+
+@pytest.mark.parametrize("changed", [oe.power_ema(0.2), oe.power_ema(0.1, update_every=2)])
+def test_under_jit_one_changed_power_average_starts_them_all_again(changed):
+    old = after(optax.chain(LEAFWISE, oe.power_ema(0.05), oe.power_ema(0.1)))
+    fresh = optax.chain(LEAFWISE, oe.power_ema(0.05), changed).init(OLD)
+    assert_same_bits(jit_migrate(fresh, old), (old[0], *fresh[1:]))
+
+
+def test_under_jit_it_warns_of_overshoot_and_refuses_to_merge_counts():
+    with pytest.warns(UserWarning, match="'head/kernel' start at zero.*per_leaf_count"):
+        jit_migrate(oe.nadam().init(WIDER), after(oe.nadam()))
+    with pytest.raises(TypeError, match="one count where old_state has several.*outside jit"):
+        jit_migrate(oe.nadam().init(OLD), after(LEAFWISE))
+
+
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -292,7 +314,7 @@ def test_a_bad_rename(rename, message):
 
 
 def test_templates_are_refused():
-    with pytest.raises(TypeError, match="opt_state has no values.*outside jit"):
+    with pytest.raises(TypeError, match="opt_state has no values.*real parameters"):
         oe.migrate(jax.eval_shape(CHAIN.init, OLD), CHAIN.init(OLD))
 
 
