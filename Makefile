@@ -7,6 +7,10 @@ DEMO = $(VENV)/$(or $(SHARED),demo)
 TEST = $(VENV)/$(or $(SHARED),test)
 TOOLS = $(VENV)/$(or $(SHARED),tools)
 TREES ?= 23M 124M 1000-leaves
+# What `make parity` installs. Any other than the default gets an environment of its own, unpinned.
+JAX = jax
+BACK_END := $(if $(filter-out jax,$(JAX)),parity-$(shell printf %s '$(JAX)' | tr -c '[:alnum:].' -))
+PARITY = $(VENV)/$(or $(BACK_END),$(SHARED),parity)
 
 NEEDS_demo = -e '.[examples]'
 NEEDS_test = -e '.[test,oracles]'
@@ -22,10 +26,12 @@ NEEDS_oldest = -e . jax==0.5.3 jaxlib==0.5.3 numpy==1.26.4 optax==0.2.4 flax==0.
 NEEDS_tpu = -e '.[examples]' 'jax[tpu]>=0.10'
 NEEDS_gpu = -e . 'jax[cuda12]'
 NEEDS_gpu-newest = $(NEEDS_gpu)
+NEEDS_parity = -e .
+NEEDS_$(BACK_END) = -e . '$(JAX)'
 NEEDS_real-size = -e '.[real-size]'
 
 # An environment's versions are in constraints/<Python><suffix>.txt, if that file exists.
-PINNED = demo test tools all newest newest-nnx oldest
+PINNED = demo parity test tools all newest newest-nnx oldest
 SUFFIX_newest = -newest
 SUFFIX_oldest = -oldest
 INTERPRETER = $(if $(findstring newest,$*),$(NEWEST_PYTHON),$(PYTHON))
@@ -51,13 +57,17 @@ CORE = $(addprefix tests/, base math schedules ema state pytorch test_lowered.py
 	test_rounding.py test_rules.py test_weight_decay.py)
 
 .PHONY: demo test test-newest test-oldest lint notebooks docs bench check-tpu check-gpu real-size
-.PHONY: constraints check-constraints upstream
+.PHONY: parity constraints check-constraints upstream
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/train_mnist.py
 
 test: $(TEST)/ready
 	$(CACHED) $(TEST)/bin/python $(PYTEST)
+
+# Brackets, as in jax[cuda12], ask for an accelerator.
+parity: $(PARITY)/ready
+	$(PARITY)/bin/python parity/check.py $(if $(findstring [,$(subst [cpu],,$(JAX))),--accelerator)
 
 test-newest: $(VENV)/newest/ready $(VENV)/newest-nnx/ready
 	$(CACHED) $(QUICKLY) $(VENV)/newest/bin/python $(PYTEST) $(CORE)

@@ -127,6 +127,12 @@ def large_operations(program: str) -> list[Operation]:
     return operations
 
 
+def kernels(program: str) -> int:
+    """What every step launches, for its scalars too: fused loops and copies, outside branches."""
+    entry = program[program.index("\nENTRY") :]
+    return len(re.findall(r" (?:fusion|copy)\(", entry))
+
+
 def large_bytes(shapes: str) -> int:
     arrays = re.findall(r"\b(?:[a-z]+(\d+)|pred)\[([\d,]+)\]", shapes)
     sizes = ((int(bits or 8) // 8, math.prod(map(int, dims.split(",")))) for bits, dims in arrays)
@@ -151,6 +157,7 @@ def measure(
     figures = {
         "held": (memory.argument_size_in_bytes / parameters - gradients, case.held + 0.05),
         "scratch": (memory.temp_size_in_bytes / parameters, scratch),
+        "kernels": (kernels(compiled.as_text()), math.inf),
         "loops": (len(re.findall(r" while\(", compiled.as_text())), 0),
         "collectives": (len(re.findall(COLLECTIVE, compiled.as_text())), 0),
     }
@@ -219,11 +226,16 @@ def main() -> None:
     if tpu:
         runs = [(every["offload"], "a billion", meshes[0]), *runs]
         runs += [(case, "stacked", meshes[-1]) for case in chosen]
-    missed = []
+    missed, float32_kernels = [], {}
     results = ThreadPoolExecutor(2).map(
         lambda run: measure(run[0], LAYOUTS[run[1]], run[2], tpu), runs
     )
     for (case, layout, mesh), figures in zip(runs, results, strict=True):
+        count = figures["kernels"][0]
+        if case.name == "float32":
+            float32_kernels[layout] = count
+        elif case.name == "all bfloat16" and not tpu:
+            figures["kernels"] = count, float32_kernels[layout] + 3
         row = "  ".join(f"{key} {round(value, 2):g}" for key, (value, _) in figures.items())
         print(f"{case.name:16} {layout:9} chips {mesh.size}  {row}", flush=True)
         missed += [

@@ -39,11 +39,12 @@ def noise(shape: tuple[int, ...], seed: Array, stream: Stream) -> Array:
     It depends on the element's position in the whole array, so it is the same on any sharding.
     An integer product is slow on a TPU, so only the indices along each axis are multiplied.
     """
-    bits, stride = jnp.zeros((), jnp.uint32), jnp.uint32(_GOLDEN_RATIO)
-    for axis in reversed(range(len(shape))):
-        offsets = jax.lax.iota(jnp.uint32, shape[axis]) * stride
+    bits = jnp.zeros((), jnp.uint32)
+    for axis, size in enumerate(shape):
+        # No stride depends on a size, so that axes of one length share their offsets.
+        stride = np.uint32(_GOLDEN_RATIO ** (len(shape) - axis) % 2**32)
+        offsets = jax.lax.iota(jnp.uint32, size) * stride
         bits = bits + jax.lax.broadcast_in_dim(offsets, shape, (axis,))
-        stride = stride * jnp.asarray(shape[axis], jnp.uint32)  # The size may be symbolic.
     bits = bits + seed
     # Without this mixing, two seeds would give the same numbers but for a constant.
     bits = bits ^ (bits >> 16)
