@@ -41,11 +41,12 @@ def following(value: Leaf, leaf: Leaf) -> Leaf:
     own, mesh = (jax.typeof(x).sharding.mesh for x in (value, leaf))
     if mesh.empty or AxisType.Manual in mesh.axis_types or not (own.empty or own == mesh):
         return value
-    if is_traced(leaf):
+    is_explicit = AxisType.Explicit in mesh.axis_types
+    if is_traced(leaf) and (_CAN_RESHARD or not is_explicit):
         return tied_to(sharded_like(value, leaf), leaf)
     if own.empty:  # The program may run on other devices than those of `leaf`.
         return value
-    if AxisType.Explicit in mesh.axis_types:
+    if is_explicit:
         return sharded_like(value, leaf)
     return jax.lax.with_sharding_constraint(value, leaf.sharding)
 

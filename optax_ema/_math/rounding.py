@@ -56,10 +56,11 @@ def noise(shape: tuple[int, ...], seed: Array, stream: Stream) -> Array:
 @jax.custom_jvp
 def round_stochastically(x: Array, noise: Array) -> Array:
     """One of the bfloat16 neighbours `lo <= x <= hi`: `hi` with the odds (x - lo) / (hi - lo)."""
-    # A carry would make the largest floats infinite, and a NaN with a full payload zero.
-    noise = jnp.where(abs(x) < float(jnp.finfo(BFLOAT16).max), noise, 0)
     # A bfloat16 is the upper half of a float32, into which noise in the lower half may carry.
-    return ((x.view(jnp.uint32) + noise) & np.uint32(0xFFFF0000)).view(jnp.float32).astype(BFLOAT16)
+    bits = x.view(jnp.uint32)
+    # The carry would make the largest floats infinite, and a NaN with a full payload zero.
+    bits = jnp.where(abs(x) < float(jnp.finfo(BFLOAT16).max), bits + noise, bits)
+    return (bits & np.uint32(0xFFFF0000)).view(jnp.float32).astype(BFLOAT16)
 
 
 @round_stochastically.defjvp

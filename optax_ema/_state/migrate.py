@@ -165,7 +165,7 @@ def _warn_of_overshoot(state: State, carried: Sources) -> None:
 def _restarted_if_changed(
     powers: dict[State, Sources], values: dict[Path, Leaf]
 ) -> dict[Path, Leaf]:
-    """Under `jit`, only the running program sees whether power averages have kept their profiles."""
+    """Under `jit`, only the running program sees if power averages have kept their profiles."""
     pairs = [
         (new.value, found[0].value)
         for carried in powers.values()

@@ -1,4 +1,4 @@
-"""A state that is sharded otherwise than its parameters, as in ZeRO-1, on four simulated devices."""
+"""A state sharded apart from its parameters, as in ZeRO-1, on four simulated devices."""
 
 import contextlib
 import functools
@@ -81,6 +81,14 @@ def test_a_quarter_of_the_state_gives_the_unsharded_numbers(mesh):
 def test_an_eager_step_keeps_the_state_sharded(mesh):
     tx, params = optax.chain(oe.nadamw(), AVERAGE), put(PARAMS, mesh)
     assert_share(tx.update(params, tx.init(put(PARAMS, mesh, "x")), params)[1], 1 / 4)
+
+
+def test_explicit_axes_also_serve_on_a_jax_that_cannot_reshard():
+    mesh, tx = cpu_mesh(explicit=True), oe.ema(0.0, state_dtype="bfloat16")
+    params, tx = put(PARAMS, mesh, "x"), optax.chain(oe.nadam(0.0), tx)
+    state = jax.jit(lambda params: tx.update(params, tx.init(params), params)[1])(params)
+    assert_share(state[0].mu["kernel"], 1 / 4)
+    assert_same_bits(jax.jit(oe.ema_params)(state, put(PARAMS, mesh))["half"], PARAMS["half"])
 
 
 @pytest.mark.extras
