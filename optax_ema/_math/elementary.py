@@ -24,7 +24,7 @@ def log1p(x: Array) -> Array:
     """y - log(1 + r), where y is the device's own log(1 + x) and r = exp(y) / (1 + x) - 1.
 
     `r` is small, so two terms of the series do. The first alone, which is Newton's step, would
-    leave a warmup's rate 5e-6 off by step 200,000 on a v5e.
+    leave a warmup's rate 8e-6 off by step 200,000 on a v5e.
     """
     y = jnp.log1p(x)
     r = jax.lax.stop_gradient((expm1(y) - x) / (1 + x))
