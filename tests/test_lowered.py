@@ -8,6 +8,7 @@ import functools
 import re
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import optax
 import pytest
