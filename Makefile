@@ -74,7 +74,7 @@ test-newest: $(VENV)/newest/ready $(VENV)/newest-nnx/ready
 	$(CACHED) $(QUICKLY) $(VENV)/newest-nnx/bin/python $(PYTEST) tests/nnx
 
 test-oldest: $(VENV)/oldest/ready
-	$(QUICKLY) $(VENV)/oldest/bin/python $(PYTEST) $(CORE) -m "not extras"
+	$(CACHED) $(QUICKLY) $(VENV)/oldest/bin/python $(PYTEST) $(CORE) -m "not extras"
 
 lint: $(TOOLS)/ready
 	$(TOOLS)/bin/ruff check .
