@@ -147,7 +147,7 @@ def measure(
     parameters, offloaded = sum(sizes), "offload" in case.name
     lowered = lower(case, shapes, mesh)
     compiled = lowered.compile()
-    memory = compiled.memory_analysis()
+    memory, program = compiled.memory_analysis(), compiled.as_text()
     gradients = jnp.dtype(case.weights).itemsize
     scratch = 0.0
     if offloaded:
@@ -157,9 +157,9 @@ def measure(
     figures = {
         "held": (memory.argument_size_in_bytes / parameters - gradients, case.held + 0.05),
         "scratch": (memory.temp_size_in_bytes / parameters, scratch),
-        "kernels": (kernels(compiled.as_text()), math.inf),
-        "loops": (len(re.findall(r" while\(", compiled.as_text())), 0),
-        "collectives": (len(re.findall(COLLECTIVE, compiled.as_text())), 0),
+        "kernels": (kernels(program), math.inf),
+        "loops": (len(re.findall(r" while\(", program)), 0),
+        "collectives": (len(re.findall(COLLECTIVE, program)), 0),
     }
     if offloaded:
         return figures

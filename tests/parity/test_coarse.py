@@ -54,11 +54,6 @@ def power(sigma_rel, every=1):
     return np.where((N + 1) % every == 0, 1 - np.maximum(1 - every / (N + 1), 0) ** (g + 1), 0)
 
 
-def injected_power(sigma_rel):
-    """With `sigma_rel` traced, as under `optax.inject_hyperparams` or `vmap`."""
-    return lambda one: oe.power_ema(one * sigma_rel)
-
-
 RATES = {
     "constant": (oe.ema(0.999999), np.full_like(N, 1e-6)),
     "warmup": (oe.ema(), warmup(N)),
@@ -78,7 +73,8 @@ RATES = {
     "swa": (presets.swa(), 1 / (1 + N)),
     "power 0.05": (oe.power_ema(0.05), power(0.05)),
     "power 0.25, strided": (oe.power_ema(0.25, update_every=10), power(0.25, 10)),
-    "power, traced": (injected_power(0.1), power(0.1)),
+    # These get a traced option, as under `optax.inject_hyperparams` or `vmap`.
+    "power, traced": (lambda one: oe.power_ema(one * 0.1), power(0.1)),
     "traced half-life": (
         lambda one: oe.ema(oe.half_life_decay(one * 3)),
         np.full_like(N, 1 - 0.5 ** (1 / 3)),
