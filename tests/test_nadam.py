@@ -26,6 +26,14 @@ def test_the_two_meanings_of_decay(decoupled, expected):
     close(train(tx, 1.0, [0.0])[0], expected)
 
 
+@pytest.mark.parametrize("per_leaf_count", [False, True])
+def test_a_zeroed_state_is_a_fresh_one(per_leaf_count):
+    tx = oe.nadam(0.1, per_leaf_count=per_leaf_count)
+    zeroed = optax.tree.zeros_like(train(tx, 1.0, [5.0])[1])
+    close(train(tx, 1.0, [1.0], zeroed)[0], 0.89435482)
+    close(train(tx, 1.0, [1.0] * 3, zeroed)[0], 0.74276468)
+
+
 def test_a_complex_number_is_two_reals():
     close(train(oe.nadam(0.1), 1 + 1j, [3 + 4j])[0], 0.89435482 * (1 + 1j))
 

@@ -22,6 +22,11 @@ def is_traced(value: object) -> bool:
 
 def real_scalar(name: str, value: Unchecked) -> Unchecked:
     """Refuses all but a single real number."""
+    if callable(value):
+        raise TypeError(
+            f"{name} is a function, but it takes no schedule. Pass a real number. To schedule an "
+            "argument of a transformation, wrap what makes it in optax.inject_hyperparams."
+        )
     dtype = getattr(value, "dtype", type(value))
     known = isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
     if not (known and (jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer))):

@@ -1,13 +1,20 @@
 """From a `mask` argument to the paths that it selects."""
 
+import contextlib
+import inspect
+
 import jax
 import numpy as np
 
 from optax_ema._base.checks import is_traced
 from optax_ema._base.trees import Leaves, is_array, is_numeric
-from optax_ema._base.types import Leaf, Mask, Params, Path, PyTree
+from optax_ema._base.types import Leaf, Mask, Params, Path, PyTree, Unchecked
 
 _STATIC = 'Under optax.inject_hyperparams, pass static_args="mask".'
+_EXAMPLE = (
+    "This one selects by path: "
+    'mask=lambda params: jax.tree.map_with_path(lambda path, _: "encoder" in str(path), params)'
+)
 
 
 def check_mask(mask: Mask) -> None:
@@ -15,6 +22,12 @@ def check_mask(mask: Mask) -> None:
         raise TypeError(
             f"mask is the bare value {mask!r}. Pass a tree of bools or a function of the "
             f"parameters. {_STATIC}"
+        )
+    if _is_filter(mask):
+        raise TypeError(
+            f"mask is {mask!r}, which is no function of the parameters alone. An NNX filter "
+            "belongs in the optimizer's wrt. Pass a tree of bools, or a function that makes one. "
+            f"{_EXAMPLE}"
         )
     if not _is_function(mask):
         _flags(mask)
@@ -81,6 +94,20 @@ def _is_function(mask: Mask) -> bool:
     # An Equinox model full of bools is callable too, but it is a tree.
     is_tree = not jax.tree_util.all_leaves([mask]) and not isinstance(mask, jax.tree_util.Partial)
     return callable(mask) and not is_tree
+
+
+def _is_filter(mask: Unchecked) -> bool:
+    """NNX's filters are tags, Variable types, functions of a path and a leaf, or lists of those."""
+    if isinstance(mask, list | tuple):
+        return any(map(_is_filter, mask))
+    if not _is_function(mask):
+        return mask is ... or isinstance(mask, str)
+    try:
+        with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
+            inspect.signature(mask, follow_wrapped=False).bind(None)
+    except TypeError:
+        return True
+    return isinstance(mask, type) and hasattr(mask, "get_metadata")
 
 
 def _flags(tree: PyTree) -> Leaves:

@@ -63,7 +63,7 @@ def coefficients(
     Both sides of the fraction are multiplied by sqrt(1 - b2**t), which takes it out of the root.
     """
     (now, one_minus_now), (following, _) = momentum(t, h), momentum(t + 1, h)
-    product = product * now
+    product = jnp.where(t == 1, 1, product) * now  # A state of zeros is a fresh one too.
     correction = jnp.sqrt(-expm1(t * h.log_b2))
     return product, Coefficients(
         of_g=-learning_rate * correction * one_minus_now / (1 - product),

@@ -246,6 +246,8 @@ def _export(
                 state[key] = copy.deepcopy(old[name])
             continue
         values = scalars[name] | {k: arrays[name] for k, arrays in moments.items()}
+        if "mu_product" in values and values["step"] == 0:  # Torch would go on from a zeroed one.
+            values["mu_product"] = np.ones_like(values["mu_product"])
         if name in old:
             _convert.check_shape(repr(name), values["exp_avg"], old[name]["exp_avg"])
             state[key] = {k: _tensors.like(value, old[name][k]) for k, value in values.items()}

@@ -1,5 +1,7 @@
 """The core's options, on NNX's Variables."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -67,3 +69,25 @@ def test_offload_with_annotations_and_donation(devices):
     assert memories(averaged) == {"device"}
     assert state[1].ema_params["kernel"].sharding.shard_shape((4, 2)) == (4 // devices, 2)
     assert_same_bits(*map(jax.tree.leaves, ((state, averaged), expected)))
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        nnx.PathContains("encoder"),
+        nnx.Not(nnx.PathContains("encoder")),
+        nnx.LoRAParam,
+        (nnx.Param, nnx.BatchStat),
+        "encoder",
+        ...,
+        lambda path, variable: True,
+    ],
+)
+def test_a_filter_as_a_mask_gets_an_error_that_shows_a_mask(mask):
+    for factory in (oe.ema, oe.nadamw, functools.partial(oe.add_decoupled_weight_decay, 1, 1)):
+        with pytest.raises(TypeError, match="NNX filter.* mask=lambda") as error:
+            factory(mask=mask)
+    shown = eval(str(error.value).split(" mask=")[1])
+    model = nnx.Dict(encoder=nnx.Param(jnp.ones(2)), head=nnx.Param(jnp.ones(3)))
+    optimizer = nnx.Optimizer(model, oe.ema(mask=shown), wrt=nnx.Param)
+    assert [x.size for x in jax.tree.leaves(optimizer.opt_state.ema_params)] == [2]

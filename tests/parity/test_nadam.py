@@ -89,6 +89,19 @@ def test_the_comparison_rejects_an_impostor(impostor):
     assert update_errors(impostor, start / 1000, grads).max() > 100 * UPDATE["float32"]
 
 
+def test_a_beta_that_is_scheduled_through_inject_hyperparams():
+    start, grads = problem(np.float32, steps=100)
+    betas = np.linspace(0.95, 0.85, 100, dtype=np.float32)
+    param = torch.nn.Parameter(torch.tensor(start))
+    optimizer = torch.optim.NAdam([param])
+    for b1, grad in zip(betas, grads, strict=True):
+        optimizer.param_groups[0]["betas"], param.grad = (float(b1), 0.999), torch.tensor(grad)
+        optimizer.step()
+    tx = optax.inject_hyperparams(oe.nadam)(b1=lambda n: jnp.asarray(betas)[n])
+    moved = scan(tx, jnp.asarray(start), grads)[-1] - start
+    assert relative_error(moved, param.detach().numpy() - start) < PARAMETERS["float32"]
+
+
 @pytest.mark.parametrize("foreach", [False, True])
 def test_groups_with_a_scheduled_rate_and_a_scheduled_decay(foreach, dtype, within):
     start, grads = problem(dtype, steps=300)

@@ -392,3 +392,9 @@ def test_exporting_a_strided_mean_warns_of_its_count():
     state = functools.reduce(functools.partial(oe.update_ema, tx), [PARAMS] * 5, tx.init(PARAMS))
     with pytest.warns(UserWarning, match="n_averaged is set to the 5 calls"):
         export_ema(state, LAYOUTS["AveragedModel"], convert=to_torch)
+
+
+def test_a_zeroed_state_is_exported_as_a_fresh_one():
+    zeroed = optax.tree.zeros_like(TX.init(PARAMS))
+    exported = export_nadam(zeroed, optimizer(), convert=to_torch)["state"]
+    assert [(each["step"], each["mu_product"]) for each in exported.values()] == [(0, 1)] * 2
