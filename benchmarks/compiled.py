@@ -72,6 +72,8 @@ def cases() -> dict[str, Case]:
     listed = [
         Case("float32", chain(oe.ema()), 36.1, 16),
         Case("cautious decay", chain(oe.ema(), cautious_weight_decay=True), 36.1, 16),
+        Case("primal", chain(oe.primal_averaging(oe.ema())), 36.1, 16),
+        Case("primal, stride", chain(oe.primal_averaging(oe.ema(update_every=STRIDE))), 36.1, 16),
         Case("stride", chain(oe.ema(update_every=STRIDE)), 29.3, 16),
         Case("bfloat16 state", chain(oe.ema(**half), **half), 24.1, 10),
         Case("bfloat16, stride", chain(oe.ema(update_every=STRIDE, **half), **half), 20.9, 10),

@@ -7,12 +7,14 @@ from optax_ema import presets
 from optax_ema._ema import ParamsEmaState
 from optax_ema._ema.classic import ema
 from optax_ema._ema.power import power_ema
+from optax_ema._ema.primal import primal_averaging
 from optax_ema._ema.switch import switch_ema
 from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._nadam.optimizers import nadam, nadamw, scale_by_nadam
 from optax_ema._rounding import StochasticRoundingState, stochastic_rounding
 from optax_ema._schedules.decays import (
     ema_cosine_schedule,
+    ema_half_life_schedule,
     ema_linear_schedule,
     ema_num_updates_schedule,
     ema_warmup_schedule,
@@ -39,6 +41,7 @@ __all__ = [
     "cosine_weight_decay_schedule",
     "ema",
     "ema_cosine_schedule",
+    "ema_half_life_schedule",
     "ema_linear_schedule",
     "ema_num_updates_schedule",
     "ema_params",
@@ -49,6 +52,7 @@ __all__ = [
     "nadamw",
     "power_ema",
     "presets",
+    "primal_averaging",
     "reset_ema",
     "scale_by_nadam",
     "set_ema_params",

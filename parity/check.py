@@ -60,6 +60,8 @@ def float32_cases() -> dict[str, Case]:
         "ema, compensated": Case(oe.ema(0.99, compensated=True), 0, "ema, constant"),
         "ema, debias": Case(oe.ema(0.99, debias=True), 2),
         "ema, warmup": Case(oe.ema(), 2),
+        "ema, half-life": Case(oe.ema(oe.ema_half_life_schedule(lambda n: 20 * n, 64)), 2),
+        "primal_averaging": Case(oe.primal_averaging(oe.ema(0.9))),
         "power_ema": Case(oe.power_ema(0.1), 2),
         "switch_ema": Case(oe.switch_ema(oe.ema(), every=10, keep=0.25), 2),
         "presets.dalle2": Case(presets.dalle2(update_after_step=10), 2),

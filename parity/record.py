@@ -68,6 +68,14 @@ def formula(decay_at: Callable[[int], float]) -> History:
         yield [target - FIRST, average]
 
 
+def primal(decay: float, c: float) -> History:
+    average = FIRST
+    for update in ARRIVING:
+        z = average + (FIRST - average) / (1 - c) + update
+        average = decay * average + (1 - decay) * z
+        yield [c * average + (1 - c) * z - FIRST, average]
+
+
 def warmup(k: int) -> float:
     return 1 - (1 + max(k, 0)) ** (-2 / 3)
 
@@ -85,6 +93,8 @@ def histories() -> dict[str, History]:
         "ema, constant": torch_ema(0.99, False),
         "ema, debias": formula(lambda n: 1 - 0.01 / (1 - 0.99 ** (n + 1))),
         "ema, warmup": ema_pytorch(**at_once),
+        "ema, half-life": formula(lambda n: n and 0.5 ** (64 / (20 * n))),
+        "primal_averaging": primal(0.9, 0.7),
         "power_ema": formula(lambda n: (n / (n + 1)) ** (g + 1)),
         "switch_ema": ema_pytorch(**at_once, **switching),
         "presets.dalle2": formula(lambda n: 1 if n % 10 else (n > 20) * warmup(n - 10)),

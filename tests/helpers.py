@@ -132,6 +132,7 @@ TRANSFORMATIONS = {
     "ema exact": lambda: oe.ema(0.9, update_every=2, debias=True, compensated=True),
     "power": lambda: oe.power_ema(0.1, update_every=2),
     "switch": lambda: oe.switch_ema(oe.ema(0.9), every=2, keep=0.25),
+    "primal": lambda: oe.primal_averaging(oe.ema(0.9, update_every=2)),
     "preset": lambda: oe.presets.dalle2(update_after_step=0, update_every=1),
 }
 

@@ -14,6 +14,7 @@ params["a"] = params["a"].astype("bfloat16")
 mask = {name: name != "c" for name in params}
 averages = optax.named_chain(
     ("plain", oe.switch_ema(oe.ema(compensated=True), every=2)),
+    ("primal", oe.primal_averaging(oe.ema(mask=mask))),
     ("masked", oe.power_ema(update_every=2, mask=mask, state_dtype="bfloat16")),
 )
 tx = optax.chain(

@@ -166,12 +166,13 @@ def test_a_step_exports_with_symbolic_shapes(dtype):
         oe.add_decoupled_weight_decay(0.1, 0.1),
         oe.stochastic_rounding(),
         oe.switch_ema(oe.ema(0.5, update_every=2, state_dtype=dtype), every=2),
+        oe.primal_averaging(oe.ema(0.5, state_dtype=dtype)),
     )
 
     @jax.jit
     def run(params):
         params, state = step(tx, params, tx.init(params), params)
-        return state, oe.ema_params(state, params), oe.reset_ema(state, params)
+        return state, oe.ema_params(state, params, name=3), oe.reset_ema(state, params, name=3)
 
     symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("4, n"), jnp.dtype(dtype))
     params = jnp.arange(12, dtype=dtype).reshape(4, 3)

@@ -190,6 +190,8 @@ SWEEPS = {
     "update_after_step": (oe.presets.dalle2, [0, 2]),
     "sigma_rel": (oe.power_ema, [0.05, 0.25]),
     "max_decay": (lambda max_decay: oe.ema(oe.ema_warmup_schedule(max_decay)), [0.25, 0.75]),
+    "interpolation": (functools.partial(oe.primal_averaging, oe.ema(0.5)), [0.0, 0.75]),
+    "half_life": (lambda half_life: oe.ema(oe.ema_half_life_schedule(half_life)), [0.0, 2.0]),
     "T_max": (functools.partial(oe.presets.ijepa, 0.5), [2, 8]),
 }
 
@@ -212,6 +214,7 @@ def test_vmap_over_a_hyperparameter(name, close):
         (oe.nadamw, {"learning_rate": optax.linear_schedule(0.1, 0, 9), "b2": 0.75}),
         (oe.ema, {"decay": 0.9, "update_every": 2}),
         (oe.power_ema, {"update_every": 2}),
+        (oe.primal_averaging, {"tx": oe.ema(0.5), "interpolation": 0.75}),
         (oe.presets.swa, {"update_after_step": 1, "update_every": 2}),
         (oe.presets.ema_pytorch, {"update_after_step": 0, "update_every": 2}),
     ],

@@ -65,7 +65,7 @@ def move_leaves(
     `prepare` runs on every call, so that XLA can share its result with the caller's own code.
     Leaves on the host stay there, and `offload` sends the others there too.
     """
-    prepared = {path: prepare(*leaf) for path, leaf in inputs.items()}
+    prepared = {path: prepare(*inputs[path]) for path in stored}
     seeds = _seeds(seed, stored)
 
     def move_leaf(path: Path, leaf: PyTree) -> PyTree:

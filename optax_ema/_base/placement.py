@@ -41,10 +41,14 @@ def zeroed(tree: PyTree) -> PyTree:
 
 
 def copied(tree: PyTree) -> PyTree:
-    """A tree on the device that no later donation touches."""
+    """A tree that no later donation touches, nor NNX's writing into a restored NumPy array."""
+
+    def copy(leaf: Leaf) -> Leaf:
+        return leaf.copy() if isinstance(leaf, np.ndarray) else jnp.copy(host.to_device(leaf))
+
     leaves = Leaves(tree)
     return leaves.rebuild(
-        {p: jnp.copy(host.to_device(x)) for p, x in leaves.items() if isinstance(x, jax.Array)}
+        {p: copy(x) for p, x in leaves.items() if isinstance(x, jax.Array | np.ndarray)}
     )
 
 

@@ -1,14 +1,29 @@
-"""Whether a state is one that this average could have made."""
+"""Whether a state is one that this average could have made, or that a wrapper can take."""
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from optax_ema._base import disagreement
 from optax_ema._base.dtypes import cast, is_float
 from optax_ema._base.masks import known_flags
-from optax_ema._base.trees import Leaves, is_array, is_masked, is_numeric
-from optax_ema._base.types import Mask, Path, Scalar
+from optax_ema._base.trees import Leaves, contents, is_array, is_masked, is_numeric
+from optax_ema._base.types import Mask, Path, Scalar, Unchecked
 from optax_ema._ema import ParamsEmaState
+
+
+def check_is_classic_average(tx: Unchecked) -> None:
+    """For the wrappers through which an average steers the parameters."""
+    remedy = "Pass ema(...) or a preset, and put the result last in the chain."
+    if not isinstance(tx, optax.GradientTransformation):
+        raise TypeError(f"tx is {tx!r}, which is not a transformation. {remedy}")
+    state = jax.eval_shape(tx.init, ())
+    if not isinstance(state, ParamsEmaState):
+        raise TypeError(f"tx is not a bare average: its state holds {contents(state)}. {remedy}")
+    if state.ema_profile is not None:
+        raise ValueError(
+            "tx is a power average, which is there to record a run without steering it. " + remedy
+        )
 
 
 def check_options(state: ParamsEmaState, debias: bool, compensated: bool, power: bool) -> None:

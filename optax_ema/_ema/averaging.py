@@ -1,7 +1,7 @@
 """The transformation behind every average: the one place where an average moves."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from optax_ema._base.dtypes import (
     widen,
     working_dtype,
 )
-from optax_ema._base.leafwise import LeafSeed, move_leaves
+from optax_ema._base.leafwise import ByPath, LeafSeed, move_leaves
 from optax_ema._base.masks import check_mask, selected
 from optax_ema._base.placement import copy_of, scalars_beside, zeros_like
 from optax_ema._base.resharding import following, sharded_like
@@ -34,6 +34,8 @@ from optax_ema._schedules.decay_pair import Decay
 # The extra argument by which `update_ema` says that `params` is the target itself. Unlike a method
 # of the transformation, it gets through `chain`, `masked` and `inject_hyperparams`.
 TOWARD_PARAMS = "_optax_ema_toward_params"
+# The extra argument by which `primal_averaging` puts a function in the place of `move_all`.
+MOVE_ALL = "_optax_ema_move_all"
 
 
 def averaging(
@@ -84,7 +86,7 @@ def averaging(
         )
 
     def update(
-        updates: Updates, state: ParamsEmaState, params: Params = None, **extra_args: object
+        updates: Updates, state: ParamsEmaState, params: Params = None, **extra_args: Any
     ) -> tuple[Updates, ParamsEmaState]:
         agreement.check_options(state, debias, compensated, profile is not None)
         averages, residuals = Leaves(state.ema_params), Leaves(state.ema_residual)
@@ -99,12 +101,12 @@ def averaging(
         due, decay = on_call(state.ema_count)
         without_leaves = state._replace(ema_params=None, ema_residual=None)
         new, seed, rate = _step_scalars(without_leaves, due, decay, profile)
-        stored = {path: _Stored(leaf, residuals.get(path)) for path, leaf in averages.items()}
+        stored = {path: Stored(leaf, residuals.get(path)) for path, leaf in averages.items()}
         inputs = {path: (param, changes.get(path)) for path, param in weights.items()}
-        moved = move_leaves(
-            _move_leaf, stored, updated, inputs, seed, rate, due if strided else None, bool(offload)
+        moved, replaced = extra_args.get(MOVE_ALL, move_all)(
+            stored, inputs, seed, rate, due if strided else None, bool(offload)
         )
-        return updates, new._replace(
+        return steps.rebuild(replaced) if steps and replaced else updates, new._replace(
             ema_params=averages.rebuild({path: leaf.average for path, leaf in moved.items()}),
             ema_residual=residuals.rebuild({path: leaf.residual for path, leaf in moved.items()}),
         )
@@ -113,18 +115,30 @@ def averaging(
     return optax.GradientTransformationExtraArgs(init, fetching)
 
 
-class _Stored(NamedTuple):
+class Stored(NamedTuple):
     """What the state holds for one leaf."""
 
     average: Leaf
     residual: Leaf
 
 
+def move_all(
+    stored: ByPath,
+    inputs: ByPath,
+    seed: jax.Array,
+    rate: jax.Array,
+    due: jax.Array | None,
+    offload: bool,
+) -> tuple[ByPath, ByPath]:
+    """Each leaf moved toward its parameter plus its update, and the updates to replace: none."""
+    return move_leaves(move_leaf, stored, updated, inputs, seed, rate, due, offload), {}
+
+
 @jax.jit  # Leaves of one shape are traced once.
-def _move_leaf(stored: _Stored, target: Leaf, seed: LeafSeed, rate: jax.Array) -> _Stored:
+def move_leaf(stored: Stored, target: Leaf, seed: LeafSeed, rate: jax.Array) -> Stored:
     a, residual = stored
     if not is_float(a):
-        return _Stored(following(target if is_key(a) else cast(target, a.dtype), a), residual)
+        return Stored(following(target if is_key(a) else cast(target, a.dtype), a), residual)
     dtype = working_dtype(a.dtype)
     copies, keeps = rate == 1, rate == 0
     a, x, rate = a.astype(dtype), widen(sharded_like(target, a), dtype), rate.astype(dtype)
@@ -142,7 +156,7 @@ def _move_leaf(stored: _Stored, target: Leaf, seed: LeafSeed, rate: jax.Array) -
     if residual is not None:
         lost = formulas.kahan_residual(a, decrement, new)
         residual = jnp.where(keeps, residual, jnp.where(moves, lost, 0))
-    return _Stored(round_to(new, stored.average.dtype, seed.get(), Stream.AVERAGE), residual)
+    return Stored(round_to(new, stored.average.dtype, seed.get(), Stream.AVERAGE), residual)
 
 
 @jax.jit

@@ -10,9 +10,9 @@ from optax_ema._base import checks, host
 from optax_ema._base.dtypes import cast, dtype_of, is_float, widen, working_dtype
 from optax_ema._base.leafwise import branch
 from optax_ema._base.resharding import sharded_like
-from optax_ema._base.trees import Leaves, contents
-from optax_ema._base.types import Count, Leaf, Params, Path, Scalar, Unchecked, Updates
-from optax_ema._ema import ParamsEmaState
+from optax_ema._base.trees import Leaves
+from optax_ema._base.types import Count, Leaf, Params, Path, Scalar, Updates
+from optax_ema._ema import ParamsEmaState, agreement
 from optax_ema._ema.averaging import TOWARD_PARAMS, updated
 from optax_ema._math.average import move_average
 
@@ -42,7 +42,7 @@ def switch_ema(
         -2.25
     """
     every, keep = checks.whole("every", every, 1), checks.fraction("keep", keep)
-    _check_is_classic_average(tx)
+    agreement.check_is_classic_average(tx)
     inner = optax.with_extra_args_support(tx)
 
     def update(
@@ -61,19 +61,6 @@ def switch_ema(
         return steps.rebuild(_switch(leaves, host.to_device(state.ema_count), every, keep)), new
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
-
-
-def _check_is_classic_average(tx: Unchecked) -> None:
-    remedy = "Pass ema(...) or a preset, and put the result last in the chain."
-    if not isinstance(tx, optax.GradientTransformation):
-        raise TypeError(f"tx is {tx!r}, which is not a transformation. {remedy}")
-    state = jax.eval_shape(tx.init, ())
-    if not isinstance(state, ParamsEmaState):
-        raise TypeError(f"tx is not a bare average: its state holds {contents(state)}. {remedy}")
-    if state.ema_profile is not None:
-        raise ValueError(
-            "tx is a power average, which is there to record a run without steering it. " + remedy
-        )
 
 
 @jax.jit

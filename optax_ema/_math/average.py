@@ -28,6 +28,22 @@ def debias(weight: Array, rate: Array) -> tuple[Array, Array]:
     return total, jnp.where(weight > 0, rate / jnp.where(weight > 0, total, 1), jnp.sign(rate))
 
 
+def primal_target(average: Array, param: Array, update: Array, odds: Array) -> Array:
+    """z = a + (y - a) / (1 - c) + u, for the parameters y = c * a + (1 - c) * z before the update.
+
+    It is written from y with `odds` = c / (1 - c), so that c = 0 gives exactly y + u.
+    """
+    return param + (update + _times(odds, param - average))
+
+
+def primal_update(movement: Array, update: Array, c: Array, one_minus_c: Array) -> Array:
+    """c * a' + (1 - c) * z - y = c * (a' - a) + (1 - c) * u, where `movement` is a' - a.
+
+    The left side is a small difference of whole weights, and would lose the update's digits.
+    """
+    return _times(c, movement) + one_minus_c * update
+
+
 @jax.custom_jvp
 def _times(rate: Array, gap: Array) -> Array:
     """rate * gap, where an infinite gap does not spoil the derivative in `rate`.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from optax_ema._base import checks
 from optax_ema._base.types import Count, Scalar, Schedule
-from optax_ema._math.elementary import exp, log1p
+from optax_ema._math.elementary import log1p
 from optax_ema._schedules.decay_pair import (
     COPY,
     Decay,
@@ -123,6 +123,8 @@ def _decay_ramp(init_decay: Scalar, end_decay: Scalar, steps: Count, *, cosine: 
 def half_life_decay(half_life: Scalar, per_update: Scalar = 1) -> Scalar:
     """The constant decay under which a weight's share halves every `half_life`.
 
+    Inside a schedule it would be rounded to float32. Use `ema_half_life_schedule` there.
+
     Args:
         half_life: In steps, or in samples.
         per_update: How much of that unit passes between two updates of the average: the stride
@@ -132,6 +134,50 @@ def half_life_decay(half_life: Scalar, per_update: Scalar = 1) -> Scalar:
         >>> round(oe.half_life_decay(500_000, per_update=256), 6)
         0.999645
     """
+    if callable(half_life) or callable(per_update):
+        raise TypeError("half_life_decay takes numbers. For schedules, use ema_half_life_schedule.")
     half_life = checks.positive("half_life", half_life)
     halvings = checks.positive("per_update", per_update) / half_life
-    return 0.5**halvings if isinstance(halvings, float) else exp(math.log(0.5) * halvings)
+    return 0.5**halvings if isinstance(halvings, float) else _halved(halvings).value
+
+
+def ema_half_life_schedule(
+    half_life: Scalar | Schedule, per_update: Scalar | Schedule = 1
+) -> Schedule:
+    """The decay `0.5 ** (per_update / half_life)`: the horizon in samples of EDM and StyleGAN.
+
+    It keeps that horizon when the batch grows. The schedules get the step as an int32, so multiply
+    it by a float before it can overflow. Their values count as 0 where they are negative.
+
+    Args:
+        half_life: In steps, samples or tokens: a float or a schedule. 0 copies.
+        per_update: How much of that unit passes between two updates of the average: a float or a
+            schedule. With a stride, it is the sum of that many batches.
+
+    Examples:
+        >>> ramp = lambda step: jnp.minimum(500_000, 0.05 * 512 * step)  # As in EDM.
+        >>> decay = oe.ema_half_life_schedule(ramp, per_update=512)
+        >>> [round(float(decay(step)), 4) for step in (0, 20, 100_000)]
+        [0.0, 0.5, 0.9993]
+    """
+    if not callable(half_life):
+        half_life = checks.non_negative("half_life", half_life)
+    if not callable(per_update):
+        per_update = checks.positive("per_update", per_update)
+
+    def at(count: Count) -> Decay:
+        values = (x(count) if callable(x) else x for x in (half_life, per_update))
+        return _half_life(*(jnp.broadcast_to(as_float(x), jnp.shape(count)) for x in values))
+
+    return DecaySchedule(at)
+
+
+@jax.jit
+def _half_life(half_life: jax.Array, per_update: jax.Array) -> Decay:
+    copies = half_life <= 0
+    halvings = jnp.maximum(per_update, 0) / jnp.where(copies, 1, half_life)
+    return choose(copies, COPY, _halved(halvings))
+
+
+def _halved(times: jax.Array) -> Decay:
+    return from_log(math.log(0.5) * times)

@@ -1,9 +1,10 @@
-"""Evaluating on the average that an `nnx.Optimizer` holds."""
+"""Models on the average that an `nnx.Optimizer` holds."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+import jax
 from flax import nnx
 
 from optax_ema import _batch_stats
@@ -14,6 +15,7 @@ from optax_ema._base.types import Leaf, Name, Path, PyTree
 from optax_ema._base.variables import unwrapped, value_of
 from optax_ema._state.read import averaged_leaves, ema_params
 from optax_ema._state.search import find_average, leaves_of, warn_if_wrapped
+from optax_ema.nnx._streams import forked
 
 _Model = TypeVar("_Model", bound=nnx.Module)
 
@@ -26,7 +28,9 @@ def ema_model(
 ) -> _Model:
     """An independent model on the averaged weights, with copies of the other Variables.
 
-    If it has BatchNorm layers, call `recompute_batch_stats` on it before you evaluate.
+    If it has BatchNorm layers, call `recompute_batch_stats` on it before you evaluate. To train
+    against the average, use `teacher`: this model repeats the live one's dropout, and lets
+    gradients through.
 
     Args:
         model: The live model, which is left as it is.
@@ -46,6 +50,35 @@ def ema_model(
     structure, state = nnx.split(model, graph=_checked(optimizer).graph)
     values = _evaluation_values(model, optimizer, name, share_frozen)
     return nnx.merge(structure, Leaves(state).rebuild(values))
+
+
+def teacher(model: _Model, optimizer: nnx.Optimizer, *, name: Name = None) -> _Model:
+    """The averaged model, to train against. Make it inside the step, where it copies no weight.
+
+    It passes no gradient to any Variable, and nothing that it does changes `model`. Its random
+    streams are independent of the student's, and new on every step in which the student draws. A
+    second teacher made before the student draws has the first one's streams, so for two views call
+    one teacher twice.
+
+    Args:
+        model: The student. The teacher has its dtypes, its mode, and its values where there is no
+            average, as for batch statistics.
+        optimizer: Its optimizer, with an average in its chain.
+        name: As in `ema_params`.
+
+    Examples:
+        >>> model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+        >>> optimizer = nnx.Optimizer(model, oe.ema(), wrt=nnx.Param)
+        >>> def loss(model, x):
+        ...     target = 1 + oe.nnx.teacher(model, optimizer)(x)
+        ...     return jnp.sum((model(x) - target) ** 2) / 2
+        >>> print(nnx.grad(loss)(model, jnp.zeros(1))["bias"][...])
+        [-1.]
+    """
+    structure, state = nnx.split(ema_model(model, optimizer, name=name), graph=optimizer.graph)
+    leaves = Leaves(nnx.merge_state(state, forked(nnx.filter_state(state, nnx.RngState))))
+    arrays = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, jax.Array)}
+    return nnx.merge(structure, leaves.rebuild(jax.lax.stop_gradient(arrays)))
 
 
 def copy_to(model: nnx.Module, optimizer: nnx.Optimizer, *, name: Name = None) -> None:

@@ -30,6 +30,7 @@ EVERYTHING = optax.chain(
     oe.nadam(0.1, weight_decay=0.1, per_leaf_count=True, state_dtype="bfloat16"),
     oe.nadamw(0.1, cautious_weight_decay=True),
     oe.add_decoupled_weight_decay(0.1, 0.1, cautious=True),
+    oe.primal_averaging(oe.ema(0.5, update_every=2), 0.5),
     oe.stochastic_rounding(),
     oe.switch_ema(oe.ema(0.9, debias=True, compensated=True), every=2),
     oe.power_ema(update_every=2, state_dtype="bfloat16"),

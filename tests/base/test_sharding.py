@@ -36,6 +36,7 @@ TX = optax.chain(
     oe.add_decoupled_weight_decay(0.1, 0.1),
     oe.switch_ema(oe.ema(0.9, debias=True, compensated=True), every=3),
     oe.power_ema(update_every=2, state_dtype="bfloat16"),
+    oe.primal_averaging(oe.ema(0.9)),
 )
 
 

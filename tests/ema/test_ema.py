@@ -123,6 +123,7 @@ def test_a_masked_out_unit_vector_is_read_from_the_live_tree():
         optax.masked(oe.ema(0.5), {"w": True}),
         optax.inject_hyperparams(oe.ema)(0.5),
         oe.switch_ema(oe.ema(0.5), 1),
+        oe.primal_averaging(oe.ema(0.5)),
     ],
 )
 def test_update_ema_takes_a_wrapped_average(tx):

@@ -33,6 +33,7 @@ AVERAGES = {
     "exact": functools.partial(oe.ema, 0.9, update_every=2, debias=True, compensated=True),
     "power": functools.partial(oe.power_ema, update_every=2, state_dtype="bfloat16"),
     "switch": lambda **options: oe.switch_ema(oe.ema(0.5, **options), every=2),
+    "primal": lambda **options: oe.primal_averaging(oe.ema(0.5, update_every=2, **options), 0.5),
 }
 
 
@@ -136,8 +137,9 @@ def test_it_stays_on_the_host_through_every_change_and_is_read_onto_the_device(t
 
 
 @pytest.mark.extras
-def test_update_sends_a_state_that_is_on_the_device_to_the_host():
-    tx, plain = both()
+@pytest.mark.parametrize("name", ["exact", "primal"])
+def test_update_sends_a_state_that_is_on_the_device_to_the_host(name):
+    tx, plain = both(name)
     assert_offloaded(train(tx, PARAMS, GRADS[:2], plain.init(PARAMS), jit=True)[1])
 
 
@@ -161,8 +163,9 @@ def test_inside_a_wrapper_that_may_skip_the_step(wrap):
 
 
 @pytest.mark.extras
-def test_every_transfer_of_a_strided_average_is_inside_its_branch():
-    tx = oe.ema(update_every=2, offload=True)
+@pytest.mark.parametrize("wrap", [lambda tx: tx, oe.primal_averaging])
+def test_every_transfer_of_a_strided_average_is_inside_its_branch(wrap):
+    tx = wrap(oe.ema(update_every=2, offload=True))
     program = jax.make_jaxpr(tx.update)(PARAMS, tx.init(PARAMS), PARAMS).jaxpr
 
     def transfers(jaxpr, branch=None):

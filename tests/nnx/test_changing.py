@@ -105,6 +105,7 @@ def test_ref_and_hijax_variables(kind, everywhere):
         step(model, optimizer)
         averaged = oe.nnx.ema_model(model, optimizer)
         assert (bias(model), bias(averaged)) == (-1, -0.5)
+        assert oe.nnx.teacher(model, optimizer).layers[1](jnp.ones((2, 1))).mean() == -0.5
         with oe.nnx.average_parameters(model, optimizer):
             assert bias(model) == -0.5
             oe.nnx.recompute_batch_stats(model, [jnp.zeros((2, 1))])
@@ -126,6 +127,7 @@ def test_the_helpers_follow_the_graph_mode_of_the_optimizer():
     step(model, optimizer)
     with nnx.set_graph_mode(False):
         assert oe.nnx.ema_model(model, optimizer).layers[1].bias[...] == -0.5
+        assert oe.nnx.teacher(model, optimizer).layers[1].bias[...] == -0.5
         with oe.nnx.average_parameters(model, optimizer):
             assert model.layers[1].bias[...] == -0.5
 

@@ -9,6 +9,7 @@ import pytest
 import optax_ema as oe
 from optax_ema import presets
 from tests.coarse import coarse_arithmetic
+from tests.ema.test_primal import TOLERANCE, error_against_stored_z
 from tests.parity.test_nadam import UPDATE, problem, update_errors
 
 
@@ -42,6 +43,13 @@ def test_nadam(betas, form, record_property):
     assert error < UPDATE["float32"]
 
 
+def test_primal_averaging(record_property):
+    primal, decay_at = oe.primal_averaging(oe.ema()), lambda n: 1 - warmup(n)
+    error = error_against_stored_z(primal, 0.7, decay_at, np.float32)
+    record_property("primal averaging, coarse", float(error))
+    assert error < TOLERANCE["float32"]
+
+
 N = np.arange(200_000.0)
 
 
@@ -63,6 +71,11 @@ RATES = {
     "cosine": (
         oe.ema(oe.ema_cosine_schedule(0.996, 1.0, 200_000)),
         0.004 * np.cos(np.pi / 2 * N / 2e5) ** 2,
+    ),
+    "half-life": (oe.ema(oe.ema_half_life_schedule(1e8)), np.full_like(N, np.log(2) / 1e8)),
+    "growing half-life": (
+        oe.ema(oe.ema_half_life_schedule(lambda k: k + 1, 8)),
+        -np.expm1(np.log(0.5) * 8 / (N + 1)),
     ),
     "dalle2": (presets.dalle2(), np.where(N <= 10_010, 1, warmup(N - 10_000)) * (N % 10 == 0)),
     "ema_pytorch": (presets.ema_pytorch(), warmup(N - 100) * (N % 10 == 0)),

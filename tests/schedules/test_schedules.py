@@ -29,11 +29,17 @@ FORMULAS = {
     "linear": (oe.ema_linear_schedule(0.996, 1, T), lambda k: 0.996 + 0.004 * min(k / T, 1)),
     "falling": (oe.ema_linear_schedule(0.9, 0, T), lambda k: 0.9 * max(T - k, 0) / T),
     "cosine": (oe.ema_cosine_schedule(0.996, 1, T), lambda k: half_cosine(0.996, 1, k)),
+    "half-life": (oe.ema_half_life_schedule(100, 8), lambda k: 0.5**0.08),
+    "EDM's ramp": (
+        oe.ema_half_life_schedule(lambda k: jnp.minimum(500_000, 0.05 * 512 * k), per_update=512),
+        lambda k: k and 0.5 ** (512 / min(500_000, 0.05 * 512 * k)),
+    ),
     "from zero": (oe.cosine_weight_decay_schedule(0, 0.4, T), lambda k: half_cosine(0, 0.4, k)),
     "to zero": (oe.warmup_cosine_schedule(0, 1, 0, T), lambda k: half_cosine(0, 1, max(T - k, 0))),
 }
 
 
+@pytest.mark.usefixtures("standard_promotion")  # EDM's ramp multiplies a count by a float.
 @pytest.mark.parametrize("name", FORMULAS)
 def test_formulas_for_python_and_traced_counts(name, dtype):
     schedule, formula = FORMULAS[name]
@@ -75,6 +81,35 @@ def test_a_momentum_rises_to_exactly_one_and_stays(seed):
 def test_a_half_life_halves_the_distance():
     assert oe.half_life_decay(1000, per_update=250) == 0.5**0.25
     assert averages(oe.ema(oe.half_life_decay(8)), 1.0, [0] * 8)[-1] == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("half_life", [1e6, 1e8, 10**10])
+def test_a_long_half_life_keeps_its_digits(half_life):
+    for given in (half_life, lambda k: half_life, lambda k: jnp.float32(half_life)):
+        moved = averages(oe.ema(oe.ema_half_life_schedule(given)), 0.0, [1])[0]
+        assert moved == pytest.approx(-math.expm1(-math.log(2) / half_life), rel=1e-6, abs=0)
+
+
+def test_a_half_life_in_samples_holds_while_the_batch_grows():
+    batches = jnp.array([16, 16, 32, 64, 128, 256])
+    decay = oe.ema_half_life_schedule(128, per_update=lambda k: batches[k])
+    expected = 0.5 ** (np.cumsum(np.asarray(batches)) / 128)
+    np.testing.assert_allclose(averages(oe.ema(decay), 1.0, [0] * 6), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("half_life", "per_update", "expected"),
+    [
+        (0, 1, 0.1),
+        (lambda k: -1, 1, 0.1),
+        (0, lambda k: 0, 0.1),
+        (math.inf, 1, 1e9),
+        (1, lambda k: -1, 1e9),
+    ],
+)
+def test_the_ends_of_a_half_life_copy_or_keep_exactly(half_life, per_update, expected):
+    tx = oe.ema(oe.ema_half_life_schedule(half_life, per_update))
+    assert averages(tx, 1e9, [0.1])[0] == np.float32(expected)
 
 
 def test_the_ema_pytorch_preset_copies_during_its_warmup():

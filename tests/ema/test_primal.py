@@ -1,0 +1,169 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_ema as oe
+from tests.helpers import assert_same_bits, relative_error, scan, step, through_orbax, train
+
+START, *NOISE = np.random.default_rng(0).normal(size=(1001, 32))
+TOLERANCE = {"float32": 3e-6, "float64": 1e-13}
+
+
+def descend(tx, dtype):
+    """The parameters and the state after each step on noisy gradients of `y**2 / 2`."""
+
+    def body(carry, noise):
+        carry = step(tx, *carry, carry[0] + noise)
+        return carry, carry
+
+    start = jnp.asarray(START, dtype)
+    return jax.lax.scan(body, (start, tx.init(start)), np.asarray(NOISE, dtype))[1]
+
+
+def error_against_stored_z(primal, c, decay_at, dtype):
+    """The worst error of the parameters and of the average, against a float64 loop."""
+    a = y = z = START
+    expected = []
+    for n, noise in enumerate(NOISE):
+        z = z - 0.1 * (y + noise)
+        a = decay_at(n) * a + (1 - decay_at(n)) * z
+        y = c * a + (1 - c) * z
+        expected.append((y, a))
+    params, state = descend(optax.chain(optax.sgd(0.1), primal), dtype)
+    return relative_error(np.stack([params, oe.ema_params(state)], 1), expected, axis=2).max()
+
+
+def test_the_values_of_the_papers_code():
+    tx = optax.chain(optax.adam(0.1), oe.primal_averaging(oe.ema(0.9)))
+    with jax.numpy_dtype_promotion("standard"):
+        params, state = scan(tx, jnp.float32(1), jnp.array([1.0, 1, -2]), lambda p, s, u: (p, s))
+    np.testing.assert_allclose(params, [0.963, 0.9197, 0.910529], atol=2e-6)
+    assert oe.ema_params(state)[-1] == pytest.approx(0.954656, abs=2e-6)
+
+
+LOOPS = {
+    "the paper's": (oe.ema(0.9967), 0.7, lambda n: 0.9967),
+    "stride": (
+        oe.ema(0.9, update_after_step=4, update_every=3),
+        0.5,
+        lambda n: 1 if n % 3 else 0.9 * (n >= 4),
+    ),
+    "exact": (
+        oe.ema(0.9, debias=True, compensated=True),
+        0.9,
+        lambda n: 1 - 0.1 / (1 - 0.9 ** (n + 1)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_it_equals_a_loop_that_stores_z(name, dtype, record_property):
+    average, c, decay_at = LOOPS[name]
+    error = error_against_stored_z(oe.primal_averaging(average, c), c, decay_at, dtype)
+    record_property(f"primal averaging, {name}, {dtype}", float(error))
+    assert error < TOLERANCE[dtype.name]
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_with_the_uniform_mean_it_is_schedule_free():
+    with jax.enable_x64(True):
+        inner = optax.adamw(0.01, b1=0.0, weight_decay=0.1)
+        params, state = descend(
+            optax.chain(inner, oe.primal_averaging(oe.presets.swa(), 0.9)), np.float64
+        )
+        expected, theirs = descend(optax.contrib.schedule_free(inner, 0.5, b1=0.9), np.float64)
+        averages = jax.vmap(optax.contrib.schedule_free_eval_params)(theirs, expected)
+        assert relative_error(params, expected, axis=1).max() < 1e-12
+        assert relative_error(oe.ema_params(state), averages, axis=1).max() < 1e-12
+
+
+def test_an_interpolation_of_zero_is_the_average_alone():
+    average, grads = oe.ema(0.5), np.float32(NOISE[:3])
+    assert_same_bits(
+        *(train(tx, np.float32(START), grads) for tx in (oe.primal_averaging(average, 0), average))
+    )
+
+
+def test_a_small_update_of_a_large_weight_keeps_its_digits():
+    tx = oe.primal_averaging(oe.ema(1.0))
+    assert tx.update(1e-6, tx.init(1e3), 1e3)[0] == pytest.approx(3e-7, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"offload": True}, marks=pytest.mark.extras), {"state_dtype": "bfloat16"}],
+    ids=str,
+)
+def test_what_is_not_steered_keeps_its_update_also_on_a_skipped_step(options):
+    lowest = jnp.finfo(jnp.float32).min
+    params = {"w": 1.0, "masked": 1.0, "count": 1, "infinite": -jnp.inf, "still": 3.0, "none": 1.0}
+    params = jax.tree.map(jnp.asarray, params | {"lowest": lowest})
+    updates = params | {"infinite": jnp.float32(1), "none": None}
+    updates |= dict.fromkeys(["still", "lowest"], jnp.float32(0))
+    mask = {name: name != "masked" for name in params}
+    tx = oe.primal_averaging(oe.ema(0.5, update_every=2, mask=mask, **options), 0.5)
+
+    first, state = tx.update(updates, tx.init(params), params)
+    second, state = tx.update(updates, state, params | {"w": 1.75, "count": 2, "none": 5.0})
+    assert (first, second) == (updates | {"w": 0.75}, updates | {"w": 0.5})
+    averages = oe.ema_params(state, params)
+    assert averages.pop("lowest") == pytest.approx(lowest, rel=2**-7)
+    assert averages == {
+        "w": 1.5,
+        "masked": 1,
+        "count": 2,
+        "infinite": -np.inf,
+        "still": 3,
+        "none": 1,
+    }
+
+
+def test_an_average_that_is_not_finite_starts_again_at_the_parameters():
+    tx = oe.primal_averaging(oe.ema(0.5))
+    params, state = train(tx, jnp.zeros(2), [jnp.ones(2)], tx.init(jnp.array([np.inf, np.nan])))
+    assert params.tolist() == oe.ema_params(state).tolist() == [1, 1]
+
+
+def test_an_infinite_constant_leaves_the_derivative_in_the_interpolation_finite():
+    def weight(c):
+        tx = oe.primal_averaging(oe.ema(0.5), c)
+        return train(tx, jnp.array([0, -np.inf]), [jnp.array([1.0, 0])])[0][0]
+
+    assert jax.grad(weight)(0.7) == pytest.approx(-0.5)  # The weight is c / 2 + (1 - c).
+
+
+def test_a_bfloat16_averages_rounding_does_not_reach_z():
+    tx = oe.primal_averaging(oe.ema(0.99, state_dtype="bfloat16"))
+    changes = np.float32(NOISE) / 100
+    y, a = scan(tx, jnp.ones(32), changes, lambda p, s, u: (p, s.ema_params.astype(float)))
+    assert relative_error((y - 0.7 * a) / 0.3, 1 + np.cumsum(changes, 0), axis=1).max() < 1e-5
+
+
+def test_bfloat16_weights_move_by_the_right_mean_with_stochastic_rounding_after_it():
+    tx = optax.chain(oe.primal_averaging(oe.ema(0.9)), oe.stochastic_rounding())
+    params = scan(tx, jnp.ones(4096, jnp.bfloat16), jnp.full((200, 4096), 2**-10, jnp.bfloat16))
+    # The average lags d / (1 - d) = 9 steps behind z.
+    assert np.float64(params[-1]).mean() - 1 == pytest.approx((200 - 0.7 * 9) / 1024, rel=0.03)
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_accumulated_and_resumed_in_the_middle_it_takes_the_same_steps(tmp_path):
+    tx = optax.chain(oe.nadam(0.1), oe.primal_averaging(oe.ema(0.9)))
+    start, grads, halves = jnp.float32(START), np.float32(NOISE[:6]), optax.MultiSteps(tx, 2)
+    saved = train(halves, start, grads[:3])
+    params, state = through_orbax(tmp_path, saved, (start, halves.init(start)))
+    params, state = train(halves, params, grads[3:], state)
+    assert_same_bits((params, state), train(halves, start, grads))
+    expected = train(tx, start, grads.reshape(3, 2, -1).mean(1))
+    chex.assert_trees_all_close((params, state.inner_opt_state), expected, atol=1e-6)
+
+
+def test_its_state_is_the_averages_own():
+    average, start = oe.ema(0.9, debias=True, compensated=True), jnp.float32(START)
+    tx = oe.primal_averaging(average)
+    assert_same_bits(tx.init(start), average.init(start))
+    state = train(tx, start, [start] * 2)[1]
+    assert_same_bits(oe.migrate(average.init(start), state).opt_state, state)
