@@ -11,6 +11,7 @@ markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
 nav:
   - Getting started: index.md
   - Choosing an average: averages.md
+  - Training with the average: training.md
   - Changing a run: changing.md
   - Saving memory: memory.md
   - Averages from checkpoints: checkpoints.md
