@@ -45,6 +45,7 @@ def choices() -> dict[str, Choice]:
         "optax": Choice(optax.chain(optax.nadamw(RATE), optax_average())),
         "no average": Choice(full),
         "stride": Choice(optax.chain(full, average(update_every=STRIDE))),
+        "primal": Choice(optax.chain(full, oe.primal_averaging(average()))),
         "bfloat16 state": Choice(optax.chain(half, half_average)),
         "all bfloat16": Choice(
             optax.chain(half, oe.stochastic_rounding(), half_average), "bfloat16"
