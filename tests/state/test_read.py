@@ -156,3 +156,15 @@ def test_flatten_inside_masked_or_partition_is_an_error(tx):
 def test_a_reset_is_a_fresh_init_and_leaves_the_moments_alone(average):
     state = two_steps(optax.chain(oe.nadam(), average))[1]
     assert_same_bits(oe.reset_ema(state, full(5)), (state[0], average.init(full(5))))
+
+
+def test_stop_gradient_makes_a_teacher_of_an_average_with_a_masked_out_weight():
+    params = {"e": 2.0, "h": 3.0}
+    state = oe.ema(mask={"e": False, "h": True}).init(params)
+
+    def loss(params, stop):
+        teacher = stop(oe.ema_params(state, params))
+        return (params["e"] * params["h"] - (1 + teacher["e"] * teacher["h"])) ** 2 / 2
+
+    assert jax.grad(loss)(params, lambda tree: tree)["e"] == 0
+    assert jax.grad(loss)(params, jax.lax.stop_gradient)["e"] == -3
