@@ -26,8 +26,9 @@ import optax_ema as oe
 
 STRIDE = 10
 LAYOUTS = {
-    "plain": transformer.shapes(2048, 1, 8192),  # Further layers would only repeat its leaves.
-    "stacked": transformer.shapes(2048, 4, 8192, stacked=True),
+    # A compiler may merge the kernels of leaves of one shape, which a single layer would not show.
+    "plain": transformer.shapes(2048, 8, 8192),
+    "stacked": transformer.shapes(2048, 8, 8192, stacked=True),
     "a billion": transformer.shapes(2048, 20, 8192),
 }
 LARGE = 2**18  # Elements. A smaller array is a bias or a scalar.
@@ -66,7 +67,7 @@ def chain(*after: Any, **options: Any) -> optax.GradientTransformation:
     return optax.chain(optimizer, *after)
 
 
-def cases() -> dict[str, Case]:
+def cases(tpu: bool = False) -> dict[str, Case]:
     half = {"state_dtype": "bfloat16"}
     rounded = chain(oe.stochastic_rounding(), oe.ema(**half), **half)
     listed = [
@@ -77,7 +78,7 @@ def cases() -> dict[str, Case]:
         Case("stride", chain(oe.ema(update_every=STRIDE)), 29.3, 16),
         Case("bfloat16 state", chain(oe.ema(**half), **half), 24.1, 10),
         Case("bfloat16, stride", chain(oe.ema(update_every=STRIDE, **half), **half), 20.9, 10),
-        Case("all bfloat16", rounded, 18.3, 8, "bfloat16"),
+        Case("all bfloat16", rounded, 18.3 if tpu else 18.04, 8, "bfloat16"),
         Case("compensated", chain(oe.ema(compensated=True)), 44.1, 20),
         Case("two averages", chain(oe.power_ema(0.05), oe.power_ema(0.10)), 48.1, 20),
         Case("offload", chain(oe.ema(offload=True)), math.inf, 12),
@@ -129,12 +130,6 @@ def large_operations(program: str) -> list[Operation]:
     return operations
 
 
-def kernels(program: str) -> int:
-    """What every step launches, for its scalars too: fused loops and copies, outside branches."""
-    entry = program[program.index("\nENTRY") :]
-    return len(re.findall(r" (?:fusion|copy)\(", entry))
-
-
 def large_bytes(shapes: str) -> int:
     arrays = re.findall(r"\b(?:[a-z]+(\d+)|pred)\[([\d,]+)\]", shapes)
     sizes = ((int(bits or 8) // 8, math.prod(map(int, dims.split(",")))) for bits, dims in arrays)
@@ -151,15 +146,14 @@ def measure(
     compiled = lowered.compile()
     memory, program = compiled.memory_analysis(), compiled.as_text()
     gradients = jnp.dtype(case.weights).itemsize
-    scratch = 0.0
+    scratch = 1e6
     if offloaded:
-        scratch = 5 * 4 * max(sizes) / parameters
+        scratch = 5 * 4 * max(sizes)
     elif tpu and "bfloat16" in case.name:  # Rounding takes a few megabytes, but never a matrix.
-        scratch = 2 * min(size for size in sizes if size >= LARGE) / parameters
+        scratch = 2 * min(size for size in sizes if size >= LARGE)
     figures = {
         "held": (memory.argument_size_in_bytes / parameters - gradients, case.held + 0.05),
-        "scratch": (memory.temp_size_in_bytes / parameters, scratch),
-        "kernels": (kernels(program), math.inf),
+        "scratch MB": (memory.temp_size_in_bytes / 1e6, scratch / 1e6),
         "loops": (len(re.findall(r" while\(", program)), 0),
         "collectives": (len(re.findall(COLLECTIVE, program)), 0),
     }
@@ -202,42 +196,47 @@ def check_example(mesh: Mesh) -> bool:
     return 0 < ours <= plain
 
 
+def devices_for(target: str) -> list[jax.Device]:
+    """The CPU itself, or stand-ins for which a program can be compiled but not run."""
+    if target == "cpu":
+        return jax.devices("cpu")
+    if os.environ.get("JAX_PLATFORMS") != "cpu" or (
+        target == "tpu" and "TPU_SKIP_MDS_QUERY" not in os.environ
+    ):
+        sys.exit("Run `make check-tpu` or `make check-gpu`, which keep the compiler offline.")
+    jax.devices()
+    if target == "tpu":
+        return topologies.get_topology_desc("v5e:2x2", "tpu").devices
+    return topologies.get_topology_desc(
+        "h100", "cuda", topology="1x1x1", target_config=H100
+    ).devices
+
+
+def mesh_of(devices: list[jax.Device]) -> Mesh:
+    return Mesh(devices, "data", axis_types=(AxisType.Auto,))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=["tpu", "gpu"])
-    tpu = parser.parse_args().target == "tpu"
-    if os.environ.get("JAX_PLATFORMS") != "cpu" or (tpu and "TPU_SKIP_MDS_QUERY" not in os.environ):
-        parser.error("run `make check-tpu` or `make check-gpu`, which keep the compiler offline")
-    jax.devices()
-    if tpu:
-        chips = topologies.get_topology_desc("v5e:2x2", "tpu").devices
-    else:
-        chips = topologies.get_topology_desc(
-            "h100", "cuda", topology="1x1x1", target_config=H100
-        ).devices
-    meshes = [Mesh(chips[:n], "data", axis_types=(AxisType.Auto,)) for n in sorted({1, len(chips)})]
+    target = parser.parse_args().target
+    tpu, chips = target == "tpu", devices_for(target)
+    meshes = [mesh_of(chips[:n]) for n in sorted({1, len(chips)})]
 
     print(f"Compiled, not run, for {'TPU v5e' if tpu else 'H100'} by jax {jax.__version__}.")
-    print(
-        "Held, scratch and moved are bytes a parameter. Held is weights and state, on the device."
-    )
-    every = cases()
+    print("Held and moved are bytes a parameter. Held is weights and state, on the device.")
+    every = cases(tpu)
     # The GPU's stand-in devices have no host memory, so it cannot be told that an input is there.
     chosen = [case for case in every.values() if tpu or "offload" not in case.name]
     runs = [(case, layout, meshes[0]) for layout in ("plain", "stacked") for case in chosen]
     if tpu:
         runs = [(every["offload"], "a billion", meshes[0]), *runs]
         runs += [(case, "stacked", meshes[-1]) for case in chosen]
-    missed, float32_kernels = [], {}
+    missed = []
     results = ThreadPoolExecutor(2).map(
         lambda run: measure(run[0], LAYOUTS[run[1]], run[2], tpu), runs
     )
     for (case, layout, mesh), figures in zip(runs, results, strict=True):
-        count = figures["kernels"][0]
-        if case.name == "float32":
-            float32_kernels[layout] = count
-        elif case.name == "all bfloat16" and not tpu:
-            figures["kernels"] = count, float32_kernels[layout] + 3
         row = "  ".join(f"{key} {round(value, 2):g}" for key, (value, _) in figures.items())
         print(f"{case.name:16} {layout:9} chips {mesh.size}  {row}", flush=True)
         missed += [

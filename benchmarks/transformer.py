@@ -28,6 +28,17 @@ def shapes(
     }
 
 
+def smollm2(layers: int) -> dict[str, tuple[int, ...]]:
+    """The leaves of SmolLM2-135M, which has 30 layers."""
+    width, keys, hidden = 576, 192, 1536
+    inputs = {"q": width, "k": keys, "v": keys, "o": width, "gate": hidden, "up": hidden}
+    layer = {f"{name}_kernel": (width, outputs) for name, outputs in inputs.items()}
+    layer |= {"down_kernel": (hidden, width), "norm1_scale": (width,), "norm2_scale": (width,)}
+    return {"embedding": (49_152, width), "norm_scale": (width,)} | {
+        f"{i}_{name}": shape for i in range(layers) for name, shape in layer.items()
+    }
+
+
 def loss(params: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
     """The next token's cross-entropy, computed in bfloat16, for leaves that are not stacked."""
     params = optax.tree.cast(params, jnp.bfloat16)

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 
 from optax_ema import presets
 from optax_ema._base.dtypes import working_dtype
-from optax_ema._base.placement import placed_like
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Path, PyTree
 from optax_ema._state.read import ema_params
 from optax_ema._state.write import update_ema
+from optax_ema._storage import placed_like
 
 _HUGE = 2.0**60  # A power of two, so that the momentum comes back unrounded.
 

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ema._base import checks, disagreement, host
-from optax_ema._base.dtypes import BFLOAT16, cast, dtype_of
-from optax_ema._base.leafwise import LeafSeed, map_leaves
+from optax_ema import _storage as storage
+from optax_ema._base import checks, disagreement
+from optax_ema._base.dtypes import cast, dtype_of
 from optax_ema._base.placement import scalars_beside
 from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Leaf, Params, Updates
 from optax_ema._base.underflow import warn_of_narrow_updates
-from optax_ema._math.rounding import rounded_update, seed_for
+from optax_ema._storage import ByPath, Noise, Stream
 
 
 class StochasticRoundingState(NamedTuple):
@@ -55,18 +55,30 @@ def stochastic_rounding() -> optax.GradientTransformationExtraArgs:
         disagreement.check_class(state, StochasticRoundingState._fields, "stochastic_rounding")
         weights, steps = Leaves(params), Leaves(updates)
         matched = weights.match(steps, "updates", optional=True)
-        halves = {p: weights[p] for p in matched if getattr(weights[p], "dtype", None) == BFLOAT16}
+        halves = {p: weights[p] for p in matched if storage.is_rounded(weights[p])}
         warn_of_narrow_updates(steps, halves)
         pairs, count = {p: (x, matched[p]) for p, x in halves.items()}, state.rounding_count
-        rounded = map_leaves(_round_leaf, pairs, jax.jit(seed_for)(count))
-        return steps.rebuild(rounded), StochasticRoundingState(optax.safe_increment(count))
+        new = StochasticRoundingState(optax.safe_increment(count))
+        return steps.rebuild(_round_leaves(pairs, count)), new
 
-    return optax.GradientTransformationExtraArgs(init, host.fetching_state(update))
+    return optax.GradientTransformationExtraArgs(init, storage.fetching_state(update))
+
+
+@jax.jit
+def _round_leaves(pairs: ByPath, count: jax.Array) -> ByPath:
+    return storage.map_leaves(_round_leaf, pairs, storage.seed_for(count))
 
 
 @jax.jit  # Leaves of one shape are traced once.
-def _round_leaf(pair: tuple[Leaf, Leaf], seed: LeafSeed) -> jax.Array:
+def _round_leaf(pair: tuple[Leaf, Leaf], noise: Noise) -> jax.Array:
     param, update = sharded_like(*pair), pair[1]
-    rounded = rounded_update(cast(param, jnp.float32), cast(update, jnp.float32), seed.get())
+    rounded = rounded_update(param, cast(update, jnp.float32), noise)
     # An infinite constant keeps its update, which would otherwise be inf - inf.
     return jnp.where(jnp.isfinite(param), rounded.astype(dtype_of(update)), update)
+
+
+def rounded_update(param: Leaf, update: jax.Array, noise: Noise) -> jax.Array:
+    """round(p + u) - p, which `optax.apply_updates` adds without rounding again."""
+    p = storage.read(param).astype(update.dtype)
+    new = storage.write(p + update, param, noise, Stream.WEIGHT)
+    return storage.read(new).astype(update.dtype) - p

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ema._base import checks, disagreement, host
-from optax_ema._base.dtypes import cast, dtype_of, is_float, working_dtype
+from optax_ema import _storage as storage
+from optax_ema._base import checks, disagreement
+from optax_ema._base.dtypes import cast, is_float
 from optax_ema._base.masks import check_fit, check_mask, selected
 from optax_ema._base.placement import scalars_beside
 from optax_ema._base.resharding import sharded_like
@@ -28,6 +29,7 @@ from optax_ema._base.types import (
 )
 from optax_ema._base.underflow import warn_of_narrow_updates
 from optax_ema._math import weight_decay as formulas
+from optax_ema._storage import ByPath, Noise, Stream
 
 
 class DecoupledWeightDecayState(NamedTuple):
@@ -50,7 +52,8 @@ def add_decoupled_weight_decay(
 ) -> optax.GradientTransformationExtraArgs:
     """Adds `-learning_rate * weight_decay * params` to the updates of any optimizer.
 
-    It goes after the optimizer in the chain, and before an average.
+    It goes after the optimizer in the chain, and before an average. A bfloat16 update is rounded
+    stochastically, so that a decay far smaller than the update is not lost.
 
     Args:
         weight_decay: A float or a schedule.
@@ -88,31 +91,32 @@ def add_decoupled_weight_decay(
         warn_of_narrow_updates(steps, weights)
         decaying = {p: weight for p, weight in selected(mask, params).items() if p in matched}
         floats = {p: (matched[p], weight) for p, weight in decaying.items() if is_float(weight)}
-        decayed = _decay(floats, learning_rate_at(count), weight_decay_at(count), cautious)
+        decayed = _decay(floats, count, learning_rate_at(count), weight_decay_at(count), cautious)
         zeros = {p: jnp.zeros_like(weights[p]) for p in matched if not is_float(weights[p])}
         new = DecoupledWeightDecayState(optax.safe_increment(count))
         return steps.rebuild(decayed | zeros), new
 
-    return optax.GradientTransformationExtraArgs(init, host.fetching_state(update))
+    return optax.GradientTransformationExtraArgs(init, storage.fetching_state(update))
 
 
 @functools.partial(jax.jit, static_argnames="cautious")
 def _decay(
-    leaves: dict[Path, tuple[Leaf, Leaf]],
-    learning_rate: Scalar,
-    weight_decay: Scalar,
-    cautious: bool,
-) -> dict[Path, jax.Array]:
+    pairs: ByPath, count: jax.Array, learning_rate: Scalar, weight_decay: Scalar, cautious: bool
+) -> ByPath:
     shrinkage = cast(learning_rate, float) * cast(weight_decay, float)
     formula = formulas.cautious if cautious else formulas.decoupled
 
-    def decayed(update: Leaf, param: Leaf) -> jax.Array:
-        dtype, param = dtype_of(update), sharded_like(param, update)
-        if jnp.issubdtype(dtype, jnp.complexfloating):  # Two independent reals, as in `nadam`.
-            return jax.lax.complex(*(decayed(f(update), f(param)) for f in (jnp.real, jnp.imag)))
-        return formula(*cast((update, param, shrinkage), working_dtype(dtype))).astype(dtype)
+    @jax.jit  # Leaves of one shape are traced once.
+    def decayed(pair: tuple[Leaf, Leaf], noise: Noise) -> jax.Array:
+        update, param = pair
+        if jnp.iscomplexobj(update):  # Two independent reals, as in `nadam`.
+            parts = (decayed(jax.tree.map(f, pair), noise) for f in (jnp.real, jnp.imag))
+            return jax.lax.complex(*parts)
+        u = storage.read(update)
+        new = formula(u, *cast((sharded_like(param, update), shrinkage), u.dtype))
+        return storage.write(new, update, noise, Stream.UPDATE)
 
-    return {path: decayed(*leaf) for path, leaf in leaves.items()}
+    return storage.map_leaves(decayed, pairs, storage.seed_for(count, shrinkage))
 
 
 def weight_decay_mask(params: Params, *, exclude: str | Iterable[str] = ()) -> PyTree:

@@ -1,6 +1,7 @@
 """A module imports only from its own layer and those before it."""
 
 import ast
+import re
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.helpers import ROOT
 LAYERS = [
     "_base",
     "_math",
+    "_storage",
     "_schedules",
     "_nadam _weight_decay _rounding _ema",
     "_state",
@@ -63,3 +65,9 @@ def test_the_core_uses_no_name_that_the_tests_add_to_old_versions():
     for module in MODULES:
         nodes = ast.walk(ast.parse((ROOT / module).read_text()))
         assert not added & {ast.unparse(n) for n in nodes if isinstance(n, ast.Attribute)}
+
+
+def test_only_storage_knows_its_formats_its_noise_and_the_hosts_memory():
+    hidden = re.compile(r"_storage\.\w|_math\.rounding|pinned_host|memory_kind|memory\.Space")
+    knowing = {module.parts[1] for module in MODULES if hidden.search((ROOT / module).read_text())}
+    assert knowing == {"_storage"}

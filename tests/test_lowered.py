@@ -141,9 +141,11 @@ def test_a_sharded_step_has_no_collective_for_the_cpus_compiler(setup):
 
 
 def test_rounding_multiplies_no_matrix_of_integers():
-    text = lower(*start("all bfloat16")).as_text()
+    tx, params, _ = start("all bfloat16")
+    params["long"] = jnp.ones((2**17, 2), jnp.bfloat16)  # The other axes' products are constants.
+    text = lower(tx, params, tx.init(params)).as_text()
     shapes = set(re.findall(r"stablehlo\.multiply.* tensor<(\w*)ui32>", text))
-    assert shapes == {"", "512x", "1024x"}
+    assert shapes == {"", "131072x"}
 
 
 def test_every_process_lowers_the_same_programs(monkeypatch):

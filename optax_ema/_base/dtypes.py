@@ -1,10 +1,10 @@
-"""Which dtype a state is kept in, and which it is computed in."""
+"""The kinds of leaves, and casts between their dtypes."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema._base.types import DType, Leaf, PyTree, Unchecked
+from optax_ema._base.types import DType, Leaf, PyTree
 
 BFLOAT16 = np.dtype(jnp.bfloat16)
 
@@ -29,43 +29,8 @@ def bare(leaf: Leaf) -> Leaf:
     return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
-def check_state_dtype(state_dtype: Unchecked) -> np.dtype | None:
-    if state_dtype is None:
-        return None
-    if isinstance(state_dtype, jax.Array | np.ndarray):
-        raise TypeError(
-            f"state_dtype arrived as the array {state_dtype!r}: optax.inject_hyperparams calls a "
-            'dtype as a schedule. Pass it static_args="state_dtype", or name the dtype by a string.'
-        )
-    remedy = 'Pass None, "bfloat16", "float32" or "float64".'
-    try:
-        dtype = np.dtype(state_dtype)
-    except TypeError:
-        raise TypeError(f"state_dtype={state_dtype!r} is not a dtype. {remedy}") from None
-    if dtype not in (BFLOAT16, np.float32, np.float64):
-        raise ValueError(f"state_dtype={dtype} cannot hold the range of the state. {remedy}")
-    return dtype
-
-
 def working_dtype(dtype: DType) -> np.dtype:
     return np.dtype(np.float32 if np.dtype(dtype).itemsize < 4 else dtype)
-
-
-def storage_dtype(leaf: Leaf, state_dtype: np.dtype | None) -> DType:
-    """The dtype of the state that belongs to a parameter."""
-    dtype = dtype_of(leaf)
-    if not is_float(leaf):
-        return dtype
-    if state_dtype is None:
-        return working_dtype(dtype)
-    if jax.dtypes.canonicalize_dtype(state_dtype) != state_dtype:
-        raise ValueError(
-            f"state_dtype={state_dtype} needs 64-bit mode. "
-            'Call jax.config.update("jax_enable_x64", True), or pass state_dtype=None.'
-        )
-    if jnp.issubdtype(dtype, jnp.complexfloating):  # There is no complex bfloat16.
-        return np.promote_types(working_dtype(state_dtype), np.complex64)
-    return state_dtype
 
 
 def cast(tree: PyTree, dtype: DType) -> PyTree:

@@ -10,16 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from optax_ema._base import host
 from optax_ema._base.checks import is_traced
-from optax_ema._base.dtypes import dtype_of, is_key, saturated
-from optax_ema._base.resharding import following, resharded, tied_to
-from optax_ema._base.trees import Leaves
-from optax_ema._base.types import DType, Leaf, PyTree, Scalar
+from optax_ema._base.dtypes import is_key, saturated
+from optax_ema._base.resharding import tied_to
+from optax_ema._base.types import DType, Leaf, Scalar
 
 
 def zeros_like(leaf: Leaf, dtype: DType) -> Leaf:
-    leaf = host.to_device(leaf)
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return copy_of(leaf, dtype)
     zeros = jnp.zeros_like(leaf, None if is_key(leaf) else dtype)
@@ -28,51 +25,11 @@ def zeros_like(leaf: Leaf, dtype: DType) -> Leaf:
 
 def copy_of(leaf: Leaf, dtype: DType) -> Leaf:
     """A copy with a buffer of its own, which the donation of `leaf` does not delete."""
-    leaf = host.to_device(leaf)
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=leaf.sharding)
     if isinstance(leaf, np.ndarray):  # JAX reads it later, when its owner may have changed it.
         leaf = leaf.copy()
     return jnp.copy(leaf) if is_key(leaf) else jnp.array(saturated(leaf, dtype), dtype)
-
-
-def zeroed(tree: PyTree) -> PyTree:
-    return Leaves(tree).map(lambda x: host.in_memory_of(x, zeros_like(x, dtype_of(x))))
-
-
-def copied(tree: PyTree) -> PyTree:
-    """A tree that no later donation touches, nor NNX's writing into a restored NumPy array."""
-
-    def copy(leaf: Leaf) -> Leaf:
-        return leaf.copy() if isinstance(leaf, np.ndarray) else jnp.copy(host.to_device(leaf))
-
-    leaves = Leaves(tree)
-    return leaves.rebuild(
-        {p: copy(x) for p, x in leaves.items() if isinstance(x, jax.Array | np.ndarray)}
-    )
-
-
-def placed_like(value: Leaf, leaf: Leaf) -> Leaf:
-    """A copy of `value` with the dtype and the memory of `leaf`, and its sharding if bound."""
-    sharding, dtype, value = bound_sharding(leaf), dtype_of(leaf), host.to_device(value)
-    if is_key(leaf) and not is_key(value):  # A checkpoint may hold a key's bare data.
-        value = jax.random.wrap_key_data(value, impl=jax.random.key_impl(jnp.zeros((), dtype)))
-    if sharding is not None and host.is_on_host(leaf):
-        sharding = sharding.with_memory_kind("device")
-    if isinstance(value, jax.ShapeDtypeStruct):
-        copy = copy_of(value, dtype)
-    elif is_traced(value) or is_traced(leaf):
-        copy = following(copy_of(value, dtype), host.to_device(leaf))
-    elif sharding is None:
-        copy = copy_of(value, dtype)
-    elif isinstance(value, jax.Array):
-        copy = jax.device_put(copy_of(resharded(value, sharding), dtype), sharding)
-    else:
-        whole = np.asarray(value)  # Shard by shard, as it may not fit on one device.
-        copy = jax.make_array_from_callback(
-            whole.shape, sharding, lambda i: np.array(saturated(whole[i], dtype), dtype)
-        )
-    return host.in_memory_of(leaf, copy)
 
 
 def scalars_beside(leaves: Iterable[Leaf]) -> Callable[[Scalar, DType], Leaf]:

@@ -52,8 +52,8 @@ def unwrapped(tree: PyTree) -> PyTree:
     return jax.tree.map(content, tree, is_leaf=is_wrapper)
 
 
-def without_eager_sharding(tree: PyTree) -> PyTree:
-    """The tree with Variables that `nnx.Optimizer` does not place anew, which is on the device."""
+def sharded_for_optimizer(tree: PyTree) -> PyTree:
+    """The tree as `nnx.Optimizer` would shard it, in Variables that it will not place anew."""
 
     def is_annotated(node: PyTree) -> bool:
         metadata = node.get_metadata() if hasattr(node, "get_metadata") else {}
@@ -62,7 +62,10 @@ def without_eager_sharding(tree: PyTree) -> PyTree:
     def remade(node: PyTree) -> PyTree:
         if not is_annotated(node):
             return node
-        metadata = node.get_metadata() | {"eager_sharding": False}
-        return node.var_type(node.get_raw_value(), **metadata)
+        value, metadata = value_of(node.get_raw_value()), node.get_metadata()
+        if "optimizer_sharding" in metadata:  # A new Variable shards its value.
+            sharding = {"out_sharding": metadata["optimizer_sharding"]}
+            value = value_of(node.var_type(value, **metadata | sharding).get_raw_value())
+        return node.var_type(value, **metadata | {"eager_sharding": False})
 
     return jax.tree.map(remade, tree, is_leaf=is_annotated)

@@ -7,14 +7,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ema._base import checks, host
+from optax_ema import _storage as storage
+from optax_ema._base import checks
 from optax_ema._base.dtypes import cast, dtype_of, is_float, widen, working_dtype
-from optax_ema._base.leafwise import ByPath, LeafSeed, move_leaves
 from optax_ema._base.resharding import sharded_like
 from optax_ema._base.types import Leaf, OptState, Params, Scalar, Updates
 from optax_ema._ema import agreement
-from optax_ema._ema.averaging import MOVE_ALL, TOWARD_PARAMS, Stored, move_all, move_leaf
+from optax_ema._ema.moving import Averaged, Pace, TowardParams, TowardUpdated, move_leaf, updated
+from optax_ema._ema.rules import rule_of, update_by
 from optax_ema._math.average import primal_target, primal_update
+from optax_ema._rounding import rounded_update
+from optax_ema._storage import ByPath, Noise, Stream
 
 
 def primal_averaging(
@@ -50,76 +53,88 @@ def primal_averaging(
     """
     c = checks.beta("interpolation", interpolation)
     agreement.check_is_classic_average(tx)
-    if not isinstance(tx, optax.GradientTransformationExtraArgs):
-        raise TypeError("tx takes no extra arguments. Pass ema(...) or a preset, with no wrapper.")
-    steering = {MOVE_ALL: functools.partial(_steer_all, _Shares(c, 1 - c, c / (1 - c)))}
+    rule = TowardIterate(c, 1 - c, c / (1 - c))
 
     def update(
         updates: Updates, state: OptState, params: Params = None, **extra_args: Any
     ) -> tuple[Updates, OptState]:
-        if TOWARD_PARAMS in extra_args:
-            return tx.update(updates, state, params, **extra_args)
-        return tx.update(updates, state, params, **extra_args, **steering)
+        outer = rule_of(state)
+        if isinstance(outer, TowardIterate):
+            raise TypeError("tx is itself a primal_averaging. Wrap the average only once.")
+        chosen = outer if isinstance(outer, TowardParams) else rule
+        return update_by(chosen, tx, updates, state, params, **extra_args)
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
 
 
-class _Shares(NamedTuple):
-    """The interpolation, with what is better worked out from it in Python's float64."""
+class TowardIterate(NamedTuple):
+    """The rule that moves toward `z`. Its shares are better worked out in Python's float64."""
 
     c: Scalar
     one_minus_c: Scalar
     odds: Scalar
 
+    @jax.jit
+    def move(
+        self, held: ByPath, params: ByPath, updates: ByPath, pace: Pace
+    ) -> tuple[ByPath, ByPath]:
+        pairs = {p: (held[p], u) for p, u in updates.items() if is_float(params[p])}
+        others = {path: leaf for path, leaf in held.items() if path not in pairs}
+        moved, _ = TowardUpdated().move(others, params, updates, pace)
 
-@functools.partial(jax.jit, static_argnums=6)
-def _steer_all(
-    shares: _Shares,
-    stored: ByPath,
-    inputs: ByPath,
-    seed: jax.Array,
-    rate: jax.Array,
-    due: jax.Array | None,
-    offload: bool,
-) -> tuple[ByPath, ByPath]:
-    """`move_all`, but toward `z` for the floats that have an update, which it replaces."""
-    params = {path: (y,) for path, (y, u) in inputs.items() if is_float(y) and u is not None}
-    others = {path: leaf for path, leaf in stored.items() if path not in params}
-    moved, updates = move_all(others, inputs, seed, rate, due, offload)
-
-    stored = jax.tree.map(host.to_host, stored) if offload else stored
-    if due is not None and not any(map(host.is_on_host, jax.tree.leaves(stored))):
-        # The parameters wait for the average, so a branch would cost more traffic than it saves.
-        rate, due = jnp.where(due, rate, 0), None
-    pairs = {path: (stored[path], inputs[path][1]) for path in params}
-    pairs = move_leaves(_steer_leaf, pairs, jnp.asarray, params, seed, (rate, shares), due, False)
-    for path, (leaf, u) in pairs.items():
-        moved[path] = leaf
-        updates[path] = u if due is None else jnp.where(due, u, _skipped(*params[path], u, shares))
-    return moved, updates
+        rate, seed, due = pace
+        if due is not None and not storage.is_offloaded(held):
+            # The parameters wait for the average, so a branch would cost more than it saves.
+            rate, due = jnp.where(due, rate, 0), None
+        steer = functools.partial(_steer_leaf, rate=rate, shares=self)
+        steered = storage.move_leaves(steer, pairs, params, seed, due)
+        moved |= {path: leaf for path, (leaf, _) in steered.items()}
+        if due is None:
+            return moved, {path: u for path, (_, u) in steered.items()}
+        skip = functools.partial(_unless_due, due=due, shares=self)
+        return moved, storage.map_leaves(
+            skip, {path: (params[path], u) for path, (_, u) in steered.items()}, seed
+        )
 
 
 @jax.jit  # Leaves of one shape are traced once.
 def _steer_leaf(
-    pair: tuple[Stored, Leaf], param: Leaf, seed: LeafSeed, shared: tuple[jax.Array, _Shares]
-) -> tuple[Stored, jax.Array]:
-    (stored, update), (rate, shares) = pair, shared
-    average = stored.average
-    dtype = jnp.promote_types(working_dtype(average.dtype), working_dtype(dtype_of(param)))
-    a, y, u = (widen(sharded_like(x, average), dtype) for x in (average, param, update))
+    pair: tuple[Averaged, Leaf], param: Leaf, noise: Noise, rate: jax.Array, shares: TowardIterate
+) -> tuple[Averaged, jax.Array]:
+    held, update = pair
+    a = storage.read(held.average)
+    dtype = jnp.promote_types(a.dtype, working_dtype(dtype_of(param)))
+    param = sharded_like(param, a)
+    a, y, u = (widen(x, dtype) for x in (held.average, param, sharded_like(update, a)))
     c, one_minus_c, odds = cast(shares, dtype)
 
     z = primal_target(a, y, u, odds)
     # An infinite constant, such as an attention mask, would otherwise give inf - inf.
-    steers = jnp.isfinite(z)
-    moved = move_leaf(stored, jnp.where(steers, z, y + u), seed, rate)
-    new = jnp.where(steers, primal_update(moved.average.astype(dtype) - a, u, c, one_minus_c), u)
-    return moved, sharded_like(new.astype(dtype_of(update)), update)
+    moved = move_leaf(held, jnp.where(jnp.isfinite(z), z, y + u), noise, rate)
+    new_a = storage.read(moved.average).astype(dtype)
+    steers = jnp.isfinite(z) & jnp.isfinite(new_a)
+    new = jnp.where(steers, primal_update(new_a - a, u, c, one_minus_c), u)
+
+    # With no update, the gap between y and a closes. Rounding y to nearest can keep it open, and
+    # then both would walk on for ever.
+    coasts = steers & (u == 0)
+    if storage.is_rounded(param):
+        new = jnp.where(coasts, rounded_update(param, new, noise), new)
+    else:
+        new_y = widen(updated(param, new.astype(dtype_of(update))), dtype)
+        rests = coasts & (new_y != y) & (abs(new_y - new_a) >= abs(y - a))
+        moved, new = jax.tree.map(functools.partial(jnp.where, rests), (held, u), (moved, new))
+    return moved, sharded_like(storage.write(new, update, noise, Stream.UPDATE), update)
 
 
 @jax.jit
-def _skipped(param: Leaf, update: jax.Array, shares: _Shares) -> jax.Array:
+def _unless_due(
+    pair: tuple[Leaf, jax.Array], noise: Noise, due: jax.Array, shares: TowardIterate
+) -> jax.Array:
     """The update of a step on which the average stays, and so need not be fetched."""
-    u, (c, one_minus_c, _) = cast((update, shares), working_dtype(update.dtype))
+    param, update = pair
+    u = storage.read(update)
+    c, one_minus_c, _ = cast(shares, u.dtype)
     new = primal_update(jnp.zeros_like(u), u, c, one_minus_c)
-    return jnp.where(sharded_like(jnp.isfinite(param), u), new, u).astype(update.dtype)
+    keeps = due | ~sharded_like(jnp.isfinite(param), u)
+    return jnp.where(keeps, update, storage.write(new, update, noise, Stream.UPDATE))

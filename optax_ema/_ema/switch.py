@@ -6,15 +6,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ema._base import checks, host
-from optax_ema._base.dtypes import cast, dtype_of, is_float, widen, working_dtype
-from optax_ema._base.leafwise import branch
+from optax_ema import _storage as storage
+from optax_ema._base import checks
+from optax_ema._base.dtypes import cast, is_float
 from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves
-from optax_ema._base.types import Count, Leaf, Params, Path, Scalar, Updates
+from optax_ema._base.types import Count, Leaf, Params, Scalar, Updates
 from optax_ema._ema import ParamsEmaState, agreement
-from optax_ema._ema.averaging import TOWARD_PARAMS, updated
+from optax_ema._ema.moving import TowardParams
+from optax_ema._ema.rules import rule_of
 from optax_ema._math.average import move_average
+from optax_ema._storage import ByPath, Noise, Stream
 
 
 def switch_ema(
@@ -50,7 +52,7 @@ def switch_ema(
     ) -> tuple[Updates, ParamsEmaState]:
         new: Any  # Optax's own type for a state knows no fields.
         updates, new = inner.update(updates, state, params, **extra_args)
-        if TOWARD_PARAMS in extra_args:
+        if isinstance(rule_of(state), TowardParams):
             return updates, new
         steps, weights = Leaves(updates), Leaves(params)
         leaves = {
@@ -58,30 +60,28 @@ def switch_ema(
             for path, average in Leaves(new.ema_params).items()
             if path in steps and is_float(average)
         }
-        return steps.rebuild(_switch(leaves, host.to_device(state.ema_count), every, keep)), new
+        return steps.rebuild(_switch(leaves, storage.read(state.ema_count), every, keep)), new
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
 @jax.jit
-def _switch(
-    leaves: dict[Path, tuple[Leaf, ...]], n: jax.Array, every: Count, keep: Scalar
-) -> dict[Path, Leaf]:
+def _switch(leaves: ByPath, n: jax.Array, every: Count, keep: Scalar) -> ByPath:
     due = (n > 0) & (n % every == 0)
 
-    def switched(param: jax.Array, step: jax.Array, average: jax.Array) -> jax.Array:
-        dtype = working_dtype(average.dtype)
-        param, average = sharded_like(param, step), sharded_like(host.to_device(average), step)
-        x, a = widen(updated(param, step), dtype), average.astype(dtype)
-        jump = move_average(a, x, cast(keep, dtype)) - cast(param, dtype)
+    def switched(leaf: tuple[Leaf, Leaf, Leaf], noise: Noise) -> jax.Array:
+        param, step, average = leaf
+        a = sharded_like(storage.read(average), step)
+        p, u, share = cast((sharded_like(param, step), step, keep), a.dtype)
+        # keep*(p + u) + (1-keep)*a - p, in which no update is rounded into a whole weight.
+        jump = storage.write(move_average(a - p, u, share), step, noise, Stream.UPDATE)
         # An infinite constant keeps its update, which would otherwise be inf - inf.
-        return jnp.where(due & jnp.isfinite(a), jump.astype(dtype_of(step)), step)
+        return jnp.where(due & jnp.isfinite(a), jump, step)
 
-    def switch_all(steps: dict[Path, Leaf]) -> dict[Path, Leaf]:
-        return {p: switched(param, steps[p], average) for p, (param, _, average) in leaves.items()}
+    def switch_all(_: ByPath) -> ByPath:
+        return storage.map_leaves(switched, leaves, storage.seed_for(n, -keep))
 
     steps = {path: step for path, (_, step, _) in leaves.items()}
-    if not any(host.is_on_host(average) for _, _, average in leaves.values()):
-        return switch_all(steps)
-    # Between switches, an average on the host is not fetched.
-    return branch(due, switch_all, dict, steps)
+    # Between switches, an offloaded average is not fetched.
+    offloaded = storage.is_offloaded(leaves)
+    return storage.only_if(due, switch_all, steps) if offloaded else switch_all(steps)

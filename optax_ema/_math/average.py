@@ -23,6 +23,8 @@ def kahan_residual(average: Array, decrement: Array, moved: Array) -> Array:
 
 def debias(weight: Array, rate: Array) -> tuple[Array, Array]:
     """w' = w + (1 - d) * (1 - w), the updates' total weight, and the debiased rate (1 - d) / w'."""
+    # A decay that is NaN spoils the average, which then starts again. So does its weight.
+    weight = jnp.where(jnp.isnan(weight), 0, weight)
     total = move_average(weight, jnp.ones_like(weight), rate)
     # The first update is exactly a copy, however the device divides.
     return total, jnp.where(weight > 0, rate / jnp.where(weight > 0, total, 1), jnp.sign(rate))

@@ -7,16 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ema._base import checks, disagreement, host
-from optax_ema._base.dtypes import (
-    cast,
-    check_state_dtype,
-    dtype_of,
-    is_float,
-    storage_dtype,
-    working_dtype,
-)
-from optax_ema._base.leafwise import LeafSeed, map_leaves
+from optax_ema import _storage as storage
+from optax_ema._base import checks, disagreement
+from optax_ema._base.dtypes import cast, dtype_of, is_float
 from optax_ema._base.masks import check_fit, selected
 from optax_ema._base.placement import scalars_beside, zeros_like
 from optax_ema._base.resharding import sharded_like
@@ -37,8 +30,8 @@ from optax_ema._base.underflow import warn_of_narrow_updates
 from optax_ema._base.variables import unwrapped
 from optax_ema._math import nadam as formulas
 from optax_ema._math import weight_decay as decay_formulas
-from optax_ema._math.rounding import Stream, round_to, seed_for
 from optax_ema._nadam import NAdamLeafState, NAdamState
+from optax_ema._storage import ByPath, Noise, Storage, Stream
 
 
 class WeightDecay(NamedTuple):
@@ -57,7 +50,7 @@ def transformation(
     state_dtype: DType,
     per_leaf_count: bool,
 ) -> optax.GradientTransformationExtraArgs:
-    state_dtype = check_state_dtype(state_dtype)
+    moments = Storage(state_dtype)
     kind = NAdamLeafState if checks.flag("per_leaf_count", per_leaf_count) else NAdamState
 
     def init(params: Params) -> OptState:
@@ -65,9 +58,7 @@ def transformation(
         check_numeric(leaves, leaves)
         check_fit(decay.mask, params)
         scalar = scalars_beside(leaves.values())
-        mu, nu = (
-            leaves.map(lambda x: zeros_like(x, storage_dtype(x, state_dtype))) for _ in range(2)
-        )
+        mu, nu = (moments.init(zeros_like, params, leaves) for _ in range(2))
         if not per_leaf_count:
             return NAdamState(scalar(0, jnp.int32), scalar(1, float), mu, nu)
 
@@ -89,7 +80,7 @@ def transformation(
         matched = mu.match(grads, "updates", optional=True)
         weights = {} if params is None else mu.match(Leaves(params), "params")
         _check_has_moments(mu, grads, weights)
-        disagreement.check_dtypes(mu, weights, state_dtype)
+        moments.check(mu, weights)
         warn_of_narrow_updates(grads, weights)
 
         decaying, weight_decay = dict[Path, Leaf](), 0.0
@@ -113,20 +104,18 @@ def transformation(
             weight_decay,
         )
         leaves = {path: leaf_at(path) for path in matched}
-        results = map_leaves(
-            _step_leaf, leaves, seed, (scalars,), (decay.decoupled, decay.cautious)
-        )
+        results = _step_leaves(leaves, seed, scalars, decay.decoupled, decay.cautious)
 
         def gathered(field: str, into: Leaves) -> PyTree:
             return into.rebuild({path: getattr(leaf, field) for path, leaf in results.items()})
 
-        steps, moments = gathered("update", grads), (gathered("m", mu), gathered("v", nu))
+        steps, m, v = gathered("update", grads), gathered("m", mu), gathered("v", nu)
         if per_leaf_count:
             clocks = gathered("t", counts), gathered("product", products)
-            return steps, NAdamLeafState(count, *clocks, *moments)
-        return steps, NAdamState(count, product, *moments)
+            return steps, NAdamLeafState(count, *clocks, m, v)
+        return steps, NAdamState(count, product, m, v)
 
-    return optax.GradientTransformationExtraArgs(init, host.fetching_state(update))
+    return optax.GradientTransformationExtraArgs(init, storage.fetching_state(update))
 
 
 def _check_has_moments(mu: Leaves, grads: Leaves, weights: dict[Path, Leaf]) -> None:
@@ -180,19 +169,28 @@ def _step_scalars(
     if product is not None:
         product, coefficients = formulas.coefficients(cast(count, lr.dtype) + 1, product, lr, h)
     scalars = _StepScalars(h, lr, wd, lr * wd, coefficients)
-    return optax.safe_increment(count), product, seed_for(count), scalars
+    return optax.safe_increment(count), product, storage.seed_for(count), scalars
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _step_leaves(
+    leaves: ByPath, seed: jax.Array, scalars: _StepScalars, decoupled: bool, cautious: bool
+) -> ByPath:
+    return storage.map_leaves(
+        lambda leaf, noise: _step_leaf(leaf, noise, scalars, decoupled, cautious), leaves, seed
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))  # Leaves of one shape are traced once.
 def _step_leaf(
-    leaf: _LeafInputs, seed: LeafSeed, scalars: _StepScalars, decoupled: bool, cautious: bool
+    leaf: _LeafInputs, noise: Noise, scalars: _StepScalars, decoupled: bool, cautious: bool
 ) -> _LeafResult:
     *arrays, t, product = leaf
     if jnp.iscomplexobj(leaf.m):
         parts = (
             _LeafInputs._make([*jax.tree.map(f, arrays), t, product]) for f in (jnp.real, jnp.imag)
         )
-        real, imag = (_step_leaf(x, seed, scalars, decoupled, cautious) for x in parts)
+        real, imag = (_step_leaf(x, noise, scalars, decoupled, cautious) for x in parts)
         m, v, update = map(jax.lax.complex, real[:3], imag[:3])
         return real._replace(m=m, v=v, update=update)
 
@@ -205,17 +203,19 @@ def _step_leaf(
         zeros = sharded_like(jnp.zeros_like(leaf.m), leaf.grad)
         return _LeafResult(leaf.m, leaf.v, zeros, t, product)
 
-    stored, dtype = leaf.m.dtype, working_dtype(leaf.m.dtype)
-    (m, v, g, param), h = cast((arrays, scalars.h), dtype)
+    m, v = storage.read(leaf.m), storage.read(leaf.v)
+    dtype = m.dtype
+    g, param, h = cast((leaf.grad, leaf.param, scalars.h), dtype)
     g, param = jax.tree.map(lambda x: sharded_like(x, m), (g, param))
     if param is not None and not decoupled:
         g = decay_formulas.coupled(g, param, cast(scalars.weight_decay, dtype))
-    m = round_to(formulas.first_moment(m, g, h), stored, seed.get(), Stream.FIRST_MOMENT)
-    v = round_to(formulas.second_moment(v, g, h), stored, seed.get(), Stream.SECOND_MOMENT)
-    update = formulas.step(g, m.astype(dtype), v.astype(dtype), cast(coefficients, dtype))
+    m = storage.write(formulas.first_moment(m, g, h), leaf.m, noise, Stream.FIRST_MOMENT)
+    v = storage.write(formulas.second_moment(v, g, h), leaf.v, noise, Stream.SECOND_MOMENT)
+    update = formulas.step(g, storage.read(m), storage.read(v), cast(coefficients, dtype))
     if param is not None and decoupled:
         decayed = decay_formulas.cautious if cautious else decay_formulas.decoupled
         update = decayed(update, param, cast(scalars.shrinkage, dtype))
-    return _LeafResult(
-        m, v, sharded_like(update.astype(dtype_of(leaf.grad)), leaf.grad), t, product
-    )
+        # The decay may be far below the spacing of a narrow update.
+        update = storage.write(update, leaf.grad, noise, Stream.UPDATE)
+    update = sharded_like(update.astype(dtype_of(leaf.grad)), leaf.grad)
+    return _LeafResult(m, v, update, t, product)

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema._base import host
 from optax_ema._base.checks import is_traced
 from optax_ema._base.trees import Leaves, is_vector
 from optax_ema._base.types import DType, Leaf, Path
+from optax_ema._storage import read
 
 _AMBIGUOUS = (
     'params has keys such as "10" and "2", which sort one way as text and another as numbers, and '
@@ -33,7 +33,7 @@ def is_flattened(stored: Leaves, live: Leaves) -> bool:
 
 
 def split(vector: Leaf, live: Leaves) -> dict[Path, jax.Array]:
-    vector = host.to_device(vector)
+    vector = read(vector)
     pieces = _pieces(vector, live, list(live))
     if (numeric := _numeric_order(live)) is None:
         return pieces

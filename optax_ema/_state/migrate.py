@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema._base import host
 from optax_ema._base.checks import is_traced
 from optax_ema._base.dtypes import bare, cast, is_float, saturated
-from optax_ema._base.placement import bound_sharding, placed_like
+from optax_ema._base.placement import bound_sharding
 from optax_ema._base.trees import contents
 from optax_ema._base.types import Leaf, OptState, Path, Unchecked
 from optax_ema._state.carrying import OldLeaves, Sources, is_option, sources_of
 from optax_ema._state.inventory import Entry, Inventory, State
 from optax_ema._state.pairing import is_nadam, name_among, partners, power_profile
+from optax_ema._storage import placed_like, read
 
 
 class Migration(NamedTuple):
@@ -177,7 +177,7 @@ def _restarted_if_changed(
     kept = jnp.stack([jnp.equal(*cast(pair, jnp.float32)) for pair in pairs]).all()
 
     def chosen(carried: Leaf, fresh: Leaf) -> Leaf:
-        return placed_like(jnp.where(kept, host.to_device(carried), host.to_device(fresh)), fresh)
+        return placed_like(jnp.where(kept, read(carried), read(fresh)), fresh)
 
     return {e.place: chosen(values[e.place], e.value) for s in powers for e in s.entries.values()}
 
@@ -187,10 +187,11 @@ def _value(new: Entry, carried: Sources) -> Leaf:
         is_newly_debiased = new.field == "ema_weight" and carried
         return _like(1.0 if is_newly_debiased else new.value, new.value)
     old = carried[new][0]
-    value = host.to_device(old.value)
+    value = old.value
     residual = old.state.get("ema_residual", old.path) if new.field == "ema_params" else None
     if residual and is_float(value) and not new.state.get("ema_residual", new.path):
-        value = value + jnp.where(jnp.isfinite(value), host.to_device(residual.value), 0)
+        value = read(value)
+        value += jnp.where(jnp.isfinite(value), read(residual.value), 0)
     return _like(value, new.value)
 
 

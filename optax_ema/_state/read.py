@@ -1,17 +1,19 @@
 """Reading an average."""
 
-from optax_ema._base.placement import copied, placed_like
 from optax_ema._base.trees import Leaves, is_masked
 from optax_ema._base.types import Leaf, Name, OptState, Params, Path
 from optax_ema._state import flattened
-from optax_ema._state.search import find_average, leaves_of, merged, warn_if_wrapped
+from optax_ema._state.order import warn_if_misplaced
+from optax_ema._state.search import find_average, leaves_of, merged
+from optax_ema._storage import copied, placed_like
 
 
 def ema_params(opt_state: OptState, params: Params = None, *, name: Name = None) -> Params:
     """A copy of the averaged parameters, from anywhere in an optimizer's state.
 
     It looks through Optax's wrappers, NNX's, and the dicts of a checkpoint restored without a
-    template, and merges the parts of `optax.partition`. It works under `jit`.
+    template, and merges the parts of `optax.partition`. It works under `jit`. It warns if the
+    average holds no leaf, or if it or `stochastic_rounding` comes before the optimizer.
 
     Args:
         opt_state: Any tree that holds an average.
@@ -26,13 +28,14 @@ def ema_params(opt_state: OptState, params: Params = None, *, name: Name = None)
         {'w': Array(0.25, dtype=float32)}
     """
     parts = find_average(opt_state, name)
-    warn_if_wrapped(parts)
     stored = leaves_of(parts, "ema_params")
-    if params is not None:
-        live = Leaves(params)
-        return filled(live, averaged_leaves(stored, live))
-    refuse_masked(stored)
-    return copied(merged(parts, "ema_params"))
+    if params is None:
+        refuse_masked(stored)
+    warn_if_misplaced(opt_state, parts)
+    if params is None:
+        return copied(merged(parts, "ema_params"))
+    live = Leaves(params)
+    return filled(live, averaged_leaves(stored, live))
 
 
 def filled(live: Leaves, values: dict[Path, Leaf]) -> Params:

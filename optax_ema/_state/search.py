@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -104,19 +103,6 @@ def find_average(opt_state: OptState, name: Name = None) -> list[Found]:
 def find_averages(opt_state: OptState) -> list[Found]:
     """Every average. If there is none, the error lists what is there instead."""
     return find_all(opt_state, ParamsEmaState) or find_average(opt_state)
-
-
-def warn_if_wrapped(parts: list[Found]) -> None:
-    """For those who read an average: it may be one of weights that the model never had."""
-    for part in parts:
-        if {"fast_state", "base_optimizer_state"} & set(part.path):
-            warnings.warn(
-                f"The average at {show(part.path)} lies inside lookahead, schedule_free, mechanize "
-                "or the like, which change the updates after it, so it does not follow the "
-                "model's weights. Put it last in a chain around that wrapper.",
-                stacklevel=3,
-            )
-            return
 
 
 def merged(parts: list[Found], field: str) -> PyTree:

@@ -1,17 +1,18 @@
 """Changing an average from outside the optimizer's step."""
 
+import functools
 from collections.abc import Callable, Mapping
 
 import jax
 import optax
 
-from optax_ema._base import host
-from optax_ema._base.placement import placed_like, zeroed
-from optax_ema._base.trees import Leaves, strings
+from optax_ema._base.trees import Leaves, is_numeric, strings
 from optax_ema._base.types import KeyPath, Leaf, Name, OptState, Params, Path, PyTree
-from optax_ema._ema.averaging import TOWARD_PARAMS
+from optax_ema._ema.moving import TowardParams
+from optax_ema._ema.rules import update_by
 from optax_ema._state import flattened
 from optax_ema._state.search import Found, find_average, find_averages, is_state_of, leaves_of
+from optax_ema._storage import placed_like, read, zeroed
 
 
 def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptState:
@@ -41,7 +42,7 @@ def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptS
         return fresh | {
             "ema_params": refilled(part.field("ema_params"), leaves),
             "ema_profile": Leaves(part.field("ema_profile")).map(
-                lambda x: placed_like(abs(host.to_device(x)), x)
+                lambda x: placed_like(abs(read(x)), x)
             ),
         }
 
@@ -93,14 +94,29 @@ def update_ema(tx: optax.GradientTransformation, ema_state: OptState, tree: PyTr
         {'mean': Array(0.5, dtype=float32), 'seen': Array(8, dtype=int32)}
     """
     find_averages(ema_state)  # For its error.
-    update = optax.with_extra_args_support(tx).update
-    passed, new_state = update(tree, ema_state, tree, **{TOWARD_PARAMS: True})
-    if list(map(id, jax.tree.leaves(passed))) != list(map(id, jax.tree.leaves(tree))):
+    passed, new_state = update_by(TowardParams(), tx, tree, ema_state, tree)
+    if not (_are_same(passed, tree) or _passes_updates(tx, ema_state, tree)):
         raise ValueError(
             "tx changes its updates, so it is more than an average. Pass the average alone, "
             "with a state of its own from its init(tree)."
         )
     return new_state
+
+
+def _are_same(a: PyTree, b: PyTree) -> bool:
+    return list(map(id, jax.tree.leaves(a))) == list(map(id, jax.tree.leaves(b)))
+
+
+def _passes_updates(tx: optax.GradientTransformation, state: OptState, tree: PyTree) -> bool:
+    """Whether an `update` returns new arrays only because the user has jitted it."""
+    arrays = jax.tree.map(lambda leaf: leaf if is_numeric(leaf) else None, tree)
+    return _witness.eval_shape(tx, state, arrays) is not None
+
+
+@functools.partial(jax.jit, static_argnums=0)  # It is only traced, and once for each `tx`.
+def _witness(tx: optax.GradientTransformation, state: OptState, tree: PyTree) -> bool | None:
+    with jax.disable_jit():
+        return _are_same(update_by(TowardParams(), tx, tree, state, tree)[0], tree) or None
 
 
 def fields_holding(part: Found, leaves: Mapping[Path, Leaf]) -> dict[str, PyTree]:

@@ -7,13 +7,15 @@ import jax
 import optax
 from flax import nnx
 
-from optax_ema._base import checks, host
+from optax_ema._base import checks
+from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves, is_array
 from optax_ema._base.types import Name, OptState, PyTree, Scalar, Schedule
 from optax_ema._base.variables import unwrapped
 from optax_ema._ema.classic import ema
 from optax_ema._state.search import find_average, find_averages, merged
 from optax_ema._state.write import rewrite, set_ema_params, update_ema
+from optax_ema._storage import fetched, is_offloaded
 from optax_ema.nnx._streams import forked
 
 _Model = TypeVar("_Model")
@@ -96,15 +98,17 @@ class EMA(nnx.Pytree):
         weights in the model's dtypes, use `ema_params(ema, params)`. `name` is as in `ema_params`.
         """
         variables = self._variables(name)
+        structure, state = nnx.split(model, graph=self.graph)
         leaves = Leaves(variables)
-        if any(map(host.is_on_host, leaves.values())):
+        if is_offloaded(list(leaves.values())):
             warnings.warn(
                 "The average is on the host, so this model gets a copy that does not follow later "
                 "updates. Call apply_to again after them, or use ema_params(ema, params).",
                 stacklevel=2,
             )
-            variables = leaves.map(host.to_device)
-        structure, state = nnx.split(model, graph=self.graph)
+            live = Leaves(state)  # An offloaded average has the optimizer's sharding, if any.
+            copies = {p: sharded_like(fetched(x), live.get(p, x)) for p, x in leaves.items()}
+            variables = leaves.rebuild(copies)
         # An average that was made from the weights alone has seen no streams.
         streams = nnx.merge_state(forked(nnx.filter_state(state, nnx.RngState)), self.streams)
         return nnx.merge(structure, nnx.merge_state(state, streams, variables))

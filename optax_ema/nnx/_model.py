@@ -9,12 +9,13 @@ from flax import nnx
 
 from optax_ema import _batch_stats
 from optax_ema._base import checks
-from optax_ema._base.placement import copied
 from optax_ema._base.trees import Leaves, is_array
 from optax_ema._base.types import Leaf, Name, Path, PyTree
 from optax_ema._base.variables import unwrapped, value_of
+from optax_ema._state.order import warn_if_misplaced
 from optax_ema._state.read import averaged_leaves, ema_params
-from optax_ema._state.search import find_average, leaves_of, warn_if_wrapped
+from optax_ema._state.search import find_average, leaves_of
+from optax_ema._storage import copied
 from optax_ema.nnx._streams import forked
 
 _Model = TypeVar("_Model", bound=nnx.Module)
@@ -166,8 +167,9 @@ def _evaluation_values(
         return Leaves(unwrapped(nnx.state(model, *filters, graph=optimizer.graph)))
 
     parts = find_average(optimizer.opt_state, name)
-    warn_if_wrapped(parts)
-    averaged = averaged_leaves(leaves_of(parts, "ema_params"), arrays(optimizer.wrt))
+    if trained := arrays(optimizer.wrt):
+        warn_if_misplaced(optimizer.opt_state, parts)
+    averaged = averaged_leaves(leaves_of(parts, "ema_params"), trained)
     shared = arrays(nnx.Param) if checks.flag("share_frozen", share_frozen) else {}
     others = {p: x if p in shared else copied(x) for p, x in arrays().items() if p not in averaged}
     return others | averaged

@@ -6,9 +6,9 @@ import numpy as np
 from flax import nnx
 
 from optax_ema._base.dtypes import is_key
-from optax_ema._base.placement import copied
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Leaf
+from optax_ema._storage import copied
 
 # A stream's draws fold its counts into its key, and this is the last count that it would reach.
 _LAST_DRAW = np.uint32(2**32 - 1)

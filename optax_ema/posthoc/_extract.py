@@ -3,7 +3,8 @@
 import numpy as np
 
 from optax_ema._base.types import Name, Params
-from optax_ema._state.search import find_average, leaves_of, warn_if_wrapped
+from optax_ema._state.order import warn_if_misplaced
+from optax_ema._state.search import find_average, leaves_of
 from optax_ema.posthoc import _checkpoints, _items
 from optax_ema.posthoc._loading import load
 from optax_ema.posthoc._orbax import epath
@@ -33,5 +34,5 @@ def average_in(path: epath.Path, name: Name) -> Source:
         parts = find_average(tree, name)
     except ValueError as error:
         raise ValueError(f"In {path}, {error}") from None
-    warn_if_wrapped(parts)
+    warn_if_misplaced(tree, parts)
     return Source(path, leaves_of(parts, "ema_params"))

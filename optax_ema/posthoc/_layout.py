@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ema._base import host
 from optax_ema._base.dtypes import bare, is_key
 from optax_ema._base.trees import Leaves, is_absent, is_masked, strings
 from optax_ema._base.types import DType, Leaf, Path, PyTree
 from optax_ema._base.variables import value_of
+from optax_ema._storage import fetched
 
 Entry = dict[str, Any]
 
@@ -59,7 +59,7 @@ def is_packed(dtype: DType) -> bool:
 
 def checksum(array: Leaf) -> int:
     """The wrapping sum of an array's bits. It is the same on any sharding, and in NumPy."""
-    array = host.to_device(array)
+    array = fetched(array)
     if jnp.iscomplexobj(array):
         return checksum(array.real) + checksum(array.imag)
     if is_packed(array.dtype):

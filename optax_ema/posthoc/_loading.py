@@ -6,11 +6,12 @@ import jax
 import numpy as np
 
 from optax_ema._base.dtypes import is_key
-from optax_ema._base.placement import bound_sharding, placed_like
+from optax_ema._base.placement import bound_sharding
 from optax_ema._base.trees import Leaves, is_numeric
 from optax_ema._base.types import Leaf, Params, Path
 from optax_ema._state import flattened
 from optax_ema._state.read import averaged_leaves, filled
+from optax_ema._storage import placed_like
 from optax_ema.posthoc._sums import Progress, Source, no_progress, weighted_sums
 
 

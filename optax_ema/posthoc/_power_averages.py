@@ -9,7 +9,8 @@ from optax_ema._base import checks
 from optax_ema._base.trees import Leaves, show
 from optax_ema._base.types import Leaf, OptState, PyTree
 from optax_ema._ema import ParamsEmaState
-from optax_ema._state.search import Found, find_all, merged, warn_if_wrapped
+from optax_ema._state.order import warn_if_misplaced
+from optax_ema._state.search import Found, find_all, merged
 from optax_ema.posthoc import _checkpoints, _items
 from optax_ema.posthoc._orbax import epath
 from optax_ema.posthoc._stored import Stored, read
@@ -53,9 +54,8 @@ def count_of(parts: list[Found]) -> int:
     return distinct.pop()
 
 
-def trees_of(parts: list[Found], count: int) -> dict[Average, PyTree]:
+def trees_of(opt_state: OptState, parts: list[Found], count: int) -> dict[Average, PyTree]:
     """Each average's tree, with the parts of `optax.partition` put together."""
-    warn_if_wrapped(parts)
     groups: dict[Average, list[Found]] = {}
     for part in parts:
         profile = Leaves(part.field("ema_profile"))
@@ -69,14 +69,17 @@ def trees_of(parts: list[Found], count: int) -> dict[Average, PyTree]:
             )
         average = Average(sigma_rel, int(every), count // int(every) * int(every))
         groups.setdefault(average, []).append(part)
-    return {average: merged(group, "ema_params") for average, group in groups.items()}
+    trees = {average: merged(group, "ema_params") for average, group in groups.items()}
+    for average in (average for average, tree in trees.items() if Leaves(tree)):
+        warn_if_misplaced(opt_state, groups[average])
+    return trees
 
 
 def in_checkpoints(folder: epath.Path) -> list[Snapshot]:
     """The power averages in a trainer's checkpoints, since they last started again."""
     snapshots, later = list[Snapshot](), list[tuple[int, int]]()
     for path, step in reversed(_checkpoints.find(folder)):
-        if step is None or not (parts := parts_in(_items.whole(path))):
+        if step is None or not (parts := parts_in(whole := _items.whole(path))):
             continue
         try:
             count = count_of(parts)
@@ -87,7 +90,7 @@ def in_checkpoints(folder: epath.Path) -> list[Snapshot]:
                     stacklevel=5,
                 )
                 break
-            trees = trees_of(parts, count)
+            trees = trees_of(whole, parts, count)
         except ValueError as error:
             raise ValueError(f"{path} cannot be used. {error}") from None
         later.append((step, count))

@@ -34,7 +34,7 @@ class SnapshotWriter:
         _orbax.check_writable(self._folder)
         self._opened_at = _power_averages.count_of(parts)
         self._may_supersede = checks.flag("restart", restart) or self._opened_at > 0
-        self._shapes = _shapes(_power_averages.trees_of(parts, self._opened_at))
+        self._shapes = _shapes(_power_averages.trees_of(opt_state, parts, self._opened_at))
         self._has_taken_over = False
         self._own_history()
         self._seen = self._look()
@@ -45,7 +45,7 @@ class SnapshotWriter:
         It does nothing if no average has been updated since a save, or at all.
         """
         parts = _parts(opt_state)
-        trees = _power_averages.trees_of(parts, _power_averages.count_of(parts))
+        trees = _power_averages.trees_of(opt_state, parts, _power_averages.count_of(parts))
         self._check_shapes(_shapes(trees), "this writer was opened with")
         kept = None if self._has_taken_over else self._own_history()
         if self._look() != self._seen:

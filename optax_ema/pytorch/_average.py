@@ -12,8 +12,9 @@ from optax_ema._base import checks
 from optax_ema._base.dtypes import is_float
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Name, OptState, Params, PyTree
+from optax_ema._state.order import warn_if_misplaced
 from optax_ema._state.read import refuse_masked
-from optax_ema._state.search import Found, find_average, leaves_of, warn_if_wrapped
+from optax_ema._state.search import Found, find_average, leaves_of
 from optax_ema._state.write import fields_holding, refilled, rewrite
 from optax_ema.pytorch import _convert, _layouts, _tensors
 from optax_ema.pytorch._convert import Convert
@@ -124,7 +125,7 @@ def export_ema(
     """
     parts = find_average(opt_state, name)
     param_names = None if param_names is None else list(param_names)
-    warn_if_wrapped(parts)
+    warn_if_misplaced(opt_state, parts)
     layout = _layouts.recognise(state_dict, param_names, prefix, plain=True)
     stored = leaves_of(parts, "ema_params")
     if params is None:

@@ -5,10 +5,10 @@ import warnings
 import optax
 
 from optax_ema._base import checks
-from optax_ema._base.placement import placed_like
 from optax_ema._base.trees import show
 from optax_ema._base.types import OptState
 from optax_ema._state.inventory import Entry, Inventory
+from optax_ema._storage import placed_like
 
 
 def advanced(opt_state: OptState, step: int, advance: bool | None) -> OptState:

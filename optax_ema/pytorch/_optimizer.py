@@ -10,12 +10,12 @@ import numpy as np
 import optax
 
 from optax_ema._base.dtypes import dtype_of, is_float
-from optax_ema._base.placement import zeroed
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Leaf, OptState, Params, Path, PyTree
 from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._state.search import Found, choose_one, find_all, leaves_of
 from optax_ema._state.write import refilled, rewrite
+from optax_ema._storage import zeroed
 from optax_ema.pytorch import _convert, _counters, _state_dicts, _tensors
 from optax_ema.pytorch._convert import Convert
 from optax_ema.pytorch._probing import destinations

@@ -75,7 +75,10 @@ def test_streams_that_were_restored_as_numpy_and_bare_key_data(make):
     model.rngs.key.set_value(np.array(jax.random.key_data(model.rngs.key[...])))
     model.rngs.count.set_value(np.zeros((), np.uint32))
     optimizer, ones = nnx.Optimizer(model, oe.ema(), wrt=nnx.Param), jnp.ones(4096)
-    theirs, own = make(model, optimizer)(ones), model(ones)
+    theirs = make(model, optimizer)(ones)
+    # NNX adds to a NumPy count in place while JAX may still be reading it, so a draw would race.
+    model.rngs.count.set_value(jnp.array(model.rngs.count[...]))
+    own = model(ones)
     assert_independent([theirs, own])
     np.testing.assert_array_equal(own, alone(ones))
 

@@ -8,30 +8,26 @@ import jax
 from optax_ema._base.checks import is_traced
 from optax_ema._base.types import Leaf, OptState, PyTree, Updates
 
-_SUPPORTED = jax.__version_info__ >= (0, 10)
-
-
-def check_supported() -> None:
-    if not _SUPPORTED:
-        raise ValueError(
-            f"offload=True needs JAX 0.10 or later, and this is {jax.__version__}. Upgrade JAX, or "
-            "leave the option out."
-        )
+HAS_HOST_MEMORY = jax.__version_info__ >= (0, 10)
 
 
 def is_on_host(leaf: Leaf) -> bool:
-    if not _SUPPORTED:
+    if not HAS_HOST_MEMORY:
         return False
     if is_traced(leaf):
         return getattr(jax.typeof(leaf), "memory_space", None) == jax.memory.Space.Host
     return getattr(getattr(leaf, "sharding", None), "memory_kind", None) == "pinned_host"
 
 
+def is_offloaded(tree: PyTree) -> bool:
+    return any(map(is_on_host, jax.tree.leaves(tree)))
+
+
 def to_host(leaf: Leaf) -> Leaf:
     return leaf if is_on_host(leaf) else _moved(leaf, "pinned_host")
 
 
-def to_device(leaf: Leaf) -> Leaf:
+def fetched(leaf: Leaf) -> Leaf:
     return _moved(leaf, "device") if is_on_host(leaf) else leaf
 
 
@@ -49,14 +45,12 @@ def fetching_state(
     def wrapped(
         updates: Updates, state: OptState, params: PyTree = None, **extra_args: object
     ) -> tuple[Updates, OptState]:
-        fields = {
-            f: getattr(state, f) for f in getattr(state, "_fields", ()) if f not in except_for
-        }
-        away = {f: x for f, x in fields.items() if any(map(is_on_host, jax.tree.leaves(x)))}
+        fields = (field for field in getattr(state, "_fields", ()) if field not in except_for)
+        away = {f: getattr(state, f) for f in fields if is_offloaded(getattr(state, f))}
         if not away:
             return update(updates, state, params, **extra_args)
-        fetched = state._replace(**jax.tree.map(to_device, away))
-        updates, new = update(updates, fetched, params, **extra_args)
+        on_device = state._replace(**jax.tree.map(fetched, away))
+        updates, new = update(updates, on_device, params, **extra_args)
         sent_back = jax.tree.map(in_memory_of, away, {f: getattr(new, f) for f in away})
         return updates, new._replace(**sent_back)
 

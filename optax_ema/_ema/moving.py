@@ -1,0 +1,82 @@
+"""The one place where an average's leaves move."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_ema import _storage as storage
+from optax_ema._base.dtypes import cast, dtype_of, is_float, is_key, widen
+from optax_ema._base.resharding import following, sharded_like
+from optax_ema._base.types import Leaf
+from optax_ema._math import average as formulas
+from optax_ema._storage import ByPath, Noise, Stream
+
+
+class Averaged(NamedTuple):
+    """What the state holds for one parameter."""
+
+    average: Leaf
+    residual: Leaf
+
+
+class Pace(NamedTuple):
+    """The scalars that all leaves move by on one call. Without a stride, `due` is None."""
+
+    rate: jax.Array
+    seed: jax.Array
+    due: jax.Array | None
+
+
+class TowardUpdated(NamedTuple):
+    """The usual rule: toward the parameters as the updates will leave them."""
+
+    @jax.jit
+    def move(
+        self, held: ByPath, params: ByPath, updates: ByPath, pace: Pace
+    ) -> tuple[ByPath, ByPath]:
+        # These stand outside a stride's branch, so that XLA can share them with the caller.
+        targets = {path: updated(params[path], updates.get(path)) for path in held}
+        move = functools.partial(move_leaf, rate=pace.rate)
+        return storage.move_leaves(move, held, targets, pace.seed, pace.due), {}
+
+
+class TowardParams(TowardUpdated):
+    """The rule of `update_ema`: toward `params` themselves. It is shown no updates."""
+
+
+@jax.jit  # Leaves of one shape are traced once.
+def move_leaf(held: Averaged, target: Leaf, noise: Noise, rate: jax.Array) -> Averaged:
+    a, residual = storage.read(held.average), held.residual
+    if not is_float(a):
+        return Averaged(following(target if is_key(a) else cast(target, a.dtype), a), residual)
+    copies, keeps = rate == 1, rate == 0
+    x, rate = widen(sharded_like(target, a), a.dtype), rate.astype(a.dtype)
+
+    if residual is None:
+        moved = formulas.move_average(a, x, rate)
+    else:
+        decrement = formulas.kahan_decrement(a, residual, x, rate)
+        moved = a - decrement
+    # a + 1 * (x - a) is not x in floating point, so a copy takes its own branch. An element that is
+    # not finite takes it too: so one bad value does not end an average, and an infinite constant
+    # such as an attention mask stays as it is.
+    moves = abs(a) < jnp.where(copies, 0, jnp.inf).astype(a.real.dtype)
+    new = jnp.where(keeps, a, jnp.where(moves, moved, x))
+    if residual is not None:
+        lost = formulas.kahan_residual(a, decrement, new)
+        residual = jnp.where(keeps, residual, jnp.where(moves, lost, 0))
+    return Averaged(storage.write(new, held.average, noise, Stream.AVERAGE), residual)
+
+
+def updated(param: jax.Array, update: jax.Array | None) -> jax.Array:
+    """The very expression of the caller's own `apply_updates`, so that XLA computes it once."""
+    if update is None or dtype_of(update) == jax.dtypes.float0:
+        return param
+    update = sharded_like(update, param)
+    if is_float(param) and dtype_of(param).itemsize == 1:  # JAX promotes no float8.
+        return (cast(param, jnp.float32) + cast(update, jnp.float32)).astype(dtype_of(param))
+    with jax.numpy_dtype_promotion("standard"):
+        return optax.apply_updates(param, update)

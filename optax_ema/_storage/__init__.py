@@ -1,0 +1,37 @@
+"""How a leaf of a state is held: its format, its rounding noise and its memory.
+
+The rest of the package uses the names below, and none of the modules behind them.
+
+    Storage                     a transformation's options, which make its fresh leaves
+    read, write                 between a held leaf and its numbers, inside a step
+    placed_like, zeroed, ...    the same from outside a step, into arrays of their own
+    map_leaves, move_leaves     a step over all leaves, each with its own `Noise`
+"""
+
+from optax_ema._math.rounding import Stream, seed_for
+from optax_ema._storage.formats import is_rounded
+from optax_ema._storage.held import copied, placed_like, read, write, zeroed
+from optax_ema._storage.leafwise import ByPath, map_leaves, move_leaves, only_if
+from optax_ema._storage.memory import fetched, fetching_state, is_offloaded
+from optax_ema._storage.noise import Noise
+from optax_ema._storage.options import Storage
+
+__all__ = [
+    "ByPath",
+    "Noise",
+    "Storage",
+    "Stream",
+    "copied",
+    "fetched",
+    "fetching_state",
+    "is_offloaded",
+    "is_rounded",
+    "map_leaves",
+    "move_leaves",
+    "only_if",
+    "placed_like",
+    "read",
+    "seed_for",
+    "write",
+    "zeroed",
+]

@@ -1,0 +1,75 @@
+"""A step over all the leaves of a state, wherever they are held.
+
+Callers jit the whole of it, so that an eager step is one call too.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from optax_ema._base.resharding import tied_to
+from optax_ema._base.types import Leaf, Path, PyTree
+from optax_ema._storage.memory import fetched, in_memory_of, is_offloaded
+from optax_ema._storage.noise import Noise, noise_for
+
+ByPath: TypeAlias = dict[Path, PyTree]
+Work: TypeAlias = Callable[[ByPath], ByPath]
+
+# Older GPU compilers copy the arrays that go through a branch.
+_GPU_BRANCHES_IN_PLACE = jax.__version_info__ >= (0, 11, 2)
+
+
+def map_leaves(step: Callable[[PyTree, Noise], PyTree], leaves: ByPath, seed: jax.Array) -> ByPath:
+    """`step(leaves[p], its noise)` for each path."""
+    return {path: step(leaf, noise_for(path, leaf, seed)) for path, leaf in leaves.items()}
+
+
+def move_leaves(
+    move: Callable[[PyTree, PyTree, Noise], PyTree],
+    held: ByPath,
+    inputs: ByPath,
+    seed: jax.Array,
+    due: jax.Array | None,
+) -> ByPath:
+    """`move(held[p], inputs[p], its noise)` in the place of each `held[p]`, unless not `due`.
+
+    `move` sees device arrays. Leaves on the host are fetched for it one at a time, and go back.
+    """
+    offloaded = is_offloaded(held)
+
+    def work(held: ByPath) -> ByPath:
+        moved = ByPath()
+        for path, leaf in held.items():
+            if offloaded and moved:  # Or XLA would fetch them all at once, and save nothing.
+                last = next(reversed(moved))
+                moved[last], leaf = jax.lax.optimization_barrier((moved[last], leaf))
+            noise = noise_for(path, (leaf, inputs[path]), seed)
+            new = move(jax.tree.map(fetched, leaf), inputs[path], noise)
+            moved[path] = jax.tree.map(in_memory_of, leaf, new)
+        return moved
+
+    def select(held: ByPath) -> ByPath:  # It moves the bytes of a step without a stride.
+        return jax.tree.map(functools.partial(jnp.where, due), work(held), held)
+
+    if due is None:
+        return work(held)
+    skipping = functools.partial(only_if, due, work)
+    if offloaded or _GPU_BRANCHES_IN_PLACE:
+        return skipping(held)
+    return jax.lax.platform_dependent(held, cpu=skipping, tpu=skipping, default=select)
+
+
+def only_if(due: jax.Array, work: Work, leaves: ByPath) -> ByPath:
+    """`lax.cond`, also under `shard_map`, where only what `work` makes may differ by device."""
+    if jax.sharding.AxisType.Manual not in jax.sharding.get_abstract_mesh().axis_types:
+        return jax.lax.cond(due, work, dict, leaves)
+
+    def typed_like(kept: Leaf, worked: Leaf) -> Leaf:
+        if jax.typeof(kept) == jax.typeof(worked):
+            return kept
+        return in_memory_of(kept, tied_to(fetched(kept), fetched(worked)))
+
+    return jax.lax.cond(due, work, lambda x: jax.tree.map(typed_like, x, work(x)), leaves)

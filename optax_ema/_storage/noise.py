@@ -1,0 +1,53 @@
+"""The random bits that a leaf is rounded with.
+
+They come from the step, the leaf's path and each element's position in the whole array. So they
+need no key, and are the same after a resume and on any sharding.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ema._base.trees import fingerprint
+from optax_ema._base.types import Leaf, Path, PyTree
+from optax_ema._math import rounding
+from optax_ema._storage.formats import is_rounded
+
+_LONGEST_CONSTANT = 2**16
+
+
+class Noise(NamedTuple):
+    """The step's seed, which is all that the leaves share, and a vector for each axis of one.
+
+    The vectors are constants, which a kernel gets as operands. So leaves of one shape share their
+    compiled code, and a GPU's compiler sees no reason to merge their kernels.
+    """
+
+    seed: jax.Array
+    offsets: tuple[Leaf, ...]
+
+    def draw(self, shape: tuple[int, ...], stream: rounding.Stream) -> jax.Array:
+        along_axes = (
+            jax.lax.broadcast_in_dim(vector, shape, (axis,) if shape else ())
+            for axis, vector in enumerate(self.offsets)
+        )
+        return rounding.noise(functools.reduce(jnp.add, along_axes), self.seed, stream)
+
+
+def noise_for(path: Path, arrays: PyTree, seed: jax.Array) -> Noise:
+    """The noise for the arrays of one parameter. It is empty if none of them is rounded."""
+    rounded = list(filter(is_rounded, jax.tree.leaves(arrays, is_leaf=is_rounded)))
+    if not rounded:
+        return Noise(seed, ())
+    shape, own = jax.tree.leaves(rounded)[0].shape, fingerprint(path)
+
+    def along(axis: int, size: int) -> Leaf:
+        # A symbolic size has no constant, and a very long one would swell the program.
+        is_short = isinstance(size, int) and size <= _LONGEST_CONSTANT
+        indices = np.arange(size, dtype=np.uint32) if is_short else jax.lax.iota(jnp.uint32, size)
+        return rounding.offsets(indices, len(shape) - axis, own)
+
+    return Noise(seed, tuple(map(along, range(len(shape)), shape)) or (np.uint32(own),))

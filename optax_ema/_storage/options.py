@@ -1,0 +1,99 @@
+"""From the options `state_dtype` and `offload` to the leaves of a state."""
+
+from collections.abc import Callable, Container, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_ema._base import checks, disagreement
+from optax_ema._base.dtypes import BFLOAT16, dtype_of, is_float, working_dtype
+from optax_ema._base.trees import Leaves
+from optax_ema._base.types import DType, Leaf, Params, Path, PyTree, Unchecked
+from optax_ema._base.variables import sharded_for_optimizer
+from optax_ema._storage.memory import HAS_HOST_MEMORY, fetched, to_host
+
+
+class Storage:
+    """How a transformation asks for its state to be held."""
+
+    def __init__(self, state_dtype: Unchecked, offload: Unchecked = False) -> None:
+        self.dtype = None if state_dtype is None else _checked(state_dtype)
+        self.is_rounded = self.dtype == BFLOAT16
+        self.offload = checks.flag("offload", offload)
+        if self.offload and not HAS_HOST_MEMORY:
+            raise ValueError(
+                f"offload=True needs JAX 0.10 or later, and this is {jax.__version__}. Upgrade "
+                "JAX, or leave the option out."
+            )
+
+    def init(
+        self, make: Callable[[Leaf, DType], Leaf], params: Params, paths: Container[Path]
+    ) -> PyTree:
+        """A tree with `make(parameter, dtype)` at `paths`, and holes elsewhere."""
+        # nnx.Optimizer shards an annotated state itself, and so would bring it to the device.
+        leaves = Leaves(sharded_for_optimizer(params) if self.offload else params)
+
+        def fresh(param: Leaf) -> Leaf:
+            return self.placed(make(fetched(param), self._dtype_for(param)))
+
+        return leaves.rebuild(
+            {p: fresh(x) if p in paths else optax.MaskedNode() for p, x in leaves.items()}
+        )
+
+    def placed(self, held: PyTree) -> PyTree:
+        """Leaves in the memory that was asked for, which a restored state may have lost."""
+        if not self.offload:
+            return held
+        # A scalar saves nothing on the host, and JAX confuses it with the step's other scalars.
+        return jax.tree.map(lambda leaf: to_host(leaf) if np.ndim(leaf) else leaf, held)
+
+    def check(self, held: Leaves, params: Mapping[Path, Leaf]) -> None:
+        """Warns of leaves that other options made."""
+        checked = set()
+        for path, leaf in held.items():
+            param = params.get(path)
+            # A Python number has no dtype of its own to go by.
+            typed = hasattr(param, "dtype") and not getattr(param, "weak_type", False)
+            model = param if typed else leaf
+            dtypes = getattr(leaf, "dtype", None), getattr(model, "dtype", None)
+            if dtypes in checked or dtypes[0] is None:
+                continue
+            checked.add(dtypes)
+            if is_float(leaf) and is_float(model) and dtype_of(leaf) != self._dtype_for(model):
+                disagreement.warn(
+                    f"The state is {leaf.dtype} at {held.show(path)}, and stays so, but "
+                    f"state_dtype={self.dtype} asks for {self._dtype_for(model)}."
+                )
+
+    def _dtype_for(self, param: Leaf) -> DType:
+        dtype = dtype_of(param)
+        if not is_float(param):
+            return dtype
+        if self.dtype is None:
+            return working_dtype(dtype)
+        if jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:
+            raise ValueError(
+                f"state_dtype={self.dtype} needs 64-bit mode. "
+                'Call jax.config.update("jax_enable_x64", True), or pass state_dtype=None.'
+            )
+        if jnp.issubdtype(dtype, jnp.complexfloating):  # There is no complex bfloat16.
+            return np.promote_types(working_dtype(self.dtype), np.complex64)
+        return self.dtype
+
+
+def _checked(state_dtype: Unchecked) -> np.dtype:
+    if isinstance(state_dtype, jax.Array | np.ndarray):
+        raise TypeError(
+            f"state_dtype arrived as the array {state_dtype!r}: optax.inject_hyperparams calls a "
+            'dtype as a schedule. Pass it static_args="state_dtype", or name the dtype by a string.'
+        )
+    remedy = 'Pass None, "bfloat16", "float32" or "float64".'
+    try:
+        dtype = np.dtype(state_dtype)
+    except TypeError:
+        raise TypeError(f"state_dtype={state_dtype!r} is not a dtype. {remedy}") from None
+    if dtype not in (BFLOAT16, np.float32, np.float64):
+        raise ValueError(f"state_dtype={dtype} cannot hold the range of the state. {remedy}")
+    return dtype
