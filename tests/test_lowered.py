@@ -83,6 +83,7 @@ def test_every_parameter_and_state_leaf_is_updated_in_place(setup, sharded):
     tx, params, state = start(setup, sharded)
     lowered = lower(tx, params, state)
     arguments = re.search(r"@main\((.*?)\) ->", lowered.as_text())[1].split("%arg")[1:]
+    arguments = [each for each in arguments if "jax.const" not in each]  # From JAX 0.12.2 on.
     mark = "jax.buffer_donor" if sharded else "tf.aliasing_output"
     kept = jax.tree.leaves((params, state))
     assert [mark in each for each in arguments] == [True] * len(kept) + [False] * len(params)
@@ -146,6 +147,18 @@ def test_rounding_multiplies_no_matrix_of_integers():
     text = lower(tx, params, tx.init(params)).as_text()
     shapes = set(re.findall(r"stablehlo\.multiply.* tensor<(\w*)ui32>", text))
     assert shapes == {"", "131072x"}
+
+
+def test_leaves_of_one_shape_compile_to_the_same_kernels():
+    """A kernel that holds a constant of its leaf's own has to be compiled again for each leaf."""
+
+    def distinct_constants(leaves):
+        tx, params = start("all bfloat16")[0], [jnp.ones((1, 16, 16), jnp.bfloat16)] * leaves
+        program = lower(tx, params, tx.init(params), "cpu").compile().as_text()
+        kernels = program[: program.index("\nENTRY")]
+        return set(re.findall(r"[su]32\[.* constant\((.*?)\)", kernels))
+
+    assert distinct_constants(4) == distinct_constants(1) != set()
 
 
 def test_every_process_lowers_the_same_programs(monkeypatch):

@@ -118,3 +118,10 @@ def test_derivatives_through_a_strided_chain_match_finite_differences():
 
     with jax.enable_x64():
         check_grads(jax.jit(averaged), (jnp.array([0.3, -0.7]), 0.1, 0.9, 0.8), order=2, eps=1e-6)
+
+
+@pytest.mark.parametrize("size", [1e-16, 1e-17])
+def test_the_floor_of_the_second_moment_leaves_the_smallest_that_float32_holds_alone(size):
+    tx = oe.nadam(0.1, eps=0)  # The first moment of the square is 1e-37 at the least.
+    update = tx.update(jnp.float32(size), tx.init(1.0))[0]
+    assert update == pytest.approx(0.89435482 - 1, rel=1e-6)

@@ -54,7 +54,7 @@ def test_other_leaves_constants_and_zero_updates_pass_through():
 
 @pytest.mark.parametrize("count", [0, 1, 1000])
 def test_noise_is_independent_between_leaves_and_between_the_arrays_of_one(count):
-    """Each of the eight arrays is asked to store a value halfway between two bfloat16 numbers."""
+    """Each of the twelve arrays is asked to store a value halfway between two bfloat16 numbers."""
     ones, half = {"a": ONES, "b": ONES}, {"state_dtype": "bfloat16"}
 
     def full(value):
@@ -70,7 +70,11 @@ def test_noise_is_independent_between_leaves_and_between_the_arrays_of_one(count
         oe.ema(0.0, **half),
     )
     middle = 1 + 2.0**-8
+    # Both add a decay of -2**-8 to an update of -1.
+    decays = oe.nadamw(1.0, 0, 0, weight_decay=2**-8), oe.add_decoupled_weight_decay(2**-8, 1)
     trees = [
+        decays[0].update(ones, at_count(decays[0]), ones)[0],
+        decays[1].update(jax.tree.map(jnp.negative, ones), at_count(decays[1]), ones)[0],
         nadam.update(full(middle), at_count(nadam))[1].mu,
         nadam.update(full(middle**0.5), at_count(nadam))[1].nu,
         rounding.update(full(middle - 1), at_count(rounding), ones)[0],
@@ -132,6 +136,16 @@ def test_noise_is_independent_between_rows_columns_and_steps(shape):
     lines = np.moveaxis(steps, 1 + shape.index(4096), -1).reshape(24, 4096)
     assert abs(lines.mean(axis=1) - 0.5).max() < 0.035  # 4.5 standard deviations, as below.
     assert abs(np.corrcoef(lines) - np.eye(24)).max() < 0.07
+
+
+def test_an_axis_that_is_too_long_for_a_constant_has_the_same_noise():
+    np.testing.assert_array_equal(went_up((2**16 + 1, 2))[:-1], went_up((2**16, 2)))
+
+
+def test_two_averages_in_one_chain_round_independently():
+    tx = optax.chain(*(oe.ema(decay, state_dtype="bfloat16") for decay in (0.5, 0.625)))
+    state = oe.update_ema(tx, tx.init(ONES), jnp.full(4096, 1 + 2.0**-7))
+    assert abs(np.corrcoef(np.float32([each.ema_params for each in state]))[0, 1]) < 0.07
 
 
 LOWEST = np.float32([np.finfo(np.float32).min, np.finfo(np.float32).max] * 64)

@@ -27,21 +27,18 @@ class Noise(NamedTuple):
     """
 
     seed: jax.Array
-    offsets: tuple[Leaf, ...]
+    offsets: dict[tuple[int, ...], Leaf]  # By the axes that they lie along.
 
     def draw(self, shape: tuple[int, ...], stream: rounding.Stream) -> jax.Array:
-        along_axes = (
-            jax.lax.broadcast_in_dim(vector, shape, (axis,) if shape else ())
-            for axis, vector in enumerate(self.offsets)
-        )
-        return rounding.noise(functools.reduce(jnp.add, along_axes), self.seed, stream)
+        spread = (jax.lax.broadcast_in_dim(x, shape, axes) for axes, x in self.offsets.items())
+        return rounding.noise(functools.reduce(jnp.add, spread), self.seed, stream)
 
 
 def noise_for(path: Path, arrays: PyTree, seed: jax.Array) -> Noise:
     """The noise for the arrays of one parameter. It is empty if none of them is rounded."""
     rounded = list(filter(is_rounded, jax.tree.leaves(arrays, is_leaf=is_rounded)))
     if not rounded:
-        return Noise(seed, ())
+        return Noise(seed, {})
     shape, own = jax.tree.leaves(rounded)[0].shape, fingerprint(path)
 
     def along(axis: int, size: int) -> Leaf:
@@ -50,4 +47,6 @@ def noise_for(path: Path, arrays: PyTree, seed: jax.Array) -> Noise:
         indices = np.arange(size, dtype=np.uint32) if is_short else jax.lax.iota(jnp.uint32, size)
         return rounding.offsets(indices, len(shape) - axis, own)
 
-    return Noise(seed, tuple(map(along, range(len(shape)), shape)) or (np.uint32(own),))
+    # A vector of one element would be compiled into the kernel, as a scalar is.
+    offsets = {(axis,): along(axis, size) for axis, size in enumerate(shape) if size != 1}
+    return Noise(seed, offsets or {(): np.uint32(own)})

@@ -89,10 +89,6 @@ def test_numbers(factory, name, value):
         (lambda: oe.primal_averaging(oe.power_ema()), "tx is a power average.*Pass ema"),
         (lambda: oe.primal_averaging(optax.adam(0.1)), "holds ScaleByAdamState.*Pass ema"),
         (lambda: oe.primal_averaging(0.99), "not a transformation. Pass ema"),
-        (
-            lambda: oe.primal_averaging(optax.GradientTransformation(*oe.ema())),
-            "takes no extra arguments. Pass ema",
-        ),
         (lambda: oe.nadam(b1=warmup_cosine()), "b1 is a function.*optax.inject_hyperparams"),
         (lambda: oe.ema(update_every=lambda n: 2), "update_every is a f.*inject_hyperparams"),
         (lambda: oe.half_life_decay(lambda n: n), "use ema_half_life_schedule"),

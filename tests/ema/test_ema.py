@@ -194,3 +194,16 @@ def test_a_copy_drops_the_residual():
     tx = oe.ema(0.0, compensated=True)
     state = oe.update_ema(tx, tx.init(1e9)._replace(ema_residual=jnp.float32(16)), 0.1)
     assert (state.ema_params, state.ema_residual) == (np.float32(0.1), 0)
+
+
+@pytest.mark.parametrize("keep", [0.25, 1.0])
+def test_keep_is_the_share_of_the_live_parameters(keep):
+    tx = optax.chain(optax.sgd(1.0), oe.switch_ema(oe.ema(0.5), every=1, keep=keep))
+    assert train(tx, 0.0, [1.0, 3.0])[0] == keep * -4 + (1 - keep) * -2.25
+
+
+@pytest.mark.parametrize("compensated", [False, True])
+def test_after_a_decay_that_is_nan_the_average_starts_again(compensated):
+    schedule = lambda n: jnp.where(n == 1, jnp.nan, 0.9)  # noqa: E731
+    tx = oe.ema(schedule, debias=True, compensated=compensated)
+    close(averages(tx, 0.0, [7, 7, 1, 2]), [7, np.nan, 1, 1.526316])

@@ -185,3 +185,35 @@ def test_snapshots_of_an_offloaded_average(tmp_path):
     writer = oe.posthoc.SnapshotWriter(tmp_path, state)
     writer.save(oe.update_ema(tx, state, jnp.ones(2)))
     np.testing.assert_array_equal(oe.posthoc.reconstruct(tmp_path, sigma_rel=12**-0.5).params, 1)
+
+
+@pytest.mark.extras
+def test_a_scalar_stays_on_the_device_where_accumulation_and_donation_need_it():
+    params = PARAMS | {"temperature": jnp.float32(1)}
+    grads = gradients(params, 2)
+
+    def accumulated(tx):
+        return train(optax.MultiSteps(tx, 2), params, grads, jit=True)
+
+    def donated(tx):
+        def with_loss_first(params, state):
+            return 2 * params["temperature"], *step(tx, params, state, grads[0])
+
+        own = jax.tree.map(jnp.copy, params)
+        return jax.jit(with_loss_first, donate_argnums=(0, 1))(own, tx.init(own))
+
+    tx, plain = both()
+    for run in (accumulated, donated):
+        assert_same_bits(run(tx), run(plain))
+    for state in (tx.init(params), donated(tx)[2]):
+        assert memories((state[1].ema_params["a"], state[1].ema_residual["a"])) == {"pinned_host"}
+        assert memories([x for x in jax.tree.leaves(state) if not x.ndim]) == {"device"}
+
+
+@pytest.mark.extras
+def test_a_scalar_that_was_stored_from_the_host_still_loads(tmp_path):
+    tx, params = oe.ema(0.5, offload=True), {"temperature": jnp.float32(1)}
+    old = tx.init(params)._replace(ema_params=jax.device_put(params, jax.memory.Space.Host))
+    restored = through_orbax(tmp_path, old, tx.init(params))
+    for state in (old, restored, oe.migrate(tx.init(params), old).opt_state):
+        assert oe.ema_params(oe.update_ema(tx, state, {"temperature": 3.0})) == {"temperature": 2}

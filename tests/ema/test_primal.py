@@ -167,3 +167,48 @@ def test_its_state_is_the_averages_own():
     assert_same_bits(tx.init(start), average.init(start))
     state = train(tx, start, [start] * 2)[1]
     assert_same_bits(oe.migrate(average.init(start), state).opt_state, state)
+
+
+def coast(tx, start, push, steps):
+    """The parameters and the average, `steps` and twice that after 100 updates of `push`."""
+
+    def run(carry, update, steps):
+        updates = jnp.full_like(start, update)
+        return jax.lax.fori_loop(0, steps, lambda _, carry: step(tx, *carry, updates), carry)
+
+    run = jax.jit(run)
+    first = run(run((start, tx.init(start)), push, 100), 0.0, steps)
+    return [np.float64([y, oe.ema_params(state)]) for y, state in (first, run(first, 0.0, steps))]
+
+
+@pytest.mark.parametrize("options", [{}, {"compensated": True}, {"update_every": 2}], ids=str)
+def test_without_updates_it_comes_to_rest_at_z(options):
+    start = jnp.linspace(1.1, 1.9, 64)
+    tx = optax.chain(optax.sgd(1e-4), oe.primal_averaging(oe.ema(0.9967, **options)))
+    halfway, end = coast(tx, start, -1.0, 500_000)
+    np.testing.assert_allclose(end - np.float64(start), 0.01, rtol=0.03)
+    np.testing.assert_array_equal(end, halfway)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "state_dtype", "after"),
+    [
+        ("float16", None, []),
+        ("bfloat16", None, []),
+        ("bfloat16", None, [oe.stochastic_rounding()]),
+        ("bfloat16", "bfloat16", [oe.stochastic_rounding()]),
+    ],
+)
+def test_so_do_narrow_weights(dtype, state_dtype, after):
+    start = jnp.full(2048, 1, dtype)
+    tx = optax.chain(oe.primal_averaging(oe.ema(0.9, state_dtype=state_dtype)), *after)
+    halfway, end = coast(tx, start, 2**-7, 1000)
+    np.testing.assert_array_equal(end, halfway)
+    if after:  # Without it, the weights have lost a part of each update.
+        np.testing.assert_allclose(end.mean(axis=1) - 1, 100 * 2**-7, rtol=0.01)
+
+
+def test_a_decay_that_is_nan_once_does_not_reach_the_parameters():
+    tx = oe.primal_averaging(oe.ema(lambda n: jnp.where(n == 0, jnp.nan, 0.5)), 0.5)
+    params, state = train(tx, jnp.float32(0), jnp.ones(3))
+    assert (params, state.ema_params) == (2.75, 2.5)  # Both start again at 2, and z goes to 3.

@@ -91,3 +91,31 @@ def test_a_filter_as_a_mask_gets_an_error_that_shows_a_mask(mask):
     model = nnx.Dict(encoder=nnx.Param(jnp.ones(2)), head=nnx.Param(jnp.ones(3)))
     optimizer = nnx.Optimizer(model, oe.ema(mask=shown), wrt=nnx.Param)
     assert [x.size for x in jax.tree.leaves(optimizer.opt_state.ema_params)] == [2]
+
+
+@pytest.mark.usefixtures("on_the_cpu", "standard_promotion")
+@pytest.mark.parametrize("explicit", [False, True])
+def test_an_offloaded_average_takes_the_optimizers_sharding(explicit):
+    with jax.set_mesh(cpu_mesh(explicit=explicit)):
+        metadata = {"out_sharding": (None, None), "optimizer_sharding": ("x", None)}
+        model = nnx.Dict(kernel=nnx.Param(jnp.zeros((8, 2)), **metadata))
+        tx = optax.chain(optax.sgd(1.0), oe.ema(0.5, compensated=True, offload=True))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        for expected in (0, -0.5):
+            assert_offloaded(optimizer.opt_state)
+            for leaf in jax.tree.leaves(optimizer.opt_state[1][2:]):
+                assert leaf.sharding.shard_shape((8, 2)) == (2, 2)
+            assert np.all(oe.nnx.ema_model(model, optimizer).kernel[...] == expected)
+            nnx.jit(nnx.Optimizer.update)(optimizer, model, optax.tree.ones_like(nnx.state(model)))
+        if explicit:  # There a sharding is part of a type, which the model's code relies on.
+            with pytest.warns(UserWarning, match="on the host"):
+                averaged = oe.nnx.EMA(model, oe.ema(offload=True)).apply_to(model)
+            assert averaged.kernel[...].is_fully_replicated
+
+
+def test_the_averaged_model_of_a_wrong_chain_warns():
+    model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.chain(oe.ema(), optax.adam(0.1)), wrt=nnx.Param)
+    for read in (oe.nnx.ema_model, oe.nnx.copy_to, lambda model, _: oe.ema_params(optimizer)):
+        with pytest.warns(UserWarning, match="comes before the optimizer"):
+            read(model, optimizer)
