@@ -14,7 +14,7 @@ from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Leaf, Params, Updates
 from optax_ema._base.underflow import warn_of_narrow_updates
-from optax_ema._storage import ByPath, Noise, Stream
+from optax_ema._storage import Noise, Stream
 
 
 class StochasticRoundingState(NamedTuple):
@@ -58,19 +58,14 @@ def stochastic_rounding() -> optax.GradientTransformationExtraArgs:
         halves = {p: weights[p] for p in matched if storage.is_rounded(weights[p])}
         warn_of_narrow_updates(steps, halves)
         pairs, count = {p: (x, matched[p]) for p, x in halves.items()}, state.rounding_count
-        new = StochasticRoundingState(optax.safe_increment(count))
-        return steps.rebuild(_round_leaves(pairs, count)), new
+        rounded = storage.map_leaves(_round_leaf, pairs, storage.seed_for(count))
+        return steps.rebuild(rounded), StochasticRoundingState(optax.safe_increment(count))
 
     return optax.GradientTransformationExtraArgs(init, storage.fetching_state(update))
 
 
-@jax.jit
-def _round_leaves(pairs: ByPath, count: jax.Array) -> ByPath:
-    return storage.map_leaves(_round_leaf, pairs, storage.seed_for(count))
-
-
 @jax.jit  # Leaves of one shape are traced once.
-def _round_leaf(pair: tuple[Leaf, Leaf], noise: Noise) -> jax.Array:
+def _round_leaf(pair: tuple[Leaf, Leaf], noise: Noise, _: None) -> jax.Array:
     param, update = sharded_like(*pair), pair[1]
     rounded = rounded_update(param, cast(update, jnp.float32), noise)
     # An infinite constant keeps its update, which would otherwise be inf - inf.

@@ -1,14 +1,14 @@
 """Decoupled weight decay, and the usual choice of the leaves that decay."""
 
 import fnmatch
-import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.tree_util import Partial
 
 from optax_ema import _storage as storage
 from optax_ema._base import checks, disagreement
@@ -17,19 +17,10 @@ from optax_ema._base.masks import check_fit, check_mask, selected
 from optax_ema._base.placement import scalars_beside
 from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves, is_masked
-from optax_ema._base.types import (
-    Leaf,
-    Mask,
-    Params,
-    Path,
-    PyTree,
-    Scalar,
-    Schedule,
-    Updates,
-)
+from optax_ema._base.types import Leaf, Mask, Params, Path, PyTree, Scalar, Schedule, Updates
 from optax_ema._base.underflow import warn_of_narrow_updates
 from optax_ema._math import weight_decay as formulas
-from optax_ema._storage import ByPath, Noise, Stream
+from optax_ema._storage import Noise, Stream
 
 
 class DecoupledWeightDecayState(NamedTuple):
@@ -71,7 +62,7 @@ def add_decoupled_weight_decay(
     """
     weight_decay_at = checks.rate_schedule("weight_decay", weight_decay)
     learning_rate_at = checks.rate_schedule("learning_rate", learning_rate)
-    cautious = checks.flag("cautious", cautious)
+    formula = formulas.cautious if checks.flag("cautious", cautious) else formulas.decoupled
     check_mask(mask)
 
     def init(params: Params) -> DecoupledWeightDecayState:
@@ -91,7 +82,9 @@ def add_decoupled_weight_decay(
         warn_of_narrow_updates(steps, weights)
         decaying = {p: weight for p, weight in selected(mask, params).items() if p in matched}
         floats = {p: (matched[p], weight) for p, weight in decaying.items() if is_float(weight)}
-        decayed = _decay(floats, count, learning_rate_at(count), weight_decay_at(count), cautious)
+        shrinkage = cast(learning_rate_at(count), float) * cast(weight_decay_at(count), float)
+        seed, decay = storage.seed_for(count, shrinkage), Partial(formula, shrinkage=shrinkage)
+        decayed = storage.map_leaves(_decay_leaf, floats, seed, decay)
         zeros = {p: jnp.zeros_like(weights[p]) for p in matched if not is_float(weights[p])}
         new = DecoupledWeightDecayState(optax.safe_increment(count))
         return steps.rebuild(decayed | zeros), new
@@ -99,24 +92,15 @@ def add_decoupled_weight_decay(
     return optax.GradientTransformationExtraArgs(init, storage.fetching_state(update))
 
 
-@functools.partial(jax.jit, static_argnames="cautious")
-def _decay(
-    pairs: ByPath, count: jax.Array, learning_rate: Scalar, weight_decay: Scalar, cautious: bool
-) -> ByPath:
-    shrinkage = cast(learning_rate, float) * cast(weight_decay, float)
-    formula = formulas.cautious if cautious else formulas.decoupled
-
-    @jax.jit  # Leaves of one shape are traced once.
-    def decayed(pair: tuple[Leaf, Leaf], noise: Noise) -> jax.Array:
-        update, param = pair
-        if jnp.iscomplexobj(update):  # Two independent reals, as in `nadam`.
-            parts = (decayed(jax.tree.map(f, pair), noise) for f in (jnp.real, jnp.imag))
-            return jax.lax.complex(*parts)
-        u = storage.read(update)
-        new = formula(u, *cast((sharded_like(param, update), shrinkage), u.dtype))
-        return storage.write(new, update, noise, Stream.UPDATE)
-
-    return storage.map_leaves(decayed, pairs, storage.seed_for(count, shrinkage))
+@jax.jit  # Leaves of one shape are traced once.
+def _decay_leaf(pair: tuple[Leaf, Leaf], noise: Noise, decay: Callable[..., Leaf]) -> jax.Array:
+    update, param = pair
+    if jnp.iscomplexobj(update):  # Two independent reals, as in `nadam`.
+        parts = (_decay_leaf(jax.tree.map(f, pair), noise, decay) for f in (jnp.real, jnp.imag))
+        return jax.lax.complex(*parts)
+    u = storage.read(update)
+    p, decay = cast((sharded_like(param, update), decay), u.dtype)
+    return storage.write(decay(u, p), update, noise, Stream.UPDATE)
 
 
 def weight_decay_mask(params: Params, *, exclude: str | Iterable[str] = ()) -> PyTree:

@@ -16,12 +16,9 @@ def warn_of_narrow_updates(updates: Leaves, params: Mapping[Path, Leaf]) -> None
         if hasattr(updates.get(path), "dtype") and updates[path].dtype.itemsize <= 2
     }
     for (narrow, wide), path in examples.items():
-        floats = all(jnp.issubdtype(dtype, jnp.floating) for dtype in (narrow, wide))
-        if (
-            floats
-            and narrow != jnp.bfloat16
-            and float(jnp.finfo(narrow).tiny) > float(jnp.finfo(wide).tiny)
-        ):
+        floats = [dtype for dtype in (narrow, wide) if jnp.issubdtype(dtype, jnp.floating)]
+        smallest = [float(jnp.finfo(dtype).tiny) for dtype in floats]
+        if len(floats) == 2 and narrow != jnp.bfloat16 and smallest[0] > smallest[1]:
             warnings.warn(
                 f"The gradient at {updates.show(path)} is {narrow} and its parameter {wide}. The "
                 "update keeps the gradient's dtype, where small steps and weight decay underflow. "

@@ -1,7 +1,7 @@
 """The one place where an average's leaves move."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,9 @@ from optax_ema._base.resharding import following, sharded_like
 from optax_ema._base.types import Leaf
 from optax_ema._math import average as formulas
 from optax_ema._storage import ByPath, Noise, Stream
+
+# The moved leaves, and the updates that take the place of those that came in.
+Moved: TypeAlias = tuple[ByPath, ByPath]
 
 
 class Averaged(NamedTuple):
@@ -34,13 +37,11 @@ class TowardUpdated(NamedTuple):
     """The usual rule: toward the parameters as the updates will leave them."""
 
     @jax.jit
-    def move(
-        self, held: ByPath, params: ByPath, updates: ByPath, pace: Pace
-    ) -> tuple[ByPath, ByPath]:
+    def move(self, held: ByPath, params: ByPath, updates: ByPath, pace: Pace) -> Moved:
         # These stand outside a stride's branch, so that XLA can share them with the caller.
         targets = {path: updated(params[path], updates.get(path)) for path in held}
         move = functools.partial(move_leaf, rate=pace.rate)
-        return storage.move_leaves(move, held, targets, pace.seed, pace.due), {}
+        return storage.move_leaves(move, held, pace.seed, targets, pace.due), {}
 
 
 class TowardParams(TowardUpdated):
@@ -48,7 +49,7 @@ class TowardParams(TowardUpdated):
 
 
 @jax.jit  # Leaves of one shape are traced once.
-def move_leaf(held: Averaged, target: Leaf, noise: Noise, rate: jax.Array) -> Averaged:
+def move_leaf(held: Averaged, noise: Noise, target: Leaf, rate: jax.Array) -> Averaged:
     a, residual = storage.read(held.average), held.residual
     if not is_float(a):
         return Averaged(following(target if is_key(a) else cast(target, a.dtype), a), residual)

@@ -12,8 +12,8 @@ from optax_ema._base import checks
 from optax_ema._base.dtypes import cast, dtype_of, is_float, widen, working_dtype
 from optax_ema._base.resharding import sharded_like
 from optax_ema._base.types import Leaf, OptState, Params, Scalar, Updates
-from optax_ema._ema import agreement
-from optax_ema._ema.moving import Averaged, Pace, TowardParams, TowardUpdated, move_leaf, updated
+from optax_ema._ema import agreement, moving
+from optax_ema._ema.moving import Averaged, Moved, Pace, TowardParams, TowardUpdated
 from optax_ema._ema.rules import rule_of, update_by
 from optax_ema._math.average import primal_target, primal_update
 from optax_ema._rounding import rounded_update
@@ -42,14 +42,10 @@ def primal_averaging(
         interpolation: The average's share in the parameters, in [0, 1). 0 is `tx` alone.
 
     Examples:
-        >>> tx = optax.chain(optax.sgd(1.0), oe.primal_averaging(oe.ema(0.5), 0.5))
-        >>> params = jnp.array(0.0)
-        >>> state = tx.init(params)
-        >>> for grad in (1.0, 3.0):
-        ...     updates, state = tx.update(jnp.array(grad), state, params)
-        ...     params = optax.apply_updates(params, updates)
-        >>> print(params, oe.ema_params(state, params))  # z is -4.
-        -3.125 -2.25
+        >>> tx = oe.primal_averaging(oe.ema(0.75), interpolation=0.5)
+        >>> update, state = tx.update(4.0, tx.init(0.0), 0.0)  # z goes from 0 to 4.
+        >>> print(oe.ema_params(state), update)
+        1.0 2.5
     """
     c = checks.beta("interpolation", interpolation)
     agreement.check_is_classic_average(tx)
@@ -75,9 +71,7 @@ class TowardIterate(NamedTuple):
     odds: Scalar
 
     @jax.jit
-    def move(
-        self, held: ByPath, params: ByPath, updates: ByPath, pace: Pace
-    ) -> tuple[ByPath, ByPath]:
+    def move(self, held: ByPath, params: ByPath, updates: ByPath, pace: Pace) -> Moved:
         pairs = {p: (held[p], u) for p, u in updates.items() if is_float(params[p])}
         others = {path: leaf for path, leaf in held.items() if path not in pairs}
         moved, _ = TowardUpdated().move(others, params, updates, pace)
@@ -86,20 +80,23 @@ class TowardIterate(NamedTuple):
         if due is not None and not storage.is_offloaded(held):
             # The parameters wait for the average, so a branch would cost more than it saves.
             rate, due = jnp.where(due, rate, 0), None
-        steer = functools.partial(_steer_leaf, rate=rate, shares=self)
-        steered = storage.move_leaves(steer, pairs, params, seed, due)
-        moved |= {path: leaf for path, (leaf, _) in steered.items()}
-        if due is None:
-            return moved, {path: u for path, (_, u) in steered.items()}
-        skip = functools.partial(_unless_due, due=due, shares=self)
-        return moved, storage.map_leaves(
-            skip, {path: (params[path], u) for path, (_, u) in steered.items()}, seed
-        )
+
+        def steer(pairs: ByPath, rate: jax.Array, due: jax.Array | None) -> Moved:
+            step = functools.partial(_steer_leaf, rate=rate, shares=self)
+            new = storage.move_leaves(step, pairs, seed, params, due)
+            return {p: leaf for p, (leaf, _) in new.items()}, {p: u for p, (_, u) in new.items()}
+
+        steered, new = steer(pairs, rate, due)
+        if due is not None:  # An average that stays has no say, so it need not be fetched.
+            stand_ins = {p: (Averaged(params[p], None), updates[p]) for p in pairs}
+            skipped = steer(stand_ins, jnp.zeros_like(rate), None)[1]
+            new = jax.tree.map(functools.partial(jnp.where, due), new, skipped)
+        return moved | steered, new
 
 
 @jax.jit  # Leaves of one shape are traced once.
 def _steer_leaf(
-    pair: tuple[Averaged, Leaf], param: Leaf, noise: Noise, rate: jax.Array, shares: TowardIterate
+    pair: tuple[Averaged, Leaf], noise: Noise, param: Leaf, rate: jax.Array, shares: TowardIterate
 ) -> tuple[Averaged, jax.Array]:
     held, update = pair
     a = storage.read(held.average)
@@ -110,7 +107,7 @@ def _steer_leaf(
 
     z = primal_target(a, y, u, odds)
     # An infinite constant, such as an attention mask, would otherwise give inf - inf.
-    moved = move_leaf(held, jnp.where(jnp.isfinite(z), z, y + u), noise, rate)
+    moved = moving.move_leaf(held, noise, jnp.where(jnp.isfinite(z), z, y + u), rate)
     new_a = storage.read(moved.average).astype(dtype)
     steers = jnp.isfinite(z) & jnp.isfinite(new_a)
     new = jnp.where(steers, primal_update(new_a - a, u, c, one_minus_c), u)
@@ -121,20 +118,7 @@ def _steer_leaf(
     if storage.is_rounded(param):
         new = jnp.where(coasts, rounded_update(param, new, noise), new)
     else:
-        new_y = widen(updated(param, new.astype(dtype_of(update))), dtype)
+        new_y = widen(moving.updated(param, new.astype(dtype_of(update))), dtype)
         rests = coasts & (new_y != y) & (abs(new_y - new_a) >= abs(y - a))
         moved, new = jax.tree.map(functools.partial(jnp.where, rests), (held, u), (moved, new))
     return moved, sharded_like(storage.write(new, update, noise, Stream.UPDATE), update)
-
-
-@jax.jit
-def _unless_due(
-    pair: tuple[Leaf, jax.Array], noise: Noise, due: jax.Array, shares: TowardIterate
-) -> jax.Array:
-    """The update of a step on which the average stays, and so need not be fetched."""
-    param, update = pair
-    u = storage.read(update)
-    c, one_minus_c, _ = cast(shares, u.dtype)
-    new = primal_update(jnp.zeros_like(u), u, c, one_minus_c)
-    keeps = due | ~sharded_like(jnp.isfinite(param), u)
-    return jnp.where(keeps, update, storage.write(new, update, noise, Stream.UPDATE))

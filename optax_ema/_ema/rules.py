@@ -13,7 +13,7 @@ import optax
 
 from optax_ema._base.types import OptState, Params, Updates
 from optax_ema._ema import ParamsEmaState
-from optax_ema._ema.moving import Pace, TowardUpdated
+from optax_ema._ema.moving import Moved, Pace, TowardUpdated
 from optax_ema._storage import ByPath
 
 _FIELDS = ParamsEmaState._fields
@@ -22,10 +22,7 @@ _FIELDS = ParamsEmaState._fields
 class Rule(Protocol):
     """How one call moves the leaves. It is a tree of numbers."""
 
-    def move(
-        self, held: ByPath, params: ByPath, updates: ByPath, pace: Pace
-    ) -> tuple[ByPath, ByPath]:
-        """The moved leaves, and the updates that take the place of those that came in."""
+    def move(self, held: ByPath, params: ByPath, updates: ByPath, pace: Pace) -> Moved: ...
 
 
 class _RuledState(collections.namedtuple("_RuledState", [*_FIELDS, "rule"]), ParamsEmaState):  # type: ignore[misc]
@@ -37,15 +34,10 @@ def rule_of(state: OptState) -> Rule:
 
 
 def update_by(
-    rule: Rule,
-    tx: optax.GradientTransformation,
-    updates: Updates,
-    state: OptState,
-    params: Params,
-    **extra_args: Any,
+    rule: Rule, tx: Any, updates: Updates, state: OptState, params: Params, **extra_args: Any
 ) -> tuple[Updates, OptState]:
     """`tx.update`, with every average in it under `rule`."""
-    ruled = _each_average(lambda fields: _RuledState._make((*fields, rule)), state)
+    ruled = _each_average(lambda fields: _RuledState(*fields, rule), state)  # type: ignore[call-arg]
     updates, new = optax.with_extra_args_support(tx).update(updates, ruled, params, **extra_args)
     if isinstance(state, _RuledState):  # It goes back to its caller as it came.
         return updates, new

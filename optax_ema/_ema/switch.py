@@ -34,14 +34,10 @@ def switch_ema(
         keep: The share of the live parameters that survives a switch.
 
     Examples:
-        >>> tx = optax.chain(optax.sgd(1.0), oe.switch_ema(oe.ema(0.5), every=1))
-        >>> params = jnp.array(0.0)
-        >>> state = tx.init(params)
-        >>> for grad in (1.0, 3.0):
-        ...     updates, state = tx.update(jnp.array(grad), state, params)
-        ...     params = optax.apply_updates(params, updates)
-        >>> print(params)
-        -2.25
+        >>> tx = oe.switch_ema(oe.ema(0.5), every=1)
+        >>> _, state = tx.update(4.0, tx.init(0.0), 0.0)  # The parameter is now 4, the average 2.
+        >>> print(4.0 + tx.update(0.0, state, 4.0)[0])  # Both meet at 3.
+        3.0
     """
     every, keep = checks.whole("every", every, 1), checks.fraction("keep", keep)
     agreement.check_is_classic_average(tx)
@@ -69,19 +65,20 @@ def switch_ema(
 def _switch(leaves: ByPath, n: jax.Array, every: Count, keep: Scalar) -> ByPath:
     due = (n > 0) & (n % every == 0)
 
-    def switched(leaf: tuple[Leaf, Leaf, Leaf], noise: Noise) -> jax.Array:
-        param, step, average = leaf
-        a = sharded_like(storage.read(average), step)
-        p, u, share = cast((sharded_like(param, step), step, keep), a.dtype)
-        # keep*(p + u) + (1-keep)*a - p, in which no update is rounded into a whole weight.
-        jump = storage.write(move_average(a - p, u, share), step, noise, Stream.UPDATE)
-        # An infinite constant keeps its update, which would otherwise be inf - inf.
-        return jnp.where(due & jnp.isfinite(a), jump, step)
-
     def switch_all(_: ByPath) -> ByPath:
-        return storage.map_leaves(switched, leaves, storage.seed_for(n, -keep))
+        return storage.map_leaves(_switch_leaf, leaves, storage.seed_for(n, -keep), (due, keep))
 
     steps = {path: step for path, (_, step, _) in leaves.items()}
-    # Between switches, an offloaded average is not fetched.
-    offloaded = storage.is_offloaded(leaves)
-    return storage.only_if(due, switch_all, steps) if offloaded else switch_all(steps)
+    if storage.is_offloaded(leaves):  # Between switches, such an average is not fetched.
+        return storage.only_if(due, switch_all, steps)
+    return switch_all(steps)
+
+
+def _switch_leaf(leaf: tuple[Leaf, ...], noise: Noise, shared: tuple[Leaf, Scalar]) -> jax.Array:
+    (param, step, average), (due, keep) = leaf, shared
+    a = sharded_like(storage.read(average), step)
+    p, u, share = cast((sharded_like(param, step), step, keep), a.dtype)
+    # keep*(p + u) + (1-keep)*a - p, in which no update is rounded into a whole weight.
+    jump = storage.write(move_average(a - p, u, share), step, noise, Stream.UPDATE)
+    # An infinite constant keeps its update, which would otherwise be inf - inf.
+    return jnp.where(due & jnp.isfinite(a), jump, step)

@@ -27,6 +27,7 @@ class Stream(enum.Enum):
     AVERAGE = (3, 8, 9, 15)
 
 
+@jax.jit
 def seed_for(count: Array, setting: Scalar = 0.0) -> Array:
     """32 well-mixed bits for a step. The multipliers are those of MurmurHash3's finalizer.
 

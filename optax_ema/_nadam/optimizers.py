@@ -4,11 +4,13 @@ import math
 
 import jax.numpy as jnp
 import optax
+from jax.tree_util import Partial
 
 from optax_ema._base import checks
 from optax_ema._base.masks import check_mask
 from optax_ema._base.types import DType, Mask, Scalar, Schedule
 from optax_ema._math import nadam as formulas
+from optax_ema._math import weight_decay as decay_formulas
 from optax_ema._math.elementary import log1p
 from optax_ema._nadam.step import WeightDecay, transformation
 
@@ -71,11 +73,12 @@ def nadam(
             "a part of. Pass decoupled_weight_decay=True, or use nadamw."
         )
     check_mask(mask)
+    formula = Partial(decay_formulas.cautious if cautious else decay_formulas.decoupled)
     decays = callable(weight_decay) or checks.is_traced(weight_decay) or weight_decay != 0
     return transformation(
         _hyperparameters(b1, b2, eps, momentum_decay),
         learning_rate_at,
-        WeightDecay(weight_decay_at if decays else None, decoupled, cautious, mask),
+        WeightDecay(weight_decay_at if decays else None, formula if decoupled else None, mask),
         state_dtype,
         per_leaf_count,
     )

@@ -1,11 +1,11 @@
 """NAdam's `init` and `update`: from trees and options to the formulas, and back."""
 
-import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import Partial
 
 from optax_ema import _storage as storage
 from optax_ema._base import checks, disagreement
@@ -14,32 +14,20 @@ from optax_ema._base.masks import check_fit, selected
 from optax_ema._base.placement import scalars_beside, zeros_like
 from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves, check_numeric, is_numeric
-from optax_ema._base.types import (
-    DType,
-    Leaf,
-    Mask,
-    OptState,
-    Params,
-    Path,
-    PyTree,
-    Scalar,
-    Schedule,
-    Updates,
-)
+from optax_ema._base.types import DType, Leaf, Mask, Params, Path, PyTree, Scalar, Schedule, Updates
 from optax_ema._base.underflow import warn_of_narrow_updates
 from optax_ema._base.variables import unwrapped
 from optax_ema._math import nadam as formulas
 from optax_ema._math import weight_decay as decay_formulas
 from optax_ema._nadam import NAdamLeafState, NAdamState
-from optax_ema._storage import ByPath, Noise, Storage, Stream
+from optax_ema._storage import Noise, Storage, Stream
 
 
 class WeightDecay(NamedTuple):
     """How the weights decay. With no `schedule` they do not, and `update` needs no parameters."""
 
     schedule: Schedule | None = None
-    decoupled: bool = False
-    cautious: bool = False
+    formula: Partial | None = None  # How it joins the update. With None it joins the gradient.
     mask: Mask = None
 
 
@@ -53,14 +41,15 @@ def transformation(
     moments = Storage(state_dtype)
     kind = NAdamLeafState if checks.flag("per_leaf_count", per_leaf_count) else NAdamState
 
-    def init(params: Params) -> OptState:
+    def init(params: Params) -> PyTree:
         leaves = Leaves(params)
         check_numeric(leaves, leaves)
         check_fit(decay.mask, params)
         scalar = scalars_beside(leaves.values())
+        count = scalar(0, jnp.int32)
         mu, nu = (moments.init(zeros_like, params, leaves) for _ in range(2))
         if not per_leaf_count:
-            return NAdamState(scalar(0, jnp.int32), scalar(1, float), mu, nu)
+            return NAdamState(count, scalar(1, float), mu, nu)
 
         def scalars(value: int, dtype: DType) -> PyTree:
             # optax.tree_map_params takes for parameters whatever mirrors its leafless placeholder.
@@ -68,13 +57,11 @@ def transformation(
                 return scalar(value, dtype)
             return jax.tree.map(lambda _: scalar(value, dtype), unwrapped(params))
 
-        return NAdamLeafState(
-            scalar(0, jnp.int32), scalars(0, jnp.int32), scalars(1, float), mu, nu
-        )
+        return NAdamLeafState(count, scalars(0, jnp.int32), scalars(1, float), mu, nu)
 
     def update(
-        updates: Updates, state: OptState, params: Params = None, **extra_args: object
-    ) -> tuple[Updates, OptState]:
+        updates: Updates, state: PyTree, params: Params = None, **extra_args: object
+    ) -> tuple[Updates, PyTree]:
         disagreement.check_class(state, kind._fields, f"nadam with per_leaf_count={per_leaf_count}")
         mu, nu, grads = Leaves(state.mu), Leaves(state.nu), Leaves(updates)
         matched = mu.match(grads, "updates", optional=True)
@@ -90,21 +77,15 @@ def transformation(
         counts = Leaves(getattr(state, "leaf_count", None))
         products = Leaves(getattr(state, "leaf_mu_product", None))
 
-        def leaf_at(path: Path) -> _LeafInputs:
-            param = weights[path] if path in decaying else None
-            return _LeafInputs(
-                mu[path], nu[path], matched[path], param, counts.get(path), products.get(path)
-            )
+        def leaf_at(path: Path) -> _Leaf:
+            param, clock = weights[path] if path in decaying else None, counts.get(path)
+            return _Leaf(mu[path], nu[path], matched[path], param, clock, products.get(path))
 
+        rate, product = learning_rate_at(state.count), getattr(state, "mu_product", None)
         count, product, seed, scalars = _step_scalars(
-            state.count,
-            None if per_leaf_count else state.mu_product,
-            hyperparameters,
-            learning_rate_at(state.count),
-            weight_decay,
+            state.count, product, hyperparameters, rate, weight_decay, decay.formula
         )
-        leaves = {path: leaf_at(path) for path in matched}
-        results = _step_leaves(leaves, seed, scalars, decay.decoupled, decay.cautious)
+        results = storage.map_leaves(_step_leaf, {p: leaf_at(p) for p in matched}, seed, scalars)
 
         def gathered(field: str, into: Leaves) -> PyTree:
             return into.rebuild({path: getattr(leaf, field) for path, leaf in results.items()})
@@ -129,20 +110,14 @@ def _check_has_moments(mu: Leaves, grads: Leaves, weights: dict[Path, Leaf]) -> 
             )
 
 
-class _LeafInputs(NamedTuple):
+class _Leaf(NamedTuple):
+    """What one parameter brings to a step, and takes from it."""
+
     m: Leaf
     v: Leaf
-    grad: Leaf
-    param: Leaf  # None unless the leaf decays.
+    update: Leaf  # The gradient, on the way in.
+    param: Leaf  # None unless the leaf decays, and on the way out.
     t: Leaf  # The leaf's own steps so far and its own product, or None for both if they are shared.
-    product: Leaf
-
-
-class _LeafResult(NamedTuple):
-    m: jax.Array
-    v: jax.Array
-    update: jax.Array
-    t: Leaf
     product: Leaf
 
 
@@ -151,6 +126,7 @@ class _StepScalars(NamedTuple):
     learning_rate: jax.Array
     weight_decay: jax.Array
     shrinkage: jax.Array
+    decay_formula: Partial | None
     coefficients: formulas.Coefficients | None
 
 
@@ -163,34 +139,22 @@ def _step_scalars(
     h: formulas.Hyperparameters,
     learning_rate: Scalar,
     weight_decay: Scalar,
+    decay_formula: Partial | None,
 ) -> tuple[jax.Array, Leaf, jax.Array, _StepScalars]:
     h, lr, wd = cast((h, learning_rate, weight_decay), float if product is None else product.dtype)
     coefficients = None
     if product is not None:
         product, coefficients = formulas.coefficients(cast(count, lr.dtype) + 1, product, lr, h)
-    scalars = _StepScalars(h, lr, wd, lr * wd, coefficients)
+    scalars = _StepScalars(h, lr, wd, lr * wd, decay_formula, coefficients)
     return optax.safe_increment(count), product, storage.seed_for(count), scalars
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _step_leaves(
-    leaves: ByPath, seed: jax.Array, scalars: _StepScalars, decoupled: bool, cautious: bool
-) -> ByPath:
-    return storage.map_leaves(
-        lambda leaf, noise: _step_leaf(leaf, noise, scalars, decoupled, cautious), leaves, seed
-    )
-
-
-@functools.partial(jax.jit, static_argnums=(3, 4))  # Leaves of one shape are traced once.
-def _step_leaf(
-    leaf: _LeafInputs, noise: Noise, scalars: _StepScalars, decoupled: bool, cautious: bool
-) -> _LeafResult:
+@jax.jit  # Leaves of one shape are traced once.
+def _step_leaf(leaf: _Leaf, noise: Noise, scalars: _StepScalars) -> _Leaf:
     *arrays, t, product = leaf
     if jnp.iscomplexobj(leaf.m):
-        parts = (
-            _LeafInputs._make([*jax.tree.map(f, arrays), t, product]) for f in (jnp.real, jnp.imag)
-        )
-        real, imag = (_step_leaf(x, noise, scalars, decoupled, cautious) for x in parts)
+        parts = (_Leaf._make([*jax.tree.map(f, arrays), t, product]) for f in (jnp.real, jnp.imag))
+        real, imag = (_step_leaf(x, noise, scalars) for x in parts)
         m, v, update = map(jax.lax.complex, real[:3], imag[:3])
         return real._replace(m=m, v=v, update=update)
 
@@ -200,22 +164,21 @@ def _step_leaf(
         product, coefficients = formulas.coefficients(cast(t, lr.dtype) + 1, product, lr, h)
         t = optax.safe_increment(t)
     if not is_float(leaf.m):
-        zeros = sharded_like(jnp.zeros_like(leaf.m), leaf.grad)
-        return _LeafResult(leaf.m, leaf.v, zeros, t, product)
+        zeros = sharded_like(jnp.zeros_like(leaf.m), leaf.update)
+        return _Leaf(leaf.m, leaf.v, zeros, None, t, product)
 
     m, v = storage.read(leaf.m), storage.read(leaf.v)
     dtype = m.dtype
-    g, param, h = cast((leaf.grad, leaf.param, scalars.h), dtype)
+    g, param, h = cast((leaf.update, leaf.param, scalars.h), dtype)
     g, param = jax.tree.map(lambda x: sharded_like(x, m), (g, param))
-    if param is not None and not decoupled:
+    if param is not None and scalars.decay_formula is None:
         g = decay_formulas.coupled(g, param, cast(scalars.weight_decay, dtype))
     m = storage.write(formulas.first_moment(m, g, h), leaf.m, noise, Stream.FIRST_MOMENT)
     v = storage.write(formulas.second_moment(v, g, h), leaf.v, noise, Stream.SECOND_MOMENT)
     update = formulas.step(g, storage.read(m), storage.read(v), cast(coefficients, dtype))
-    if param is not None and decoupled:
-        decayed = decay_formulas.cautious if cautious else decay_formulas.decoupled
-        update = decayed(update, param, cast(scalars.shrinkage, dtype))
+    if param is not None and scalars.decay_formula is not None:
+        update = scalars.decay_formula(update, param, cast(scalars.shrinkage, dtype))
         # The decay may be far below the spacing of a narrow update.
-        update = storage.write(update, leaf.grad, noise, Stream.UPDATE)
-    update = sharded_like(update.astype(dtype_of(leaf.grad)), leaf.grad)
-    return _LeafResult(m, v, update, t, product)
+        update = storage.write(update, leaf.update, noise, Stream.UPDATE)
+    update = sharded_like(update.astype(dtype_of(leaf.update)), leaf.update)
+    return _Leaf(m, v, update, None, t, product)

@@ -19,6 +19,12 @@ class Decay(NamedTuple):
     value: Scalar
     rate: Scalar
 
+    def at_most(self, cap: "Decay") -> "Decay":
+        return Decay(jnp.minimum(self.value, cap.value), jnp.maximum(self.rate, cap.rate))
+
+    def at_least(self, floor: "Decay") -> "Decay":
+        return Decay(jnp.maximum(self.value, floor.value), jnp.minimum(self.rate, floor.rate))
+
 
 DecayAt: TypeAlias = Callable[[Count], Decay]
 
@@ -45,14 +51,6 @@ def from_log(log_decay: jax.Array) -> Decay:
 
 def choose(condition: bool | jax.Array, if_true: Decay, if_false: Decay) -> Decay:
     return Decay(*(jnp.where(condition, a, b) for a, b in zip(if_true, if_false, strict=True)))
-
-
-def at_most(decay: Decay, cap: Decay) -> Decay:
-    return Decay(jnp.minimum(decay.value, cap.value), jnp.maximum(decay.rate, cap.rate))
-
-
-def at_least(decay: Decay, floor: Decay) -> Decay:
-    return Decay(jnp.maximum(decay.value, floor.value), jnp.minimum(decay.rate, floor.rate))
 
 
 def as_decays(decay: Scalar | Schedule) -> DecayAt:

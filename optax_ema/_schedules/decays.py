@@ -8,16 +8,7 @@ import jax.numpy as jnp
 from optax_ema._base import checks
 from optax_ema._base.types import Count, Scalar, Schedule
 from optax_ema._math.elementary import log1p
-from optax_ema._schedules.decay_pair import (
-    COPY,
-    Decay,
-    DecaySchedule,
-    at_least,
-    at_most,
-    choose,
-    constant,
-    from_log,
-)
+from optax_ema._schedules.decay_pair import COPY, Decay, DecaySchedule, choose, constant, from_log
 from optax_ema._schedules.ramp import as_float, check_steps, ramp
 
 
@@ -53,7 +44,7 @@ def ema_warmup_schedule(
 @jax.jit
 def _warmup(k: jax.Array, inv_gamma: Scalar, power: Scalar, floor: Decay, cap: Decay) -> Decay:
     rate, value = from_log(-power * log1p(jnp.maximum(k, 0) / inv_gamma))
-    return choose(k > 0, at_most(at_least(Decay(value, rate), floor), cap), COPY)
+    return choose(k > 0, Decay(value, rate).at_least(floor).at_most(cap), COPY)
 
 
 def ema_num_updates_schedule(max_decay: Scalar) -> Schedule:
@@ -71,7 +62,7 @@ def ema_num_updates_schedule(max_decay: Scalar) -> Schedule:
 
     def at(count: Count) -> Decay:
         k = as_float(count)
-        return at_most(Decay((k + 2) / (k + 11), 9 / (k + 11)), cap)
+        return Decay((k + 2) / (k + 11), 9 / (k + 11)).at_most(cap)
 
     return DecaySchedule(at)
 

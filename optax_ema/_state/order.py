@@ -1,8 +1,8 @@
 """Warnings for those who read an average that is not one of the model's weights."""
 
 import collections
+import functools
 import warnings
-from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -17,30 +17,24 @@ from optax_ema._state.search import Found, leaves_of
 
 
 def warn_if_misplaced(opt_state: OptState, parts: list[Found]) -> None:
-    if fault := next(_faults(opt_state, parts), None):
-        warnings.warn(fault, stacklevel=3)
-
-
-def _faults(opt_state: OptState, parts: list[Found]) -> Iterator[str]:
-    averaged = leaves_of(parts, "ema_params")
+    averaged, warn = leaves_of(parts, "ema_params"), functools.partial(warnings.warn, stacklevel=3)
     if not averaged:
-        yield (
+        warn(
             f"The average at {show(parts[0].path)} holds no leaf, so all that you read are live "
             "weights. Its mask must be True for the parameters to average."
         )
-    for part in parts:
-        if {"fast_state", "base_optimizer_state"} & set(part.path):
-            yield (
-                f"The average at {show(part.path)} lies inside lookahead, schedule_free, mechanize "
-                "or the like, which change the updates after it, so it does not follow the "
-                "model's weights. Put it last in a chain around that wrapper."
-            )
+    if inner := [p.path for p in parts if {"fast_state", "base_optimizer_state"} & set(p.path)]:
+        warn(
+            f"The average at {show(inner[0])} lies inside lookahead, schedule_free, mechanize or "
+            "the like, which change the updates after it, so it does not follow the model's "
+            "weights. Put it last in a chain around that wrapper."
+        )
     for links in _chains(opt_state):
         for index, link in enumerate(links):
             is_average = any(link is part.node for part in parts)
             goes_late = is_average or isinstance(link, StochasticRoundingState)
             if goes_late and _has_moments_of(links[index + 1 :], averaged):
-                yield (
+                warn(
                     f"{'The average' if is_average else 'stochastic_rounding'} comes before the "
                     "optimizer in its chain, so it takes gradients for updates. Put it after the "
                     "optimizer. If these are not one chain, pass the average's state alone."

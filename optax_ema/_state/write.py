@@ -39,12 +39,9 @@ def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptS
     def fields(part: Found) -> dict[str, PyTree]:
         starting_at_zero = ("ema_count", "ema_decay", "ema_weight", "ema_residual")
         fresh = {field: zeroed(part.field(field)) for field in starting_at_zero}
-        return fresh | {
-            "ema_params": refilled(part.field("ema_params"), leaves),
-            "ema_profile": Leaves(part.field("ema_profile")).map(
-                lambda x: placed_like(abs(read(x)), x)
-            ),
-        }
+        profile = Leaves(part.field("ema_profile")).map(lambda x: placed_like(abs(read(x)), x))
+        average = refilled(part.field("ema_params"), leaves)
+        return fresh | {"ema_params": average, "ema_profile": profile}
 
     return rewrite(opt_state, parts, fields)
 
@@ -95,7 +92,10 @@ def update_ema(tx: optax.GradientTransformation, ema_state: OptState, tree: PyTr
     """
     find_averages(ema_state)  # For its error.
     passed, new_state = update_by(TowardParams(), tx, tree, ema_state, tree)
-    if not (_are_same(passed, tree) or _passes_updates(tx, ema_state, tree)):
+    if _are_same(passed, tree):
+        return new_state
+    arrays = jax.tree.map(lambda leaf: leaf if is_numeric(leaf) else None, tree)
+    if _passes_updates.eval_shape(tx, ema_state, arrays) is None:
         raise ValueError(
             "tx changes its updates, so it is more than an average. Pass the average alone, "
             "with a state of its own from its init(tree)."
@@ -107,14 +107,9 @@ def _are_same(a: PyTree, b: PyTree) -> bool:
     return list(map(id, jax.tree.leaves(a))) == list(map(id, jax.tree.leaves(b)))
 
 
-def _passes_updates(tx: optax.GradientTransformation, state: OptState, tree: PyTree) -> bool:
-    """Whether an `update` returns new arrays only because the user has jitted it."""
-    arrays = jax.tree.map(lambda leaf: leaf if is_numeric(leaf) else None, tree)
-    return _witness.eval_shape(tx, state, arrays) is not None
-
-
-@functools.partial(jax.jit, static_argnums=0)  # It is only traced, and once for each `tx`.
-def _witness(tx: optax.GradientTransformation, state: OptState, tree: PyTree) -> bool | None:
+@functools.partial(jax.jit, static_argnums=0)
+def _passes_updates(tx: optax.GradientTransformation, state: OptState, tree: PyTree) -> bool | None:
+    """True or None, which shows without running it. It sees through a `jit` around `tx.update`."""
     with jax.disable_jit():
         return _are_same(update_by(TowardParams(), tx, tree, state, tree)[0], tree) or None
 

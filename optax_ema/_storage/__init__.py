@@ -15,23 +15,3 @@ from optax_ema._storage.leafwise import ByPath, map_leaves, move_leaves, only_if
 from optax_ema._storage.memory import fetched, fetching_state, is_offloaded
 from optax_ema._storage.noise import Noise
 from optax_ema._storage.options import Storage
-
-__all__ = [
-    "ByPath",
-    "Noise",
-    "Storage",
-    "Stream",
-    "copied",
-    "fetched",
-    "fetching_state",
-    "is_offloaded",
-    "is_rounded",
-    "map_leaves",
-    "move_leaves",
-    "only_if",
-    "placed_like",
-    "read",
-    "seed_for",
-    "write",
-    "zeroed",
-]

@@ -32,5 +32,4 @@ def format_of(held: PyTree) -> Format | None:
 
 
 def is_rounded(held: PyTree) -> bool:
-    """Whether `write` rounds it stochastically."""
     return format_of(held) is not None

@@ -1,7 +1,4 @@
-"""A step over all the leaves of a state, wherever they are held.
-
-Callers jit the whole of it, so that an eager step is one call too.
-"""
+"""A step over all the leaves of a state, wherever they are held."""
 
 import functools
 from collections.abc import Callable
@@ -16,27 +13,25 @@ from optax_ema._storage.memory import fetched, in_memory_of, is_offloaded
 from optax_ema._storage.noise import Noise, noise_for
 
 ByPath: TypeAlias = dict[Path, PyTree]
+Step: TypeAlias = Callable[[PyTree, Noise, PyTree], PyTree]
 Work: TypeAlias = Callable[[ByPath], ByPath]
 
 # Older GPU compilers copy the arrays that go through a branch.
 _GPU_BRANCHES_IN_PLACE = jax.__version_info__ >= (0, 11, 2)
 
 
-def map_leaves(step: Callable[[PyTree, Noise], PyTree], leaves: ByPath, seed: jax.Array) -> ByPath:
-    """`step(leaves[p], its noise)` for each path."""
-    return {path: step(leaf, noise_for(path, leaf, seed)) for path, leaf in leaves.items()}
+@functools.partial(jax.jit, static_argnames="step")  # So an eager step is one call too.
+def map_leaves(step: Step, leaves: ByPath, seed: jax.Array, shared: PyTree = None) -> ByPath:
+    """`step(leaves[p], its noise, shared)` for each path."""
+    return {path: step(leaf, noise_for(path, leaf, seed), shared) for path, leaf in leaves.items()}
 
 
 def move_leaves(
-    move: Callable[[PyTree, PyTree, Noise], PyTree],
-    held: ByPath,
-    inputs: ByPath,
-    seed: jax.Array,
-    due: jax.Array | None,
+    step: Step, held: ByPath, seed: jax.Array, inputs: ByPath, due: jax.Array | None
 ) -> ByPath:
-    """`move(held[p], inputs[p], its noise)` in the place of each `held[p]`, unless not `due`.
+    """`step(held[p], its noise, inputs[p])` in the place of each `held[p]`, unless not `due`.
 
-    `move` sees device arrays. Leaves on the host are fetched for it one at a time, and go back.
+    `step` sees device arrays. Leaves on the host are fetched for it one at a time, and go back.
     """
     offloaded = is_offloaded(held)
 
@@ -47,7 +42,7 @@ def move_leaves(
                 last = next(reversed(moved))
                 moved[last], leaf = jax.lax.optimization_barrier((moved[last], leaf))
             noise = noise_for(path, (leaf, inputs[path]), seed)
-            new = move(jax.tree.map(fetched, leaf), inputs[path], noise)
+            new = step(jax.tree.map(fetched, leaf), noise, inputs[path])
             moved[path] = jax.tree.map(in_memory_of, leaf, new)
         return moved
 

@@ -48,5 +48,5 @@ def noise_for(path: Path, arrays: PyTree, seed: jax.Array) -> Noise:
         return rounding.offsets(indices, len(shape) - axis, own)
 
     # A vector of one element would be compiled into the kernel, as a scalar is.
-    offsets = {(axis,): along(axis, size) for axis, size in enumerate(shape) if size != 1}
+    offsets: PyTree = {(axis,): along(axis, size) for axis, size in enumerate(shape) if size != 1}
     return Noise(seed, offsets or {(): np.uint32(own)})

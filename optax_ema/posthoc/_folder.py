@@ -95,15 +95,9 @@ def snapshots_in(save: epath.Path) -> list[Snapshot]:
 
 def differs(snapshot: Snapshot, tree: PyTree) -> bool:
     """Whether `tree` has other values than were saved, as far as the checksums show."""
-    for path, leaf in Leaves(tree).items():
-        stored, array = snapshot.source.leaves[path], bare(leaf)
-        if (
-            stored.size
-            and stored.dtype == array.dtype
-            and not stored.store.matches(stored.key, array)
-        ):
-            return True
-    return False
+    pairs = ((snapshot.source.leaves[path], bare(leaf)) for path, leaf in Leaves(tree).items())
+    comparable = ((old, new) for old, new in pairs if old.size and old.dtype == new.dtype)
+    return not all(old.store.matches(old.key, new) for old, new in comparable)
 
 
 def _snapshot(item: "_Item", listed: Mapping[str, Any], marks_absent: bool) -> Snapshot:
@@ -152,7 +146,5 @@ class _Item:
 
 def _savable(array: Leaf) -> Leaf:
     """Among several hosts, Orbax refuses a JAX array that lies on one, as after `pmap`."""
-    is_local = (
-        isinstance(array, jax.Array) and array.is_fully_addressable and jax.process_count() > 1
-    )
-    return np.asarray(array) if is_local else array
+    is_local = isinstance(array, jax.Array) and array.is_fully_addressable
+    return np.asarray(array) if is_local and jax.process_count() > 1 else array

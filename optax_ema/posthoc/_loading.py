@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from optax_ema._base.dtypes import is_key
+from optax_ema._base.dtypes import bare, is_key
 from optax_ema._base.placement import bound_sharding
 from optax_ema._base.trees import Leaves, is_numeric
 from optax_ema._base.types import Leaf, Params, Path
@@ -56,9 +56,7 @@ def _targets(source: Source, live: Leaves) -> dict[Path, Path]:
     }
 
     def as_stored(leaf: Leaf) -> Leaf:  # On disk, a PRNG key looks like its data.
-        return (
-            jax.eval_shape(jax.random.key_data, leaf) if is_numeric(leaf) and is_key(leaf) else leaf
-        )
+        return jax.eval_shape(bare, leaf) if is_numeric(leaf) and is_key(leaf) else leaf
 
     filled = set(targets.values())
     if all(path == target for path, target in targets.items()):

@@ -118,9 +118,8 @@ def _coefficients_by_step(
             "coefficients."
         )
     if decay is None:
-        cumulative = power.weight_up_to(
-            times, power.exponent(check_sigma_rel(sigma_rel)), times[-1]
-        )
+        g = power.exponent(check_sigma_rel(sigma_rel))
+        cumulative = power.weight_up_to(times, g, times[-1])
     else:
         cumulative = merging.exponential(times, float(checks.fraction("decay", decay)))
     shares = merging.coefficients(cumulative)

@@ -7,21 +7,13 @@ import jax
 import numpy as np
 
 from optax_ema._base.trees import Leaves, is_vector
-from optax_ema._base.types import Name, PyTree
+from optax_ema._base.types import Name, PyTree, Unchecked
 from optax_ema._ema import ParamsEmaState
 from optax_ema._state.search import find_all
-from optax_ema.posthoc import (
-    _checkpoints,
-    _extract,
-    _folder,
-    _items,
-    _merge,
-    _orbax,
-    _output,
-    _rebuild,
-    _stored,
-)
+from optax_ema.posthoc import _checkpoints, _folder, _items, _orbax, _output, _rebuild, _stored
+from optax_ema.posthoc._extract import average_in
 from optax_ema.posthoc._loading import load
+from optax_ema.posthoc._merge import merge_sources
 from optax_ema.posthoc._sums import Progress
 
 
@@ -31,10 +23,8 @@ def show(path: str) -> None:
         return
     checkpoints = _checkpoints.find(path)
     steps = ", ".join(str(c.step) for c in checkpoints if c.step is not None)
-    print(
-        f"{len(checkpoints)} checkpoint{'s' * (len(checkpoints) > 1)}"
-        + f": steps {steps}" * bool(steps)
-    )
+    count = f"{len(checkpoints)} checkpoint{'s' * (len(checkpoints) > 1)}"
+    print(f"{count}: steps {steps}" if steps else count)
     tree = _items.whole(checkpoints[-1].path)
     print(f"{checkpoints[-1].path.name} holds {_size(tree)}")
     for name, item in _items.choices(tree):
@@ -58,26 +48,9 @@ def show_snapshots(directory: str) -> None:
         print(f"sigma_rel={sigma_rel} update_every={every}: steps {', '.join(map(str, steps))}")
 
 
-def merge(
-    paths: list[str],
-    out: str,
-    item: str | None,
-    last: int | None,
-    coefficients: str | list[float] | None,
-    decay: float | None,
-    sigma_rel: float | None,
-    progress: Progress,
-) -> None:
+def merge(paths: list[str], out: str, **options: Unchecked) -> None:
     place = _output.check(out)
-    merged, sources = _merge.merge_sources(
-        paths[0] if len(paths) == 1 else paths,
-        item,
-        last,
-        coefficients,
-        decay,
-        sigma_rel,
-        progress=progress,
-    )
+    merged, sources = merge_sources(paths[0] if len(paths) == 1 else paths, **options)
     stores = (leaf.store for leaf in sources[-1].leaves.values())
     _output.write(place, merged.params, getattr(next(stores, None), "metadata", None))
     print(f"Wrote the mean of {len(merged.steps)} checkpoints to {place}.")
@@ -89,7 +62,7 @@ def extract(
     path: str, out: str, step: int | None, name: Name, item: str | None, progress: Progress
 ) -> None:
     place, checkpoint = _output.check(out), _checkpoints.at_step(path, step).path
-    average, params = _extract.average_in(checkpoint, name), None
+    average, params = average_in(checkpoint, name), None
     if item is not None:  # The live weights give the form, and are read only where they fill in.
         live = Leaves(_items.weights(checkpoint, item))
         averaged = live if is_vector(average.leaves.get(())) else average.leaves

@@ -34,12 +34,12 @@ def test_a_new_format_is_read_written_and_moved(monkeypatch, offloaded):
         Scaled(jnp.ones(4096, jnp.int8), jnp.full(1, 2.0))
     )
 
-    def add(held, term, noise):
+    def add(held, noise, term):
         return storage.write(storage.read(held) + term, held, noise, storage.Stream.AVERAGE)
 
     @jax.jit
     def step(held, seed):
-        return storage.move_leaves(add, {("w",): held}, {("w",): 0.5}, seed, None)["w",]
+        return storage.move_leaves(add, {("w",): held}, seed, {("w",): 0.5}, None)["w",]
 
     moved = step(held, storage.seed_for(jnp.int32(0)))
     assert storage.is_offloaded(moved) == offloaded
