@@ -50,31 +50,34 @@ UNPINNED = PINNED= SHARED=all VENV=.venv/unpinned
 CACHED = JAX_COMPILATION_CACHE_DIR="$(CURDIR)/.jax_cache" JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
 # Each worker has a core, so threads of torch or NumPy would only fight over them.
 test notebooks: export OMP_NUM_THREADS = 1
-PYTEST = -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+PYTEST = -m pytest -q
 # On the other versions of JAX, most of the time would go to optimizing tiny programs.
 QUICKLY = XLA_FLAGS=--xla_backend_optimization_level=0
-CORE = $(addprefix tests/, base math schedules ema state pytorch test_lowered.py test_nadam.py \
-	test_rounding.py test_rules.py test_weight_decay.py)
+# The tests of the core that run there too. `ONLY=` runs all of them.
+ONLY = versions
+CORE = $(addprefix tests/, base math storage schedules ema state pytorch test_lowered.py \
+	test_nadam.py test_narrow_updates.py test_rounding.py test_rules.py test_weight_decay.py)
 
 .PHONY: demo test test-newest test-oldest lint notebooks docs bench check-tpu check-gpu real-size
-.PHONY: parity constraints check-constraints upstream
+.PHONY: parity wheel constraints check-constraints upstream
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/train_mnist.py
 
 test: $(TEST)/ready
-	$(CACHED) $(TEST)/bin/python $(PYTEST)
+	$(CACHED) $(TEST)/bin/python $(PYTEST) -n auto --maxprocesses 4 --dist worksteal
 
 # Brackets, as in jax[cuda12], ask for an accelerator.
 parity: $(PARITY)/ready
 	$(PARITY)/bin/python parity/check.py $(if $(findstring [,$(subst [cpu],,$(JAX))),--accelerator)
 
 test-newest: $(VENV)/newest/ready $(VENV)/newest-nnx/ready
-	$(CACHED) $(QUICKLY) $(VENV)/newest/bin/python $(PYTEST) $(CORE)
-	$(CACHED) $(QUICKLY) $(VENV)/newest-nnx/bin/python $(PYTEST) tests/nnx
+	$(CACHED) $(QUICKLY) $(VENV)/newest/bin/python $(PYTEST) $(CORE) -m "$(ONLY)"
+	$(CACHED) $(QUICKLY) $(VENV)/newest-nnx/bin/python $(PYTEST) tests/nnx -m "$(ONLY)"
 
 test-oldest: $(VENV)/oldest/ready
-	$(CACHED) $(QUICKLY) $(VENV)/oldest/bin/python $(PYTEST) $(CORE) -m "not extras"
+	$(CACHED) $(QUICKLY) $(VENV)/oldest/bin/python $(PYTEST) $(CORE) \
+		-m "not extras$(if $(ONLY), and $(ONLY))"
 
 lint: $(TOOLS)/ready
 	$(TOOLS)/bin/ruff check .
@@ -82,8 +85,12 @@ lint: $(TOOLS)/ready
 	$(TOOLS)/bin/mypy
 
 notebooks: $(TOOLS)/ready
-	ls notebooks/*.ipynb | PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" xargs -n 1 -P 2 jupyter nbconvert \
-		--execute --inplace --coalesce-streams --ExecutePreprocessor.record_timing=False
+	ls notebooks/*.ipynb | PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" $(if $(SHORT),$(QUICKLY)) \
+		xargs -n 1 -P 2 jupyter nbconvert --execute \
+		--inplace --coalesce-streams --ExecutePreprocessor.record_timing=False
+
+wheel:
+	bash .ci/wheel
 
 docs: $(TOOLS)/ready
 	$(TOOLS)/bin/python docs/write_api.py
@@ -91,6 +98,7 @@ docs: $(TOOLS)/ready
 
 bench: $(TEST)/ready
 	$(TEST)/bin/python benchmarks/training.py
+	$(TEST)/bin/python benchmarks/compiling.py
 	$(TEST)/bin/python benchmarks/scaling.py
 	$(TEST)/bin/python benchmarks/merge.py
 	$(TEST)/bin/python benchmarks/posthoc.py
@@ -105,10 +113,12 @@ check-tpu: $(VENV)/tpu/ready
 check-gpu: $(VENV)/gpu/ready $(VENV)/gpu-newest/ready
 	for env in gpu gpu-newest; do JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
 		$(VENV)/$$env/bin/python benchmarks/compiled.py gpu || exit; done
+	for env in gpu gpu-newest; do JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
+		$(VENV)/$$env/bin/python benchmarks/compiling.py gpu || exit; done
 
 upstream:
 	rm -rf .venv/unpinned
-	$(MAKE) $(UNPINNED) --keep-going test test-newest
+	$(MAKE) $(UNPINNED) --keep-going ONLY= test test-newest
 
 constraints:
 	rm -rf .venv/unpinned

@@ -1,5 +1,6 @@
-"""The look and the progress bar that the notebooks share."""
+"""The look, the progress bar and the short form that the notebooks share."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,3 +24,11 @@ def progress(steps: int, label: str) -> Iterator[int]:
         yield step
         if (step + 1) % max(steps // 50, 1) == 0 or step + 1 == steps:
             line.update(Pretty(f"{label}: {step + 1}/{steps}"))
+
+
+def unless_short(full: Any, short: Any) -> Any:
+    """A notebook's sizes. With SHORT=1 it only shows that it runs."""
+    if not os.environ.get("SHORT"):
+        return full
+    print("This is the shortened form, whose figures mean nothing.")
+    return short

@@ -1,5 +1,7 @@
 import re
 
+import numpy as np
+
 from tests.helpers import assert_same_bits, background, python, restored, wait_for
 
 
@@ -43,9 +45,13 @@ def test_fine_tuning_carries_what_still_fits():
     assert all("/head/" in name for name in dropped.split(", "))
 
 
-def test_the_low_memory_example_runs_and_holds_half(monkeypatch):
+def test_with_rounding_half_the_memory_learns_as_float32_does(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")  # It compiles sooner.
-    result = python("examples/low_memory.py", "--steps=20")
-    assert re.findall(r"([\d.]+) a parameter", result.stdout) == ["16.0", "8.0", "8.0"], (
-        result.stderr
-    )
+    result = python("examples/low_memory.py", "--steps=100", "--rate=1e-4")
+    rows = re.findall(r"live ([\d.]+), averaged ([\d.]+).* ([\d.]+) a parameter", result.stdout)
+    assert len(rows) == 3, result.stderr
+    full, plain, rounded = np.float64(rows)
+    assert [full[2], plain[2], rounded[2]] == [16, 8, 8]
+    assert full[0] < 0.75 * np.log(256)  # A guess scores the logarithm.
+    np.testing.assert_allclose(rounded[:2], full[:2], rtol=0.01)
+    assert np.all(plain[:2] > 1.05 * full[:2])

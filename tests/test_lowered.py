@@ -66,6 +66,7 @@ def operations(parent):
             yield from operations(operation)
 
 
+@pytest.mark.versions
 def test_it_lowers_with_no_float64_and_no_callback(setup):
     text = lower(*start(setup)).as_text()
     assert "f64" not in text
@@ -78,6 +79,7 @@ def test_in_64_bit_mode_only_scalars_are_float64(setup):
     assert set(re.findall(r"tensor<(\w*)f64>", text)) == {""}
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("sharded", [False, True], ids=["one device", "four"])
 def test_every_parameter_and_state_leaf_is_updated_in_place(setup, sharded):
     tx, params, state = start(setup, sharded)
@@ -92,6 +94,7 @@ def test_every_parameter_and_state_leaf_is_updated_in_place(setup, sharded):
     assert [(x.shape, x.dtype) for x in results] == [(x.shape, x.dtype) for x in kept]
 
 
+@pytest.mark.versions
 def test_a_stride_skips_its_work_and_nothing_else_branches(setup):
     module = lower(*start(setup)).compiler_ir()
     branches = [
@@ -149,6 +152,7 @@ def test_rounding_multiplies_no_matrix_of_integers():
     assert shapes == {"", "131072x"}
 
 
+@pytest.mark.versions
 def test_leaves_of_one_shape_compile_to_the_same_kernels():
     """A kernel that holds a constant of its leaf's own has to be compiled again for each leaf."""
 
@@ -174,6 +178,7 @@ def test_every_process_lowers_the_same_programs(monkeypatch):
     assert first == second
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_step_exports_with_symbolic_shapes(dtype):
     tx = optax.chain(

@@ -14,6 +14,7 @@ from tests.helpers import assert_same_bits, relative_error, scan, train
 close = functools.partial(np.testing.assert_allclose, rtol=3e-7)
 
 
+@pytest.mark.versions
 def test_first_steps_and_running_product():
     params, products = scan(oe.nadam(0.1), jnp.float32(1), jnp.ones(3), lambda p, s, u: (p, s[1]))
     close(params, [0.89435482, 0.81598639, 0.74276468])

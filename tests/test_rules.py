@@ -22,8 +22,16 @@ from tests.helpers import (
 )
 from tests.lower_bounds import OLD_JAX
 
+# One of each kind, with the options that ask the most of JAX.
+ON_OTHER_VERSIONS = ("nadamw bfloat16", "decay", "ema exact", "primal")
 
-@pytest.fixture(params=TRANSFORMATIONS)
+
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[pytest.mark.versions] * (name in ON_OTHER_VERSIONS))
+        for name in TRANSFORMATIONS
+    ]
+)
 def tx(request):
     return TRANSFORMATIONS[request.param]()
 

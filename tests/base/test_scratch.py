@@ -11,6 +11,7 @@ import optax_ema as oe
 from tests.helpers import step
 
 
+@pytest.mark.versions
 @pytest.mark.usefixtures("on_the_cpu")
 @pytest.mark.parametrize("options", [{}, {"update_every": 10}])
 def test_a_large_step_needs_no_scratch(options):

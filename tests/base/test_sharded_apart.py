@@ -66,6 +66,7 @@ def unsharded():
         return jax.device_get(train(EVERYTHING, PARAMS, GRADS, jit=True))
 
 
+@pytest.mark.versions
 def test_a_quarter_of_the_state_gives_the_unsharded_numbers(mesh):
     params, state = put(PARAMS, mesh), EVERYTHING.init(put(PARAMS, mesh, "x"))
     pinned = {} if is_explicit(mesh) else {"out_shardings": (NamedSharding(mesh, P()), None)}
@@ -84,6 +85,7 @@ def test_an_eager_step_keeps_the_state_sharded(mesh):
     assert_share(tx.update(params, tx.init(put(PARAMS, mesh, "x")), params)[1], 1 / 4)
 
 
+@pytest.mark.versions
 def test_explicit_axes_also_serve_on_a_jax_that_cannot_reshard():
     mesh, tx = cpu_mesh(explicit=True), oe.ema(0.0, state_dtype="bfloat16")
     params, tx = put(PARAMS, mesh, "x"), optax.chain(oe.nadam(0.0), tx)
@@ -92,6 +94,7 @@ def test_explicit_axes_also_serve_on_a_jax_that_cannot_reshard():
     assert_same_bits(jax.jit(oe.ema_params)(state, put(PARAMS, mesh))["half"], PARAMS["half"])
 
 
+@pytest.mark.versions
 @pytest.mark.extras
 @pytest.mark.parametrize(
     ("of_state", "of_params", "of_grads"),
@@ -124,6 +127,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("name", WRITERS)
 def test_writing_keeps_the_sharding_also_under_jit(mesh, name):
     write, params = WRITERS[name], put(PARAMS, mesh)
@@ -134,6 +138,7 @@ def test_writing_keeps_the_sharding_also_under_jit(mesh, name):
     assert_share(jax.jit(functools.partial(write, state))(params).ema_params, 1 / 4)
 
 
+@pytest.mark.versions
 def test_reading_gives_the_sharding_of_the_parameters(mesh):
     state, params = AVERAGE.init(put(PARAMS, mesh, "x")), put(GRADS[0], mesh)
     results = [oe.ema_params(state, params), jax.jit(lambda s: oe.ema_params(s, params))(state)]
@@ -144,6 +149,7 @@ def test_reading_gives_the_sharding_of_the_parameters(mesh):
         assert_same_bits(result, PARAMS)
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(
     "options", [{}, pytest.param({"offload": True}, marks=pytest.mark.extras)], ids=str
 )

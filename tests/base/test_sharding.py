@@ -92,6 +92,7 @@ def test_state_stays_on_the_device_of_the_parameters():
     }
 
 
+@pytest.mark.versions
 def test_pmap():
     def replicate(tree):
         return jax.tree.map(lambda leaf: jnp.stack([leaf] * 4), tree)
@@ -122,6 +123,7 @@ def test_a_checkpoint_resumes_on_another_mesh(tmp_path):
     )
 
 
+@pytest.mark.versions
 def test_rounded_bfloat16_weights_repeat_on_any_sharding_and_after_a_resume(mesh):
     tx = optax.chain(optax.scale(1e-3), oe.stochastic_rounding())
     params, *grads = jax.tree.map(lambda x: np.asarray(x).astype(jnp.bfloat16), [PARAMS, *GRADS])

@@ -80,6 +80,7 @@ def test_copies_keeps_and_constants_are_exact(options, eager):
         assert_same_bits(after(0.9, constant, constant), constant)
 
 
+@pytest.mark.versions
 def test_an_infinite_constant_does_not_spoil_the_derivative_in_the_decay():
     def first(decay):
         return averages(oe.ema(decay), jnp.array([0, -jnp.inf]), [[1, -jnp.inf]])[0, 0]
@@ -87,6 +88,7 @@ def test_an_infinite_constant_does_not_spoil_the_derivative_in_the_decay():
     assert jax.grad(first)(0.9) == -1
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("precision", [jnp.bfloat16, jnp.float16, jnp.float32])
 @pytest.mark.parametrize("scale", [1, 1e-5])  # The second is subnormal in float16.
 def test_a_copy_is_of_the_rounded_parameters(precision, scale):
@@ -96,6 +98,7 @@ def test_a_copy_is_of_the_rounded_parameters(precision, scale):
     assert_same_bits(oe.ema_params(state), params.astype(jnp.float32))
 
 
+@pytest.mark.versions
 def test_update_ema_copies_what_is_not_a_float():
     def tree(seed):
         keys = {"typed": jax.random.key(seed), "raw": jax.random.PRNGKey(seed)}

@@ -50,6 +50,7 @@ def assert_offloaded(state):
     assert memories(state[1].ema_count) == {"device"}
 
 
+@pytest.mark.versions
 def test_an_old_jax_is_told_what_it_lacks():
     if OLD_JAX:
         with pytest.raises(ValueError, match="offload=True needs JAX 0.10"):
@@ -92,6 +93,7 @@ def test_every_preset_forwards_it(preset):
     assert_offloaded((None, getattr(oe.presets, preset)(*arguments, offload=True).init(PARAMS)))
 
 
+@pytest.mark.versions
 @pytest.mark.extras
 @pytest.mark.usefixtures("on_the_cpu")
 @pytest.mark.parametrize("explicit", [False, True])
@@ -143,6 +145,7 @@ def test_update_sends_a_state_that_is_on_the_device_to_the_host(name):
     assert_offloaded(train(tx, PARAMS, GRADS[:2], plain.init(PARAMS), jit=True)[1])
 
 
+@pytest.mark.versions
 @pytest.mark.extras
 @pytest.mark.parametrize("jit", [False, True])
 def test_a_state_that_the_user_put_on_the_host_works(jit):
@@ -162,6 +165,7 @@ def test_inside_a_wrapper_that_may_skip_the_step(wrap):
     assert_same_bits(actual, expected)
 
 
+@pytest.mark.versions
 @pytest.mark.extras
 @pytest.mark.parametrize("wrap", [lambda tx: tx, oe.primal_averaging])
 def test_every_transfer_of_a_strided_average_is_inside_its_branch(wrap):
@@ -187,6 +191,7 @@ def test_snapshots_of_an_offloaded_average(tmp_path):
     np.testing.assert_array_equal(oe.posthoc.reconstruct(tmp_path, sigma_rel=12**-0.5).params, 1)
 
 
+@pytest.mark.versions
 @pytest.mark.extras
 def test_a_scalar_stays_on_the_device_where_accumulation_and_donation_need_it():
     params = PARAMS | {"temperature": jnp.float32(1)}

@@ -37,6 +37,7 @@ each_wrapper = pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 ZERO, FOUR = jnp.float32(0), jnp.float32(4)
 
 
+@pytest.mark.versions
 @each_wrapper
 @pytest.mark.parametrize(
     "average",
@@ -51,12 +52,14 @@ def test_update_ema_moves_toward_the_tree(wrap, average):
     assert jax.jit(oe.update_ema, static_argnums=0)(tx, state, FOUR).ema_params == 3
 
 
+@pytest.mark.versions
 def test_update_ema_still_refuses_a_jitted_optimizer():
     tx = WRAPPERS["jitted"](sgd_with_half())
     with pytest.raises(ValueError, match="Pass the average alone"):
         oe.update_ema(tx, tx.init(ZERO), FOUR)
 
 
+@pytest.mark.versions
 @each_wrapper
 @pytest.mark.parametrize("outside", [False, True])
 def test_primal_averaging_steers(wrap, outside):

@@ -40,6 +40,7 @@ def test_the_second_moment_follows_bfloat16_gradients_down(state_dtype, toleranc
     assert nu[-1] == pytest.approx(expected, rel=tolerance)
 
 
+@pytest.mark.versions
 def test_rounding_keeps_what_bfloat16_can_hold():
     full_nan = np.uint32(0x7FFFFFFF).view(np.float32)
     values = np.tile(np.float32([1, -0.0, 3 / 128, np.inf, -np.inf, full_nan]), 99)
@@ -52,6 +53,7 @@ def test_the_complement_of_a_decay_is_not_taken_in_float32(decay):
     assert averages(oe.ema(decay), 0.0, [1])[0] == pytest.approx(1e-6, rel=1e-6)
 
 
+@pytest.mark.versions
 def test_compensation_keeps_movement_that_float32_loses():
     def moved(compensated):
         tx = oe.ema(0.999999, compensated=compensated)

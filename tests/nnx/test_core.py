@@ -14,6 +14,7 @@ from tests.ema.test_offload import assert_offloaded, both, memories
 from tests.helpers import assert_same_bits, cpu_mesh, through_orbax
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("as_tree", [False, True])
 def test_stacked_biases_neither_decay_nor_are_averaged(as_tree):
     model = nnx.vmap(lambda key: nnx.Linear(3, 3, rngs=nnx.Rngs(key)))(
@@ -36,6 +37,7 @@ def test_exclude_reads_nnx_paths_alike_with_and_without_variables():
         assert jax.tree.leaves(mask) == [False, True, False, False]
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("as_saved", [lambda state: state, lambda state: nnx.to_pure_dict(state)])
 def test_an_nnx_checkpoint_without_a_template(tmp_path, as_saved):
     model = nnx.Sequential(nnx.Linear(2, 2, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0)))
@@ -93,6 +95,7 @@ def test_a_filter_as_a_mask_gets_an_error_that_shows_a_mask(mask):
     assert [x.size for x in jax.tree.leaves(optimizer.opt_state.ema_params)] == [2]
 
 
+@pytest.mark.versions
 @pytest.mark.usefixtures("on_the_cpu", "standard_promotion")
 @pytest.mark.parametrize("explicit", [False, True])
 def test_an_offloaded_average_takes_the_optimizers_sharding(explicit):

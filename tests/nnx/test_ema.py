@@ -34,6 +34,7 @@ def fill(model, value):
     nnx.update(model, jax.tree.map(lambda x: jnp.full_like(x, value), floats))
 
 
+@pytest.mark.versions
 def test_it_equals_flaxs_under_jit_and_across_a_resume(tmp_path):
     model, only = make(), nnx.Not(nnx.RngState)
     theirs, ours = nnx.EMA(model, 0.9, only=only), oe.nnx.EMA(model, 0.9, only=only)
@@ -191,6 +192,7 @@ def stored_step(model, optimizer, ema):
     ema.update(model)
 
 
+@pytest.mark.versions
 def test_the_stored_checkpoint_opens_and_continues():
     model, optimizer, ema = run = stored_run()
     nnx.update(run, ocp.StandardCheckpointer().restore(DATA / "nnx_state_v1", nnx.state(run)))

@@ -90,6 +90,7 @@ def test_ema_model_is_an_independent_model_on_the_average(tx):
     assert averaged.zhead.kernel is averaged.value.kernel
 
 
+@pytest.mark.versions
 def test_ema_model_under_jit_and_copy_to():
     model, optimizer, average = trained()
     assert_holds(nnx.jit(oe.nnx.ema_model)(model, optimizer), average)

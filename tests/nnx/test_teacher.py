@@ -62,6 +62,7 @@ def test_every_mask_is_new_and_the_students_are_as_without_it_also_after_a_resum
     np.testing.assert_array_equal(taught_step(*first), masks[2])
 
 
+@pytest.mark.versions
 def test_a_second_teacher_has_the_first_ones_streams_until_the_student_draws():
     model, optimizer = noisy()
     first, second = (oe.nnx.teacher(model, optimizer)() for _ in range(2))

@@ -113,6 +113,7 @@ def rearrange(arrays):
     return {"heads": [q.T.reshape(5, 6, 20), k.astype(np.float16)], "stacked": stacked}
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("chunk", [2**20, 700])
 def test_the_inverse_undoes_any_rearrangement(chunk, monkeypatch):
     monkeypatch.setattr(_inverse, "_CHUNK", chunk)

@@ -58,6 +58,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_of_an_average_in_and_out(layout):
     saved, old = LAYOUTS[layout], TX.init(PARAMS)
@@ -223,6 +224,7 @@ def counts(state):
     return [value for _, value in optax.tree.get_all_with_path(state, "count")]
 
 
+@pytest.mark.versions
 def test_adam_in_and_out():
     state = load_adam(optax.adamw(0.1).init(PARAMS), adam(), convert=to_jax)
     chex.assert_trees_all_equal(

@@ -30,6 +30,7 @@ def test_decays(name, row, dtype):
     np.testing.assert_array_equal(actual == 1, expected == 1)
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(
     ("name", "row"),
     rows("schedules.json", "warmup_cosine_schedule", "cosine_weight_decay_schedule"),

@@ -73,6 +73,7 @@ def stored_run():
     return tx, {"w": jnp.ones(2), "hole": jnp.ones(1)}
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("library", ["orbax", "flax", "pickle"])
 def test_the_stored_checkpoint_opens_and_continues(library):
     tx, ones = stored_run()
@@ -104,6 +105,7 @@ def stored_leaf_run():
     return oe.nadam(0.1, per_leaf_count=True), {"early": jnp.ones(2), "late": jnp.ones(1)}
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("library", ["orbax", "flax"])
 def test_the_stored_state_with_a_count_for_each_leaf_opens_and_continues(library):
     tx, ones = stored_leaf_run()
@@ -114,6 +116,7 @@ def test_the_stored_state_with_a_count_for_each_leaf_opens_and_continues(library
     assert (state.count, state.leaf_count) == (3, {"early": 3, "late": 2})
 
 
+@pytest.mark.versions
 def test_the_stored_checkpoint_migrates_whole_without_a_template():
     tx, ones = stored_run()
     saved = read_sample("flax", "state_v1", (ones, tx.init(ones)))[1]

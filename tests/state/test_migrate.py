@@ -88,6 +88,7 @@ def test_if_nothing_changed_the_result_is_the_old_state(name, saved):
 jit_migrate = jax.jit(lambda new, old: oe.migrate(new, old).opt_state)
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("name", WRAPPED)
 def test_and_so_it_is_under_jit(name):
     assert_same_bits(jit_migrate(WRAPPED[name].init(OLD), trained(name)), trained(name))
@@ -249,6 +250,7 @@ def test_the_average_that_is_added_or_removed_is_named():
     assert oe.migrate(one, two)[1:] == ((), entries)
 
 
+@pytest.mark.versions
 def test_injected_constants_are_fresh_and_schedules_go_on(saved):
     inject = optax.inject_hyperparams(optax.sgd)
     old = saved(after(inject(RATE, momentum=0.5)))

@@ -40,6 +40,7 @@ def two_steps(tx):
     return train(tx, full(0), [full(1), full(3)])
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("wrapper", WRAPPED)
 @pytest.mark.parametrize("compile", [jax.jit, lambda f: f])
 def test_read_and_reset_through_a_wrapper(wrapper, compile):
