@@ -7,6 +7,8 @@ DEMO = $(VENV)/$(or $(SHARED),demo)
 TEST = $(VENV)/$(or $(SHARED),test)
 TOOLS = $(VENV)/$(or $(SHARED),tools)
 TREES ?= 23M 124M 1000-leaves
+# Arguments for pytest in `make test`, such as a folder.
+TESTS =
 # What `make parity` installs. Any other than the default gets an environment of its own, unpinned.
 JAX = jax
 BACK_END := $(if $(filter-out jax,$(JAX)),parity-$(shell printf %s '$(JAX)' | tr -c '[:alnum:].' -))
@@ -18,7 +20,7 @@ NEEDS_tools = -e '.[lint,notebooks,docs]'
 NEEDS_all = -e '.[test,oracles,lint,notebooks,docs]'
 # The core is tested on the newest JAX, and NNX on the newest that the `flax` extra allows.
 NEEDS_newest = -e '.[posthoc]' flax chex equinox pytest pytest-xdist
-NEEDS_newest-nnx = -e '.[test]'
+NEEDS_newest-nnx = -e '.[flax,posthoc]' pytest
 # The lower bounds, with the Flax and Orbax of their time, through which some tests save a state.
 NEEDS_oldest = -e . jax==0.5.3 jaxlib==0.5.3 numpy==1.26.4 optax==0.2.4 flax==0.10.2 \
 	orbax-checkpoint==0.11.13 chex equinox pytest pytest-xdist
@@ -65,7 +67,7 @@ demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/train_mnist.py
 
 test: $(TEST)/ready
-	$(CACHED) $(TEST)/bin/python $(PYTEST) -n auto --maxprocesses 4 --dist worksteal
+	$(CACHED) $(TEST)/bin/python $(PYTEST) -n auto --maxprocesses 4 --dist worksteal $(TESTS)
 
 # Brackets, as in jax[cuda12], ask for an accelerator.
 parity: $(PARITY)/ready
@@ -85,9 +87,8 @@ lint: $(TOOLS)/ready
 	$(TOOLS)/bin/mypy
 
 notebooks: $(TOOLS)/ready
-	ls notebooks/*.ipynb | PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" $(if $(SHORT),$(QUICKLY)) \
-		xargs -n 1 -P 2 jupyter nbconvert --execute \
-		--inplace --coalesce-streams --ExecutePreprocessor.record_timing=False
+	ls notebooks/*.ipynb | PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" xargs -n 1 -P 2 jupyter nbconvert \
+		--execute --inplace --coalesce-streams --ExecutePreprocessor.record_timing=False
 
 wheel:
 	bash .ci/wheel

@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests alike."""
 
+import gc
 import os
 
 import flax.linen
@@ -49,6 +50,10 @@ def standard_promotion():
     """For code that is not ours and needs it, such as optax.MultiSteps and Flax's layers."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What the imports have made is never garbage, and searching it takes time.
 
 
 def pytest_terminal_summary(terminalreporter):

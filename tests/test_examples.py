@@ -45,8 +45,7 @@ def test_fine_tuning_carries_what_still_fits():
     assert all("/head/" in name for name in dropped.split(", "))
 
 
-def test_with_rounding_half_the_memory_learns_as_float32_does(monkeypatch):
-    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")  # It compiles sooner.
+def test_with_rounding_half_the_memory_learns_as_float32_does():
     result = python("examples/low_memory.py", "--steps=100", "--rate=1e-4")
     rows = re.findall(r"live ([\d.]+), averaged ([\d.]+).* ([\d.]+) a parameter", result.stdout)
     assert len(rows) == 3, result.stderr

@@ -43,10 +43,15 @@ def noise_for(path: Path, arrays: PyTree, seed: jax.Array) -> Noise:
 
     def along(axis: int, size: int) -> Leaf:
         # A symbolic size has no constant, and a very long one would swell the program.
-        is_short = isinstance(size, int) and size <= _LONGEST_CONSTANT
-        indices = np.arange(size, dtype=np.uint32) if is_short else jax.lax.iota(jnp.uint32, size)
-        return rounding.offsets(indices, len(shape) - axis, own)
+        if isinstance(size, int) and size <= _LONGEST_CONSTANT:
+            return _constant(size, len(shape) - axis, own)
+        return rounding.offsets(jax.lax.iota(jnp.uint32, size), len(shape) - axis, own)
 
     # A vector of one element would be compiled into the kernel, as a scalar is.
     offsets: PyTree = {(axis,): along(axis, size) for axis, size in enumerate(shape) if size != 1}
     return Noise(seed, offsets or {(): np.uint32(own)})
+
+
+@functools.lru_cache(4096)  # So that the transformations of a chain pass one array, and not three.
+def _constant(size: int, depth: int, own: int) -> np.ndarray:
+    return rounding.offsets(np.arange(size, dtype=np.uint32), depth, own)
