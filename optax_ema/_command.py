@@ -110,9 +110,7 @@ def _parser() -> Parser:
     verb("show", "list the steps, items, averages and sizes", writes=False)
 
     merge = verb("merge", "write a weighted mean of checkpoints", "paths")
-    merge.add_argument(
-        "--item", help="the path to the weights in a checkpoint, such as state/params"
-    )
+    merge.add_argument("--item", help="the weights' path in a checkpoint, such as state/params")
     merge.add_argument("--last", type=int, help="keep only this many of the latest")
     weighting = merge.add_mutually_exclusive_group()
     weighting.add_argument(
@@ -125,9 +123,7 @@ def _parser() -> Parser:
     extract = verb("extract", "write the average that a training checkpoint holds")
     extract.add_argument("--step", type=float, help="the checkpoint's number (default: the latest)")
     extract.add_argument("--name", help="which average, if there are several: a key on its path")
-    extract.add_argument(
-        "--item", help="the path to the live weights, which fill masked-out leaves"
-    )
+    extract.add_argument("--item", help="the live weights' path; they fill in what is masked out")
 
     rebuild = verb("rebuild", "write another average, from saved power averages")
     add_widths(rebuild.add_mutually_exclusive_group(required=True))

@@ -66,6 +66,17 @@ def operations(parent):
             yield from operations(operation)
 
 
+def is_choice_of_platform(branch):
+    """JAX may write that as a branch on constants, which is gone before a step runs."""
+
+    def is_constant(value):
+        name = getattr(value.owner, "name", "an argument")
+        made_of_others = name in ("stablehlo.constant", "stablehlo.clamp", "stablehlo.case")
+        return made_of_others and all(map(is_constant, value.owner.operands))
+
+    return branch.name == "stablehlo.case" and is_constant(branch.operands[0])
+
+
 @pytest.mark.versions
 def test_it_lowers_with_no_float64_and_no_callback(setup):
     text = lower(*start(setup)).as_text()
@@ -101,18 +112,15 @@ def test_a_stride_skips_its_work_and_nothing_else_branches(setup):
         operation
         for operation in operations(module.operation)
         if operation.name in ("stablehlo.case", "stablehlo.if", "stablehlo.while")
+        and not is_choice_of_platform(operation)
     ]
     if "stride" not in setup:
         assert not branches
         return
 
     def skips(branch):
-        # The choice of a platform is a branch too, but on a constant.
-        is_decided_late = branch.operands[0].owner.name != "stablehlo.constant"
         sides = ({each.operation.name for each in side.blocks[0]} for side in branch.regions)
-        return is_decided_late and any(
-            side <= {"stablehlo.return", "stablehlo.custom_call"} for side in sides
-        )
+        return any(side <= {"stablehlo.return", "stablehlo.custom_call"} for side in sides)
 
     (branch,) = filter(skips, branches)
     assert [tuple(result.type.shape) for result in branch.results] == list(SHAPES.values())
@@ -144,6 +152,7 @@ def test_a_sharded_step_has_no_collective_for_the_cpus_compiler(setup):
     assert not COLLECTIVE.findall(lower(*start(setup, sharded=True), "cpu").compile().as_text())
 
 
+@pytest.mark.extras  # The oldest JAX leaves the other platforms' dead code in the text.
 def test_rounding_multiplies_no_matrix_of_integers():
     tx, params, _ = start("all bfloat16")
     params["long"] = jnp.ones((2**17, 2), jnp.bfloat16)  # The other axes' products are constants.

@@ -9,17 +9,17 @@ import optax
 import pytest
 
 import optax_ema as oe
-from tests.helpers import assert_same_bits, step, train
+from tests.helpers import assert_same_bits, gradients, step, train
 
 ONES = jnp.ones(4096, jnp.bfloat16)
 
 
-@pytest.mark.parametrize("gradients", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("precision", [jnp.bfloat16, jnp.float32])
 @pytest.mark.usefixtures("standard_promotion")
-def test_bfloat16_weights_decay_only_with_it(gradients):
+def test_bfloat16_weights_decay_only_with_it(precision):
     def mean_after(*rounding):
         tx = optax.chain(oe.nadamw(1e-3, weight_decay=0.1), *rounding)
-        advance = lambda _, carry: step(tx, *carry, jnp.zeros(4096, gradients))  # noqa: E731
+        advance = lambda _, carry: step(tx, *carry, jnp.zeros(4096, precision))  # noqa: E731
         return jax.lax.fori_loop(0, 2000, advance, (ONES, tx.init(ONES)))[0].astype(float).mean()
 
     assert mean_after() == 1
@@ -142,6 +142,25 @@ def test_noise_is_independent_between_rows_columns_and_steps(shape):
 
 def test_an_axis_that_is_too_long_for_a_constant_has_the_same_noise():
     np.testing.assert_array_equal(went_up((2**16 + 1, 2))[:-1], went_up((2**16, 2)))
+
+
+def test_a_tpus_shifts_give_the_noise_of_the_other_devices_products(monkeypatch):
+    tx = optax.chain(
+        oe.nadamw(state_dtype="bfloat16"),
+        oe.stochastic_rounding(),
+        oe.ema(0.5, state_dtype="bfloat16"),
+    )
+    grads, calls = gradients(ONES, 1), []
+
+    def on_a_tpu(bits, tpu, default):
+        calls.append(tpu)
+        return tpu(bits)
+
+    with jax.disable_jit():
+        expected = train(tx, ONES, grads)
+        monkeypatch.setattr(jax.lax, "platform_dependent", on_a_tpu)
+        assert_same_bits(train(tx, ONES, grads), expected)
+    assert len(calls) == 5
 
 
 def test_two_averages_in_one_chain_round_independently():

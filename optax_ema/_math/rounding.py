@@ -1,6 +1,8 @@
 """Rounding to bfloat16 without bias, and without a PRNG key."""
 
 import enum
+import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +18,17 @@ _GOLDEN_RATIO = 0x9E3779B9  # Its fractional part, in 32 bits.
 class Stream(enum.Enum):
     """The arrays of one leaf round independently, because each has shifts of its own.
 
-    These were chosen for leaving little correlation between the noise of two seeds. NAdam's three
-    begin alike, so that they share most of their work.
+    These leave little correlation between two seeds. NAdam's three share most of their work.
     """
 
     FIRST_MOMENT = (6, 10, 11, 13)
-    SECOND_MOMENT = (6, 10, 11, 13, 16)
+    SECOND_MOMENT = (6, 10, 11, 13, 14)
     UPDATE = (6, 10, 11, 13, 8)
     WEIGHT = (2, 5, 8, 12)
     AVERAGE = (3, 8, 9, 15)
+
+    def times_factor(self, bits: Array) -> Array:
+        return functools.reduce(lambda x, shift: x + (x << shift), self.value, bits)
 
 
 @jax.jit
@@ -42,10 +46,7 @@ def seed_for(count: Array, setting: Scalar = 0.0) -> Array:
 
 
 def offsets(indices: Leaf, depth: int, fingerprint: int) -> Leaf:
-    """i * golden**depth + fingerprint, for the indices along the axis that is `depth` from the end.
-
-    An integer product is slow on a TPU, so only these vectors are multiplied.
-    """
+    """i * golden**depth + fingerprint, for the indices along the axis `depth` from the end."""
     return indices * np.uint32(_GOLDEN_RATIO**depth % 2**32) + np.uint32(fingerprint)
 
 
@@ -54,9 +55,9 @@ def noise(positions: Array, seed: Array, stream: Stream) -> Array:
     bits = positions + seed
     # Without this mixing, two seeds would give the same numbers but for a constant.
     bits = bits ^ (bits >> 16)
-    for shift in stream.value:
-        bits = bits + (bits << shift)
-    return bits
+    # An integer product is slow on a TPU. Elsewhere it compiles sooner, and gives the same bits.
+    factor = np.uint32(math.prod(1 + 2**shift for shift in stream.value) % 2**32)
+    return jax.lax.platform_dependent(bits, tpu=stream.times_factor, default=lambda x: x * factor)
 
 
 @jax.custom_jvp

@@ -31,11 +31,11 @@ def ema_params(opt_state: OptState, params: Params = None, *, name: Name = None)
     stored = leaves_of(parts, "ema_params")
     if params is None:
         refuse_masked(stored)
+        result = copied(merged(parts, "ema_params"))
+    else:
+        result = filled(live := Leaves(params), averaged_leaves(stored, live))
     warn_if_misplaced(opt_state, parts)
-    if params is None:
-        return copied(merged(parts, "ema_params"))
-    live = Leaves(params)
-    return filled(live, averaged_leaves(stored, live))
+    return result
 
 
 def filled(live: Leaves, values: dict[Path, Leaf]) -> Params:
