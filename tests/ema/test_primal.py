@@ -208,6 +208,14 @@ def test_so_do_narrow_weights(dtype, state_dtype, after):
         np.testing.assert_allclose(end.mean(axis=1) - 1, 100 * 2**-7, rtol=0.01)
 
 
+def test_bfloat16_weights_that_would_round_up_on_every_step_stop_at_z():
+    # In units of 2**-7, the gap is 3 and z is 10 away. The average moves by 1, the weight by 0.7.
+    tx, ones = oe.primal_averaging(oe.ema(0.9)), jnp.ones(4096, jnp.bfloat16)
+    advance = lambda _, carry: step(tx, *carry, jnp.zeros_like(ones))  # noqa: E731
+    params, _ = jax.lax.fori_loop(0, 1000, advance, (ones + 3 * 2**-7, tx.init(ones)))
+    assert (np.float64(params).mean() - 1) * 2**7 == pytest.approx(10, rel=0.03)
+
+
 def test_a_decay_that_is_nan_once_does_not_reach_the_parameters():
     tx = oe.primal_averaging(oe.ema(lambda n: jnp.where(n == 0, jnp.nan, 0.5)), 0.5)
     params, state = train(tx, jnp.float32(0), jnp.ones(3))
