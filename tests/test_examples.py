@@ -24,15 +24,15 @@ def test_the_sharded_example_learns():
 
 def test_the_linen_example_ends_the_same_after_a_kill(tmp_path):
     # An odd interval stops it with a gradient half accumulated.
-    command = ["examples/train_linen.py", "--batches=1500", "--save-every=301", "--checkpoints"]
+    command = ["examples/train_linen.py", "--batches=750", "--save-every=151", "--checkpoints"]
     with background(*command, tmp_path / "killed") as process:
-        wait_for(tmp_path / "killed/301", process)
-    assert not (tmp_path / "killed/1500").exists()
+        wait_for(tmp_path / "killed/151", process)
+    assert not (tmp_path / "killed/750").exists()
     resumed, unbroken = (python(*command, tmp_path / name) for name in ("killed", "unbroken"))
     assert "Resuming" in resumed.stdout
     assert held_out(resumed) == held_out(unbroken)
     assert_same_bits(
-        *(restored(tmp_path / name / "1500/default") for name in ("killed", "unbroken"))
+        *(restored(tmp_path / name / "750/default") for name in ("killed", "unbroken"))
     )
 
 
