@@ -2,14 +2,12 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import AxisType, NamedSharding, Sharding
 
 from optax_ema._base.checks import is_traced
 from optax_ema._base.dtypes import is_key
+from optax_ema._base.tiles import block, bounds, tiles_of
 from optax_ema._base.types import Leaf
-
-Index = tuple[slice, ...]
 
 _CAN_RESHARD = hasattr(jax.sharding, "reshard")
 
@@ -59,16 +57,12 @@ def resharded(array: jax.Array, sharding: Sharding) -> jax.Array:
         return jax.device_put(array, sharding)
     if _devices(old) == _devices(sharding):
         return jax.jit(_same, out_shardings=sharding)(array)
+    tiles = tiles_of(array)
     shards = [
-        jax.device_put(_block(array, index), device)
+        jax.device_put(block(bounds(index, array.shape), tiles, array.dtype), device)
         for device, index in sharding.addressable_devices_indices_map(array.shape).items()
     ]
     return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
-
-
-def bounds(index: Index | None, shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
-    """Where a shard starts and stops, along each axis."""
-    return tuple(part.indices(size)[:2] for part, size in zip(index or (), shape, strict=True))
 
 
 def _same(array: jax.Array) -> jax.Array:
@@ -77,16 +71,3 @@ def _same(array: jax.Array) -> jax.Array:
 
 def _devices(sharding: Sharding) -> object:
     return list(sharding.mesh.devices.flat) if isinstance(sharding, NamedSharding) else sharding
-
-
-def _block(array: jax.Array, index: Index | None) -> np.ndarray:
-    """`array[index]`, put together from the shards that overlap it."""
-    start, stop = np.transpose(bounds(index, array.shape))
-    block = np.empty(stop - start, array.dtype)
-    for shard in array.addressable_shards:
-        first, last = np.transpose(bounds(shard.index, array.shape))
-        low, high = np.maximum(start, first), np.minimum(stop, last)
-        if shard.replica_id == 0 and np.all(low < high):
-            piece = np.asarray(shard.data)[tuple(map(slice, low - first, high - first))]
-            block[tuple(map(slice, low - start, high - start))] = piece
-    return block

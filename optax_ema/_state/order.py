@@ -1,22 +1,21 @@
 """Warnings for those who read an average that is not one of the model's weights."""
 
-import collections
 import functools
 import warnings
+from collections.abc import Iterator
 
-import jax
 import numpy as np
 
 from optax_ema._base.dtypes import is_float
-from optax_ema._base.trees import Leaves, show
-from optax_ema._base.types import OptState
+from optax_ema._base.trees import Leaves, is_numeric, show
+from optax_ema._base.types import Leaf, OptState, Path
 from optax_ema._ema import ParamsEmaState
 from optax_ema._rounding import StochasticRoundingState
-from optax_ema._state.inventory import Entry, Inventory
-from optax_ema._state.search import Found, leaves_of
+from optax_ema._state.search import leaves_of
+from optax_ema._state.walk import FoundState, states_in
 
 
-def warn_if_misplaced(opt_state: OptState, parts: list[Found]) -> None:
+def warn_if_misplaced(opt_state: OptState, parts: list[FoundState]) -> None:
     averaged, warn = leaves_of(parts, "ema_params"), functools.partial(warnings.warn, stacklevel=3)
     if not averaged:
         warn(
@@ -29,11 +28,13 @@ def warn_if_misplaced(opt_state: OptState, parts: list[Found]) -> None:
             "the like, which change the updates after it, so it does not follow the model's "
             "weights. Put it last in a chain around that wrapper."
         )
-    for links in _chains(opt_state):
-        for index, link in enumerate(links):
-            is_average = any(link is part.node for part in parts)
-            goes_late = is_average or isinstance(link, StochasticRoundingState)
-            if goes_late and _has_moments_of(links[index + 1 :], averaged):
+    states, paths = states_in(opt_state), {part.path for part in parts}
+    for index, link in enumerate(states):
+        is_average = link.path in paths
+        if link.is_link and (is_average or link.is_a(StochasticRoundingState)):
+            chain = link.path[:-1]
+            later = (s for s in states[index + 1 :] if s.path[: len(chain)] == chain)
+            if any(any(_moments_that_fit(state, averaged)) for state in later):
                 warn(
                     f"{'The average' if is_average else 'stochastic_rounding'} comes before the "
                     "optimizer in its chain, so it takes gradients for updates. Put it after the "
@@ -41,32 +42,21 @@ def warn_if_misplaced(opt_state: OptState, parts: list[Found]) -> None:
                 )
 
 
-def _chains(opt_state: OptState) -> list[list[OptState]]:
-    """The states in each tuple and OrderedDict. A restored dict's order would mean nothing."""
-    chains = []
+def _moments_that_fit(state: FoundState, averaged: Leaves) -> Iterator[str]:
+    """The fields that hold something for the same parameters as the average does."""
+    kind = state.kind
 
-    def note(node: OptState) -> bool:
-        if type(node) in (tuple, collections.OrderedDict):
-            chains.append(list(node if isinstance(node, tuple) else node.values()))
-        return isinstance(node, ParamsEmaState)
+    def fits(path: Path, leaf: Leaf) -> bool:
+        if path not in averaged:
+            return averaged.leaves_out(path)
+        return kind.is_placeholder(leaf) or np.shape(leaf) == np.shape(averaged[path])
 
-    jax.tree.leaves(opt_state, is_leaf=note)
-    return chains
-
-
-def _has_moments_of(links: list[OptState], averaged: Leaves) -> bool:
-    def fits(entry: Entry) -> bool:
-        if entry.path not in averaged:
-            return averaged.leaves_out(entry.path)
-        is_placeholder = (entry.field, np.shape(entry.value)) == ("v", (1,))  # Adafactor's.
-        return is_placeholder or np.shape(entry.value) == np.shape(averaged[entry.path])
-
-    fields = collections.defaultdict[object, list[Entry]](list)
-    for state in Inventory([x for x in links if not isinstance(x, ParamsEmaState)]).states:
-        if state.kind not in (None, ParamsEmaState):
-            for entry in (entry for entry in state.per_parameter if is_float(entry.value)):
-                fields[state, entry.field].append(entry)
-    return any(
-        all(map(fits, entries)) and any(entry.path in averaged for entry in entries)
-        for entries in fields.values()
-    )
+    if state.is_a(ParamsEmaState) or not kind.is_state:
+        return
+    for field in (field for field in kind.fields if field not in state.nesting):
+        floats = {
+            p: x for p, x in Leaves(state.field(field)).items() if is_numeric(x) and is_float(x)
+        }
+        own = {p: x for p, x in floats.items() if kind.is_per_parameter(field, p, x)}
+        if all(map(fits, own, own.values())) and own.keys() & averaged.keys():
+            yield field

@@ -11,7 +11,8 @@ from optax_ema._base.types import KeyPath, Leaf, Name, OptState, Params, Path, P
 from optax_ema._ema.moving import TowardParams
 from optax_ema._ema.rules import update_by
 from optax_ema._state import flattened
-from optax_ema._state.search import Found, find_average, find_averages, is_state_of, leaves_of
+from optax_ema._state.search import find_average, find_averages, leaves_of
+from optax_ema._state.walk import FoundState, class_of
 from optax_ema._storage import placed_like, read, zeroed
 
 
@@ -36,7 +37,7 @@ def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptS
     parts = find_average(opt_state, name)
     leaves = _as_stored(parts, params, "params")
 
-    def fields(part: Found) -> dict[str, PyTree]:
+    def fields(part: FoundState) -> dict[str, PyTree]:
         starting_at_zero = ("ema_count", "ema_decay", "ema_weight", "ema_residual")
         fresh = {field: zeroed(part.field(field)) for field in starting_at_zero}
         profile = Leaves(part.field("ema_profile")).map(lambda x: placed_like(abs(read(x)), x))
@@ -114,7 +115,7 @@ def _passes_updates(tx: optax.GradientTransformation, state: OptState, tree: PyT
         return _are_same(update_by(TowardParams(), tx, tree, state, tree)[0], tree) or None
 
 
-def fields_holding(part: Found, leaves: Mapping[Path, Leaf]) -> dict[str, PyTree]:
+def fields_holding(part: FoundState, leaves: Mapping[Path, Leaf]) -> dict[str, PyTree]:
     """The fields that change when an average is given new values."""
     return {
         "ema_params": refilled(part.field("ema_params"), leaves),
@@ -123,7 +124,7 @@ def fields_holding(part: Found, leaves: Mapping[Path, Leaf]) -> dict[str, PyTree
     }
 
 
-def _as_stored(parts: list[Found], tree: Params, argument: str) -> dict[Path, Leaf]:
+def _as_stored(parts: list[FoundState], tree: Params, argument: str) -> dict[Path, Leaf]:
     stored, given = leaves_of(parts, "ema_params"), Leaves(tree)
     if flattened.is_flattened(stored, given):
         return {(): flattened.join(given, stored[()].dtype)}
@@ -137,11 +138,13 @@ def refilled(tree: PyTree, values: Mapping[Path, Leaf]) -> PyTree:
 
 
 def rewrite(
-    opt_state: OptState, parts: list[Found], fields: Callable[[Found], Mapping[str, PyTree]]
+    opt_state: OptState,
+    parts: list[FoundState],
+    fields: Callable[[FoundState], Mapping[str, PyTree]],
 ) -> OptState:
     """A copy of `opt_state` in which each part has the given fields replaced."""
     by_path = {part.path: part for part in parts}
-    kinds = {part.kind for part in parts}
+    kinds = [part.kind for part in parts]
 
     def replace(keys: KeyPath, node: PyTree) -> PyTree:
         part = by_path.get(strings(keys))
@@ -152,6 +155,6 @@ def rewrite(
         return node._replace(**fields(part))
 
     def is_like_a_part(node: PyTree) -> bool:
-        return any(is_state_of(kind, node) for kind in kinds)
+        return class_of(node, kinds) in kinds
 
     return jax.tree.map_with_path(replace, opt_state, is_leaf=is_like_a_part)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import jax
 
+from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Path, PyTree
-from optax_ema._state.inventory import Inventory, children
+from optax_ema._state.walk import children, is_plain, states_in
 from optax_ema.posthoc import _orbax, _safetensors
 from optax_ema.posthoc._orbax import epath
 
@@ -62,7 +63,8 @@ def choices(tree: PyTree, path: Path = ()) -> Iterator[tuple[str, PyTree]]:
         if key in _OPTIMIZER_KEYS or not jax.tree.leaves(child):
             continue
         if _holds_optimizer(child):
-            if not any(state.kind and not state.path for state in Inventory(child).states):
+            states = states_in(child)
+            if is_plain(states) or states[0].path:  # It is no state itself.
                 yield from choices(child, (*path, key))
         elif children(child):
             yield "/".join((*path, key)), child
@@ -92,6 +94,5 @@ def _descend(tree: PyTree, keys: list[str]) -> PyTree:
 
 
 def _holds_optimizer(tree: PyTree) -> bool:
-    inventory = Inventory(tree)
-    keys = {key for spelling in inventory.leaves.spellings.values() for key in spelling.full}
-    return not inventory.is_plain or bool(keys & _OPTIMIZER_KEYS)
+    keys = {key for spelling in Leaves(tree).spellings.values() for key in spelling.full}
+    return not is_plain(states_in(tree)) or bool(keys & _OPTIMIZER_KEYS)

@@ -10,7 +10,8 @@ from optax_ema._base.trees import Leaves, show
 from optax_ema._base.types import Leaf, OptState, PyTree
 from optax_ema._ema import ParamsEmaState
 from optax_ema._state.order import warn_if_misplaced
-from optax_ema._state.search import Found, find_all, merged
+from optax_ema._state.search import find_all, merged
+from optax_ema._state.walk import FoundState
 from optax_ema.posthoc import _checkpoints, _items
 from optax_ema.posthoc._orbax import epath
 from optax_ema.posthoc._stored import Stored, read
@@ -33,11 +34,11 @@ class Snapshot(NamedTuple):
     step: int
 
 
-def parts_in(opt_state: OptState) -> list[Found]:
+def parts_in(opt_state: OptState) -> list[FoundState]:
     return [part for part in find_all(opt_state, ParamsEmaState) if part.is_power]
 
 
-def count_of(parts: list[Found]) -> int:
+def count_of(parts: list[FoundState]) -> int:
     """The calls so far, on which all the power averages of a run must agree."""
     counts = _values([part.scalar("ema_count") for part in parts])
     if checks.is_traced(counts[0]) or np.ndim(counts[0]):
@@ -54,9 +55,9 @@ def count_of(parts: list[Found]) -> int:
     return distinct.pop()
 
 
-def trees_of(opt_state: OptState, parts: list[Found], count: int) -> dict[Average, PyTree]:
+def trees_of(opt_state: OptState, parts: list[FoundState], count: int) -> dict[Average, PyTree]:
     """Each average's tree, with the parts of `optax.partition` put together."""
-    groups: dict[Average, list[Found]] = {}
+    groups: dict[Average, list[FoundState]] = {}
     for part in parts:
         profile = Leaves(part.field("ema_profile"))
         width, every = _values([profile["sigma_rel",], profile["update_every",]])

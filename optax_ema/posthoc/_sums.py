@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from optax_ema._base.dtypes import working_dtype
-from optax_ema._base.resharding import bounds
+from optax_ema._base.tiles import bounds
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Leaf, Path
 from optax_ema.posthoc._stored import Location, Stored, read

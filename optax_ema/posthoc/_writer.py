@@ -6,7 +6,7 @@ from jax.experimental import multihost_utils
 from optax_ema._base import checks
 from optax_ema._base.trees import Leaves, contents
 from optax_ema._base.types import OptState, Path, PyTree
-from optax_ema._state.search import Found
+from optax_ema._state.walk import FoundState
 from optax_ema.posthoc import _folder, _layout, _orbax, _power_averages
 from optax_ema.posthoc._power_averages import Average
 from optax_ema.posthoc._stored import Location
@@ -112,7 +112,7 @@ class SnapshotWriter:
             )
 
 
-def _parts(opt_state: OptState) -> list[Found]:
+def _parts(opt_state: OptState) -> list[FoundState]:
     if parts := _power_averages.parts_in(opt_state):
         return parts
     raise ValueError(

@@ -14,7 +14,8 @@ from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Name, OptState, Params, PyTree
 from optax_ema._state.order import warn_if_misplaced
 from optax_ema._state.read import refuse_masked
-from optax_ema._state.search import Found, find_average, leaves_of
+from optax_ema._state.search import find_average, leaves_of
+from optax_ema._state.walk import FoundState
 from optax_ema._state.write import fields_holding, refilled, rewrite
 from optax_ema.pytorch import _convert, _layouts, _tensors
 from optax_ema.pytorch._convert import Convert
@@ -64,14 +65,13 @@ def load_ema(
     if count is not None:
         count = checks.whole("step", _tensors.to_number(count), 0)
     averages = _tensors.named_arrays("state_dict", layout.averages)
-    live = _tensors.named_arrays("weights", weights)
-    ties = tied_names(live.keys() - averages.keys(), averages, live)
-    arrays = live | {n: averages[other] for n, other in ties.items()} | averages
-
     stored, run = leaves_of(parts, "ema_params"), functools.partial(_convert.to_tree, convert)
-    loaded = run(arrays)
-    sent = destinations(run, arrays, [*_parameters(averages, param_names), *ties]).outputs
-    _convert.check_loaded(stored, loaded, sent)
+    with _convert.readable("weights", weights) as live, _convert.named_in(layout.order):
+        ties = tied_names(live.keys() - averages.keys(), averages, live)
+        arrays = live | {n: averages[other] for n, other in ties.items()} | averages
+        loaded = run(arrays)
+        sent = destinations(run, arrays, [*_parameters(averages, param_names), *ties]).outputs
+        _convert.check_loaded(stored, loaded, sent)
     _convert.warn_of_copies({a: n for a, n in ties.items() if n in sent}, live, sent, stored)
 
     live = (layout.live or {}) | live
@@ -90,7 +90,7 @@ def load_ema(
         _warn_of_counted_updates(opt_state, int(count))
     values = loaded | {path: stored[path] for path in _convert.random_streams(stored)}
 
-    def fields(part: Found) -> dict[str, PyTree]:
+    def fields(part: FoundState) -> dict[str, PyTree]:
         counted = (
             {} if count is None else {"ema_count": refilled(part.field("ema_count"), {(): count})}
         )
@@ -148,7 +148,8 @@ def export_ema(
     if layout.list_key:
         slots = result[layout.list_key] = list(result[layout.list_key])
     for n in values.keys() & old.keys():
-        _convert.check_shape(repr(n), values[n], old[n])
+        with _convert.named_in(layout.order):
+            _convert.check_shape(repr(n), values[n], old[n])
         slots[layout.places[n]] = _tensors.like(values[n], layout.averages[n])
     count = _tensors.to_number(parts[0].scalar("ema_count"))
     if count:
@@ -180,7 +181,7 @@ def _parameters(averages: Arrays, param_names: list[str] | None) -> list[str]:
     return names
 
 
-def _warn_of_another_profile(layout: _layouts.Layout, part: Found) -> None:
+def _warn_of_another_profile(layout: _layouts.Layout, part: FoundState) -> None:
     if part.is_power and layout.counter and not layout.may_be_karras:
         fault = "state_dict holds a classic average, and opt_state a power average."
     elif layout.may_be_karras and not part.is_power:

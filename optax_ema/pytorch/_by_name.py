@@ -3,24 +3,30 @@
 import collections
 import fnmatch
 import itertools
+import math
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema._base import checks
-from optax_ema._base.trees import Leaves, is_array
+from optax_ema._base import checks, layouts
+from optax_ema._base.trees import Leaves, is_array, show
 from optax_ema._base.types import Leaf, Params, Path
-from optax_ema.pytorch import _tensors
-from optax_ema.pytorch._convert import random_streams
-from optax_ema.pytorch._tensors import StateDict, some
+from optax_ema.pytorch import _convert, _tensors
+from optax_ema.pytorch._convert import LackError, MisfitError, random_streams
+from optax_ema.pytorch._tensors import Arrays, StateDict, some
+
+_Name = TypeVar("_Name")
+_Shape: TypeAlias = tuple[int, ...]
 
 _TORCH_NAMES = dict.fromkeys(("kernel", "scale", "embedding"), "weight")
 _TORCH_NAMES |= {"mean": "running_mean", "var": "running_var"}
-_BUFFERS = (*_tensors.STATISTICS, "num_batches_tracked")
+_BUFFERS = (*_tensors.STATISTICS, "num_batches_tracked", _tensors.EXTRA_STATE)
+_FROZEN = "If a loader lacks a frozen weight or a buffer, pass it weights=."
 
 
 def by_name(
@@ -28,14 +34,16 @@ def by_name(
     *,
     rename: Mapping[str, str] | Callable[[str], str | None] | None = None,
     in_out: str | Iterable[str] = (),
+    stacked: Mapping[str, int] | None = None,
 ) -> Callable[[StateDict], Params]:
     """A `convert` from a torch state dict to a tree like `params`, which pairs them by name.
 
     `a.0.b.weight` pairs with the leaf `kernel`, `scale`, `embedding` or `weight` under `a/0/b`,
     `a/layers/0/b`, `a_0/b` or `a/layers_0/b`, also below Linen's `params` and `batch_stats`.
     `running_mean` and `running_var` pair with `mean` and `var`, and any other name with itself. A
-    kernel goes from `(out, in, *window)` to `(*window, in, out)`. The result holds copies, in the
-    tensors' dtypes.
+    kernel goes from `(out, in, *window)` to `(*window, in, out)`. A `Linear` also fits the kernels
+    `(in, heads, dim)` and `(heads, dim, out)` of attention, and its bias `(heads, dim)`. The result
+    holds copies, in the tensors' dtypes.
 
     A leaf without a tensor is an error, and a tensor without a leaf gets a warning. It sees only
     names and shapes, so compare the two models' outputs once.
@@ -46,6 +54,9 @@ def by_name(
             name, which gives the path, or None to leave the tensor out.
         in_out: Shell patterns for the torch names of 2-D kernels that are already `(in, out)`, such
             as those of GPT-2's `Conv1D`.
+        stacked: Maps the path of a stack of layers to the axis that `scan` runs over, as
+            `{"model/layers": 0}`. Its leaves are made of the tensors under `model.layers.0`,
+            `model.layers.1` and so on. It applies after `rename`.
 
     Examples:
         >>> params = {"head": {"kernel": jnp.zeros((2, 1))}}
@@ -57,48 +68,86 @@ def by_name(
     streams, patterns = random_streams(leaves), checks.patterns("in_out", in_out)
     shapes = {p: np.shape(x) for p, x in leaves.items() if is_array(x) or isinstance(x, float)}
     keys = {path: _split(leaves.name(path)) for path in shapes if path not in streams}
-    renamed = _renamer(rename)
+    renamed, stacks = _renamer(rename), layouts.Stacks(stacked)
+    in_stacks = {path: k for path, k in keys.items() if stacks.path_above(k) is not None}
+    if unused := stacks.axes.keys() - set(map(stacks.path_above, in_stacks.values())):
+        raise ValueError(
+            f"stacked has {show(min(unused))}, under which params has no leaf. Pass the path of a "
+            f"stack. Those of params include {some(map(leaves.name, keys))}."
+        )
+
+    def laid_out(name: str, array: np.ndarray, path: Path, shape: _Shape) -> np.ndarray:
+        is_in_out = array.ndim == 2 and any(fnmatch.fnmatchcase(name, p) for p in patterns)
+        if keys[path][-1:] == ("kernel",) and array.ndim > 1 and not is_in_out:
+            array = array.transpose(*range(2, array.ndim), 1, 0)
+        return array.reshape(shape) if _has_heads(keys[path], shape, array.shape) else array
 
     def convert(state_dict: StateDict) -> Params:
-        arrays = _tensors.named_arrays("state_dict", state_dict)
-        spelled = {name: _split(new) for name in arrays if (new := renamed(name)) is not None}
-        names = _pair(keys, spelled)
-        values, misfits = {}, []
-        for path, name in names.items():
-            array = arrays[name]
-            is_in_out = array.ndim == 2 and any(fnmatch.fnmatchcase(name, p) for p in patterns)
-            if keys[path][-1:] == ("kernel",) and array.ndim > 1 and not is_in_out:
-                array = array.transpose(*range(2, array.ndim), 1, 0)
-            if array.shape == shapes[path]:
-                values[path] = array
-            else:
-                misfits.append(
-                    f"{name!r} gives {array.shape} for {leaves.show(path)} {shapes[path]}"
-                )
+        with _convert.readable("state_dict", state_dict) as arrays:
+            return converted(arrays)
 
-        used = set(names.values())
+    def converted(arrays: Arrays) -> Params:
+        spelled = {name: _split(new) for name in arrays if (new := renamed(name)) is not None}
+        alone = _pair(keys, spelled)
+        paired = set(alone.values())
+        groups = stacks.layers_in((k, name) for name, k in spelled.items() if name not in paired)
+        layers = _pair(
+            {p: k for p, k in in_stacks.items() if p not in alone}, {k: k for k in groups}
+        )
+        names = {p: [name] for p, name in alone.items()} | {p: groups[k] for p, k in layers.items()}
+
+        values, misfits = {}, []
+        for path, own in names.items():
+            shape, axis = shapes[path], None
+            if path in layers:
+                axis = _axis(stacks, keys[path], shape, len(own))
+                shape = shape[:axis] + shape[axis + 1 :]
+            parts = [laid_out(name, arrays[name], path, shape) for name in own]
+            if wrong := [(n, x.shape) for n, x in zip(own, parts, strict=True) if x.shape != shape]:
+                misfits.append(
+                    "{!r} gives {} for {} {}".format(*wrong[0], leaves.show(path), shape)
+                )
+            else:
+                values[path] = _copy(parts[0] if axis is None else np.stack(parts, axis))
+
+        used = set(itertools.chain(*names.values()))
         spare = [name for name in spelled if name not in used and not name.endswith(_BUFFERS)]
         if len(values) < len(keys):
             lacking = [leaves.name(path) for path in keys if path not in names]
-            raise ValueError(
+            raise (MisfitError if misfits else LackError)(
                 f"The names or shapes do not mirror. Leaves without a tensor: {some(lacking)}. "
-                f"Tensors without a leaf: {some(spare)}. Misfits: {some(misfits)}. "
-                "Pass rename= for names, and in_out= for kernels that are already (in, out). If a "
-                "loader lacks a frozen weight or a buffer, pass it weights=."
+                f"Tensors without a leaf: {some(spare)}. Misfits: {some(misfits)}. Pass rename= "
+                "for names, stacked= for scanned layers, and in_out= for kernels that are already "
+                f"(in, out). {_FROZEN} For a fused qkv, or any other misfit, write a convert of "
+                "your own."
             )
         if spare:
             warnings.warn(
                 f"These tensors have no leaf, and are left out: {some(spare)}. If that is meant, "
                 "as for a tied weight, let a function as rename give None for them.",
-                stacklevel=2,
+                stacklevel=3,
             )
-        return leaves.rebuild({path: _copy(array) for path, array in values.items()})
+        return leaves.rebuild(values)
 
     return convert
 
 
+def _axis(stacks: layouts.Stacks, keys: Path, shape: _Shape, layers: int) -> int:
+    try:
+        return layouts.checked_axis(keys, shape, stacks.axis(keys), layers, _FROZEN)
+    except ValueError as error:
+        raise LackError(*error.args) from None
+
+
+def _has_heads(keys: Path, shape: _Shape, flat: _Shape) -> bool:
+    """Whether the leaf is a Linear's kernel or bias, with one axis split into heads."""
+    if (keys[-1:], len(flat), len(shape)) not in ((("kernel",), 2, 3), (("bias",), 1, 2)):
+        return False
+    return flat in ((*shape[:i], math.prod(shape[i : i + 2]), *shape[i + 2 :]) for i in (0, 1))
+
+
 def _split(name: str) -> Path:
-    return tuple(key for key in re.split("[./]", name) if key)
+    return layouts.split(name.replace(".", "/"))
 
 
 def _renamer(rename: object) -> Callable[[str], str | None]:
@@ -111,28 +160,24 @@ def _renamer(rename: object) -> Callable[[str], str | None]:
     prefixes = {_split(old): _split(new) for old, new in (rename or {}).items()}
 
     def renamed(name: str) -> str:
-        keys = _split(name)
-        length = next((n for n in range(len(keys), -1, -1) if keys[:n] in prefixes), None)
-        return name if length is None else "/".join(prefixes[keys[:length]] + keys[length:])
+        keys = layouts.renamed(_split(name), prefixes)
+        return name if keys is None else "/".join(keys)
 
     return renamed
 
 
-def _pair(leaves: Mapping[Path, Path], tensors: Mapping[str, Path]) -> dict[Path, str]:
+def _pair(leaves: Mapping[Path, Path], tensors: Mapping[_Name, Path]) -> dict[Path, _Name]:
     """Each leaf's tensor. The closest spelling wins, and one that is ambiguous pairs nothing."""
 
     def in_torch(keys: Path) -> Path:
         return (*keys[:-1], *(_TORCH_NAMES.get(key, key) for key in keys[-1:]))
 
-    def inside_collection(keys: Path) -> Path:
-        return keys[1:] if keys[:1] in (("params",), ("batch_stats",)) else keys
-
-    names: dict[Path, str] = {}
+    names: dict[Path, _Name] = {}
     for index_form, trim, last_key in itertools.product(
-        (_as_is, _plain_indices), (_as_is, inside_collection), (_as_is, in_torch)
+        (_as_is, _plain_indices), (_as_is, layouts.inside_collection), (_as_is, in_torch)
     ):
         used = set(names.values())
-        sides = collections.defaultdict[Path, tuple[list[Path], list[str]]](lambda: ([], []))
+        sides = collections.defaultdict[Path, tuple[list[Path], list[_Name]]](lambda: ([], []))
         for path in leaves.keys() - names.keys():
             sides[index_form(last_key(trim(leaves[path])))][0].append(path)
         for name in tensors.keys() - used:

@@ -1,7 +1,8 @@
 """Calling the user's `convert`, and checking what it gives."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,18 +10,53 @@ import numpy as np
 from optax_ema._base.dtypes import is_key
 from optax_ema._base.trees import Leaves, is_numeric, show
 from optax_ema._base.types import Leaf, Params, Path, PyTree
-from optax_ema.pytorch._tensors import Arrays, named_arrays, to_numpy
+from optax_ema.pytorch._tensors import Arrays, StateDict, arrays_and_faults, named_arrays, to_numpy
 from optax_ema.pytorch._ties import share_memory
 
 # From names to a tree for the loaders, and from a tree to names for the exporters.
 Convert: TypeAlias = Callable[[Any], Any]
 
 
+class LackError(ValueError):
+    """`convert` needs a tensor that it was not given."""
+
+
+class MisfitError(ValueError):
+    """A tensor has the name of a leaf, but another shape."""
+
+
+@contextlib.contextmanager
+def readable(name: str, state_dict: StateDict | None) -> Iterator[Arrays]:
+    """The tensors that NumPy can hold. The others matter only if one turns out to be lacking."""
+    arrays, faults = arrays_and_faults(name, state_dict)
+    try:
+        yield arrays
+    except LackError as error:
+        if not faults:
+            raise
+        others = f" The same goes for {len(faults) - 1} more." * (len(faults) > 1)
+        raise ValueError(f"In {name}, {faults[0]}{others} Without it: {error}") from None
+
+
+@contextlib.contextmanager
+def named_in(order: str | None) -> Iterator[None]:
+    """Where a checkpoint has only the `order` of its tensors, a misfit is first blamed on that."""
+    try:
+        yield
+    except MisfitError as error:
+        if order is None:
+            raise
+        raise ValueError(
+            f"Check the order of param_names first, which must be that of {order}. In this order "
+            f"the shapes do not fit. {error}"
+        ) from None
+
+
 def to_tree(convert: Convert, arrays: Arrays) -> Leaves:
     try:
         return Leaves(convert(dict(arrays)))
     except KeyError as error:
-        raise ValueError(
+        raise LackError(
             f"convert needs {error}, which the checkpoint lacks. If it is a frozen weight, a tied "
             "one or a buffer, pass weights=model.state_dict()."
         ) from error
@@ -52,7 +88,7 @@ def check_loaded(stored: Leaves, loaded: Leaves, sent: Mapping[str, set[Path]]) 
     """Every leaf of the state must get an array of its own shape."""
     for path in weights_in(stored):
         if path not in loaded:
-            raise ValueError(
+            raise LackError(
                 f"convert gave nothing for the parameter at {stored.show(path)}. If the checkpoint "
                 "lacks it because it is frozen or tied, pass weights=model.state_dict()."
             )
@@ -65,10 +101,9 @@ def check_loaded(stored: Leaves, loaded: Leaves, sent: Mapping[str, set[Path]]) 
 
 def check_shape(what: str, converted: Leaf, expected: Leaf) -> None:
     if np.shape(converted) != tuple(np.shape(expected)):
-        raise ValueError(
+        raise MisfitError(
             f"convert gave {what} the shape {np.shape(converted)}, where "
-            f"{tuple(np.shape(expected))} is expected. Check its transposes, and the order of "
-            "param_names."
+            f"{tuple(np.shape(expected))} is expected. Check its transposes."
         )
 
 

@@ -2,12 +2,11 @@
 
 import warnings
 
-import optax
-
 from optax_ema._base import checks
 from optax_ema._base.trees import show
 from optax_ema._base.types import OptState
-from optax_ema._state.inventory import Entry, Inventory
+from optax_ema._state.classes import Role
+from optax_ema._state.inventory import Inventory, StateLeaf
 from optax_ema._storage import placed_like
 
 
@@ -15,9 +14,9 @@ def advanced(opt_state: OptState, step: int, advance: bool | None) -> OptState:
     if advance is not None and not checks.flag("advance_counters", advance):
         return opt_state
     inventory = Inventory(opt_state)
-    counters = [e for state in inventory.states for e in state.entries.values() if _is_counter(e)]
+    counters = list(filter(_is_counter, inventory.leaves))
     if advance:
-        return inventory.leaves.rebuild({e.place: placed_like(step, e.value) for e in counters})
+        return inventory.tree.rebuild({e.place: placed_like(step, e.value) for e in counters})
     if behind := [e for e in counters if not hasattr(e.value, "item") or e.value.item() != step]:
         warnings.warn(
             f"The count at {', '.join(show(entry.place) for entry in behind)} is not at step "
@@ -28,9 +27,6 @@ def advanced(opt_state: OptState, step: int, advance: bool | None) -> OptState:
     return opt_state
 
 
-def _is_counter(entry: Entry) -> bool:
-    if "hyperparams" in entry.state.fields:
-        return entry.field == "count" or (
-            entry.field == "hyperparams_states" and entry.path[1:] == ("count",)
-        )
-    return entry.state.kind is optax.ScaleByScheduleState or entry.field == "decay_count"
+def _is_counter(leaf: StateLeaf) -> bool:
+    is_injected = leaf.state.kind.family == "inject_hyperparams"
+    return leaf.role is Role.CLOCK or (is_injected and leaf.field == "count")

@@ -87,9 +87,9 @@ def inverse(convert: Convert, weights: StateDict) -> Callable[[Params], Arrays]:
         >>> back({"kernel": np.float32([[3], [4]])})
         {'fc.weight': array([[3., 4.]], dtype=float32)}
     """
-    arrays = _tensors.named_arrays("weights", weights)
-    numbering = _Numbering(arrays)
-    origins, shapes = _trace(convert, numbering)
+    with _convert.readable("weights", weights) as arrays:
+        numbering = _Numbering(arrays)
+        origins, shapes = _trace(convert, numbering)
     sources = _check(convert, arrays, numbering, origins)
 
     def to_torch(params: Params) -> Arrays:

@@ -14,6 +14,8 @@ _KNOWN = (
     "(module.*, n_averaged)"
 )
 
+_ORDER = "model.named_parameters()"
+
 
 class Layout(NamedTuple):
     """A checkpoint's contents by clean name, and the keys of the state dict that hold the rest."""
@@ -26,6 +28,11 @@ class Layout(NamedTuple):
     live: _tensors.Arrays | None = None  # The online model, where the checkpoint has it.
     may_be_karras: bool = False
     counts_updates: bool = False  # And not calls.
+
+    @property
+    def order(self) -> str | None:
+        """The order that `param_names` must have, if the averages have no names."""
+        return _ORDER if self.list_key else None
 
 
 def recognise(
@@ -44,7 +51,7 @@ def recognise(
     for counter in ("num_updates", "optimization_step"):
         if counter in keys and "shadow_params" in keys:
             shadows = state_dict[keys["shadow_params"]]
-            names = _tensors.names_for(len(shadows), param_names, "model.named_parameters()")
+            names = _tensors.names_for(len(shadows), param_names, _ORDER)
             indices = {name: index for index, name in enumerate(names)}
             return Layout(
                 indices,
@@ -53,7 +60,7 @@ def recognise(
                 keys["shadow_params"],
             )
     if ("step" in keys or plain) and (places := _under("ema_model", keys)):
-        live = _tensors.named_arrays("state_dict", values(_under("online_model", keys)))
+        live, _ = _tensors.arrays_and_faults("state_dict", values(_under("online_model", keys)))
         initted = keys.get("initted")
         # KarrasEMA never saves the online model. DALLE2's `initted` is a vector.
         karras = not live and initted is not None and not np.shape(state_dict[initted])

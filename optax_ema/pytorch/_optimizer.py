@@ -13,7 +13,8 @@ from optax_ema._base.dtypes import dtype_of, is_float
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Leaf, OptState, Params, Path, PyTree
 from optax_ema._nadam import NAdamLeafState, NAdamState
-from optax_ema._state.search import Found, choose_one, find_all, leaves_of
+from optax_ema._state.search import choose_one, find_all, leaves_of
+from optax_ema._state.walk import FoundState
 from optax_ema._state.write import refilled, rewrite
 from optax_ema._storage import zeroed
 from optax_ema.pytorch import _convert, _counters, _state_dicts, _tensors
@@ -102,14 +103,10 @@ def export_adam(
     return _export(ADAM, opt_state, state_dict, convert, param_names, params)
 
 
-def _parts(algorithm: Algorithm, opt_state: OptState) -> list[Found]:
-    nadams = [*find_all(opt_state, NAdamState), *find_all(opt_state, NAdamLeafState)]
+def _parts(algorithm: Algorithm, opt_state: OptState) -> list[FoundState]:
     if algorithm is NADAM:
-        return choose_one(nadams, opt_state, "NAdam")
-    # Once restored, NAdam's state has all the fields that tell Adam's apart.
-    taken = {part.path for part in nadams}
-    adams = [part for part in find_all(opt_state, optax.ScaleByAdamState) if part.path not in taken]
-    return choose_one(adams, opt_state, "Adam")
+        return choose_one(find_all(opt_state, NAdamState, NAdamLeafState), opt_state, "NAdam")
+    return choose_one(find_all(opt_state, optax.ScaleByAdamState), opt_state, "Adam")
 
 
 def _load(
@@ -126,20 +123,20 @@ def _load(
     step = max((int(_tensors.to_number(entry["step"])) for entry in entries.values()), default=0)
     moments, sources = dict[str, Leaves](), dict[Path, list[str]]()
     if entries:  # Otherwise the optimizer has taken no step.
-        live = _tensors.named_arrays("weights", weights)
-        ties = tied_names(live.keys() - keys.keys(), entries, live)
-        stored = leaves_of(parts, "mu")
-        moments, sent = _converted_moments(entries, live, ties, convert, stored)
+        stored, order = leaves_of(parts, "mu"), _state_dicts.order_of(state_dict)
+        with _convert.readable("weights", weights) as live, _convert.named_in(order):
+            ties = tied_names(live.keys() - keys.keys(), entries, live)
+            moments, sent = _converted_moments(entries, live, ties, convert, stored)
         _convert.warn_of_copies(ties, live, sent, stored)
         for name, paths in sent.items():
             for path in paths:
                 sources.setdefault(path, []).append(ties.get(name, name))
 
-    def fields(part: Found) -> dict[str, PyTree]:
+    def fields(part: FoundState) -> dict[str, PyTree]:
         values: dict[str, Mapping[Path, Leaf]] = {"count": {(): step}, **moments}
         for key in algorithm.scalars:
             shared, own, first = _SCALARS[key]
-            if part.kind is NAdamLeafState:
+            if part.is_a(NAdamLeafState):
                 paths = Leaves(part.field(own))
                 values[own] = {p: _common(entries, sources.get(p, ()), key, first) for p in paths}
             else:
@@ -161,7 +158,10 @@ def _converted_moments(
     """Both moments as trees, and the leaves that each name goes to."""
 
     def arrays(key: str) -> Arrays:
-        own = {name: _tensors.to_numpy(entry[key]) for name, entry in entries.items()}
+        own = {
+            name: _tensors.to_array(f"{key} of {name}", entry[key])
+            for name, entry in entries.items()
+        }
         zeros = {name: np.broadcast_to(np.zeros((), x.dtype), x.shape) for name, x in live.items()}
         return zeros | {alias: own[name] for alias, name in ties.items()} | own
 
@@ -231,7 +231,7 @@ def _export(
     _refuse_arithmetic([stored.name(path) for path in computed_with], moments["exp_avg_sq"])
     scalars = _scalars_by_name(algorithm, parts, sent)
 
-    state = {}
+    state, order = {}, _state_dicts.order_of(state_dict)
     sample = next((entry["exp_avg"] for entry in old.values()), None)
     wrap = np.array if isinstance(sample, np.ndarray) else _tensors.to_tensor
     for name, key in keys.items():
@@ -249,7 +249,8 @@ def _export(
         if "mu_product" in values and values["step"] == 0:  # Torch would go on from a zeroed one.
             values["mu_product"] = np.ones_like(values["mu_product"])
         if name in old:
-            _convert.check_shape(repr(name), values["exp_avg"], old[name]["exp_avg"])
+            with _convert.named_in(order):
+                _convert.check_shape(repr(name), values["exp_avg"], old[name]["exp_avg"])
             state[key] = {k: _tensors.like(value, old[name][k]) for k, value in values.items()}
         else:
             state[key] = {k: wrap(value) for k, value in values.items()}
@@ -257,12 +258,12 @@ def _export(
 
 
 def _scalars_by_name(
-    algorithm: Algorithm, parts: list[Found], sent: Mapping[Path, set[str]]
+    algorithm: Algorithm, parts: list[FoundState], sent: Mapping[Path, set[str]]
 ) -> dict[str, Arrays]:
     scalars = collections.defaultdict[str, Arrays](dict)
     for part, key in ((part, key) for part in parts for key in algorithm.scalars):
         shared, own, _ = _SCALARS[key]
-        per_leaf = part.kind is NAdamLeafState
+        per_leaf = part.is_a(NAdamLeafState)
         values = Leaves(part.field(own if per_leaf else shared))
         for path in Leaves(part.field("mu")):
             value = _tensors.to_numpy(values[path if per_leaf else ()]).astype(dtype_of(0.0))

@@ -1,5 +1,6 @@
 """The state dicts of torch's Adam and NAdam."""
 
+import warnings
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
@@ -7,6 +8,11 @@ from optax_ema.pytorch import _tensors
 from optax_ema.pytorch._tensors import StateDict
 
 MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
+_ORDER = "the optimizer's param_groups, one group after another"
+# What a group of Adam may hold without `amsgrad`: in other libraries, or by a scheduler's doing.
+_HARMLESS = {"params", "param_names", "name", "lr", "betas", "eps", "weight_decay", "lr_scale"}
+_HARMLESS |= {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
+_HARMLESS_IF_TRUE = {"correct_bias", "bias_correction"}
 
 
 class Algorithm(NamedTuple):
@@ -40,7 +46,35 @@ def entries(
             raise ValueError(
                 f"state_dict is another optimizer's, with the options {list(group)}. {remedy}"
             )
+    signs = {key for entry in found.values() for key in entry.keys() - wanted}
+    signs.update(*(_foreign_options(algorithm, group) for group in state_dict["param_groups"]))
+    if signs:
+        warnings.warn(
+            f"state_dict has {sorted(signs)}, which torch.optim.{algorithm.name} has not. If it is "
+            "another optimizer's, such as RAdam's or AdamP's, the run goes on with another "
+            "algorithm. If these keys are your own, remove them to silence this.",
+            stacklevel=4,
+        )
     return found
+
+
+def _foreign_options(algorithm: Algorithm, group: StateDict) -> set[str]:
+    if algorithm.option in group:  # The other keys are its user's, but for timm's cautious update.
+        return {"caution"} if group.get("caution") else set()
+    return {k for k in group.keys() - _HARMLESS if not (k in _HARMLESS_IF_TRUE and group[k])}
+
+
+def order_of(state_dict: StateDict) -> str | None:
+    """The order that `param_names` must have, unless the state dict has names of its own."""
+    return _ORDER if _own_names(state_dict["param_groups"]) is None else None
+
+
+def _own_names(groups: list[StateDict]) -> list[str] | None:
+    if all("param_names" in group for group in groups):
+        return [name for group in groups for name in group["param_names"]]
+    keys = [key for group in groups for key in group["params"]]
+    # torch.distributed.checkpoint keys the state by name.
+    return keys if all(isinstance(key, str) for key in keys) else None
 
 
 def index(state_dict: StateDict, param_names: Iterable[str] | None) -> dict[str, Hashable]:
@@ -58,13 +92,9 @@ def index(state_dict: StateDict, param_names: Iterable[str] | None) -> dict[str,
             f"state_dict has state under {sorted(unlisted)}, which its param_groups do not list. "
             "Pass it as the optimizer gave it."
         )
-    own = None
-    if all("param_names" in group for group in groups):
-        own = [name for group in groups for name in group["param_names"]]
-    elif all(isinstance(key, str) for key in keys):
-        own = keys  # torch.distributed.checkpoint keys the state by name.
+    own = _own_names(groups)
     given = own if param_names is None else param_names
-    names = _tensors.names_for(len(keys), given, "the optimizer's param_groups")
+    names = _tensors.names_for(len(keys), given, _ORDER)
     places = {_tensors.clean(name): place for place, name in enumerate(own or ())}
     if moved := [name for place, name in enumerate(names) if places.get(name, place) != place]:
         raise ValueError(

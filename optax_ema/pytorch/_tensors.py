@@ -15,7 +15,12 @@ Tensor: TypeAlias = Any
 StateDict: TypeAlias = Mapping[str, Any]
 
 STATISTICS = ("running_mean", "running_var")
+EXTRA_STATE = "_extra_state"  # Any object that a module cares to save.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+class UnreadableError(TypeError):
+    pass
 
 
 def check_mapping(name: str, value: object) -> None:
@@ -94,11 +99,38 @@ def clean_all(names: Iterable[str]) -> list[str]:
     return list(seen)
 
 
-def named_arrays(name: str, state_dict: StateDict | None) -> Arrays:
-    if state_dict is None:
-        return {}
+def to_array(name: str, value: Tensor) -> np.ndarray:
+    """`to_numpy`, for a value that may be anything."""
+    try:
+        if (array := to_numpy(value)).dtype.kind not in "OSU":
+            return array
+    except (RuntimeError, TypeError, ValueError):
+        pass
+    raise UnreadableError(
+        f"{name!r} is a {type(value).__name__} of {getattr(value, 'dtype', 'no dtype')}, which "
+        "NumPy cannot hold. Make it a plain tensor first: with .full_tensor() if it is sharded, "
+        ".dequantize() if it is quantised, or .float() and its scale if it is float8."
+    )
+
+
+def arrays_and_faults(name: str, state_dict: StateDict | None) -> tuple[Arrays, list[str]]:
+    """The arrays by clean name, and what is wrong with the values that are left out."""
+    state_dict = {} if state_dict is None else state_dict
     check_mapping(name, state_dict)
-    return dict(zip(clean_all(state_dict), map(to_numpy, state_dict.values()), strict=True))
+    arrays, faults = {}, []
+    for key, value in zip(clean_all(state_dict), state_dict.values(), strict=True):
+        try:
+            arrays[key] = to_array(key, value)
+        except UnreadableError as error:
+            faults += [str(error)] * (not key.endswith(EXTRA_STATE))
+    return arrays, faults
+
+
+def named_arrays(name: str, state_dict: StateDict | None) -> Arrays:
+    arrays, faults = arrays_and_faults(name, state_dict)
+    if faults:
+        raise UnreadableError(f"In {name}, {faults[0]}")
+    return arrays
 
 
 def names_for(count: int, param_names: Iterable[str] | None, order: str) -> list[str]:

@@ -1,0 +1,184 @@
+"""The one walk that finds the states in a tree, however it is wrapped, saved or restored."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import jax
+import optax
+
+from optax_ema._base.trees import Leaves, is_absent, is_array, is_numeric, strings
+from optax_ema._base.types import Leaf, OptState, Path, PyTree
+from optax_ema._ema import ParamsEmaState
+from optax_ema._nadam import NAdamLeafState, NAdamState
+from optax_ema._rounding import StochasticRoundingState
+from optax_ema._state.classes import Role, StateClass, described
+from optax_ema._weight_decay import DecoupledWeightDecayState
+
+_OURS = [
+    described(kind)
+    for kind in (
+        ParamsEmaState,
+        NAdamState,
+        NAdamLeafState,
+        DecoupledWeightDecayState,
+        StochasticRoundingState,
+    )
+]
+
+
+class Turn(NamedTuple):
+    """A key on the way to a state: a dict's or a `named_chain`'s, a NamedTuple's, and so on."""
+
+    key: str
+    sort: Literal["key", "field", "label", "index", "inner"]
+    keeps_order: bool  # JAX and Orbax sort the keys of a plain dict.
+
+
+@dataclasses.dataclass(eq=False)
+class FoundState:
+    """A state, as its NamedTuple or as the mapping that a checkpoint makes of it."""
+
+    kind: StateClass
+    node: PyTree
+    route: tuple[Turn, ...] = ()
+    is_link: bool = False  # Of a live chain: a tuple or an OrderedDict holds it.
+    nesting: Sequence[str] = ()  # The fields that hold states.
+
+    @functools.cached_property
+    def path(self) -> Path:
+        return tuple(turn.key for turn in self.route)
+
+    @functools.cached_property
+    def names(self) -> Path:
+        return self.keys_of("key", "field")
+
+    @functools.cached_property
+    def labels(self) -> Path:
+        return self.keys_of("label")
+
+    @property
+    def is_live(self) -> bool:
+        return isinstance(self.node, tuple)
+
+    @property
+    def marks_absent(self) -> bool:
+        """False if leaves may be absent unmarked: outside NNX's `wrt`, or lost in a checkpoint."""
+        return self.is_live and is_numeric(self.node[0])
+
+    @functools.cached_property
+    def is_power(self) -> bool:
+        return bool(jax.tree.leaves([self.field(f) for f in self.kind.with_role(Role.PROFILE)]))
+
+    def keys_of(self, *sorts: str) -> Path:
+        return tuple(turn.key for turn in self.route if turn.sort in sorts)
+
+    def is_a(self, kind: type) -> bool:
+        """Once restored, it is of any class that has its fields."""
+        other = described(kind)
+        return self.kind is other if self.is_live else set(self.kind.fields) == set(other.fields)
+
+    def field(self, name: str) -> PyTree:
+        return getattr(self.node, name) if self.is_live else self.node.get(name)
+
+    def scalar(self, name: str) -> Leaf:
+        """A field of one array, out of its NNX wrapper."""
+        return Leaves(self.field(name))[()]
+
+
+def states_in(tree: OptState, like: Sequence[FoundState] = ()) -> list[FoundState]:
+    """Every state, outer ones first. `like` shows what the dicts of a restored tree may be."""
+    classes = list(dict.fromkeys([*(state.kind for state in like), *_OURS, *_optax_classes()]))
+    nested = {(state.kind, field) for state in like for field in state.nesting}
+
+    def holds_states(kind: StateClass, field: str, child: PyTree, is_live: bool) -> bool:
+        role = kind.roles.get(field)
+        if role is Role.INNER or (not role and ("state" in field or (kind, field) in nested)):
+            return True
+        # A user's dict may merely have a state's keys, such as "count" and "ema".
+        is_data = role and is_live and kind.is_known
+        return not is_data and any(map(_is_sure, jax.tree.leaves(child, _is_sure)))
+
+    def walk(node: PyTree, route: tuple[Turn, ...], is_link: bool) -> Iterator[FoundState]:
+        below, kind = children(node), class_of(node, classes)
+        if kind:
+            is_live = isinstance(node, tuple)
+            below = [(key, x) for key, x in below if holds_states(kind, key, x, is_live)]
+            yield FoundState(kind, node, route, is_link, [key for key, _ in below])
+        is_chain = type(node) in (tuple, collections.OrderedDict)
+        for key, child in below:
+            yield from walk(child, (*route, _turn(key, node, kind, route)), is_chain)
+
+    return list(walk(tree, (), False))
+
+
+def children(node: PyTree) -> list[tuple[str, PyTree]]:
+    if is_array(node):
+        return []
+    pairs = jax.tree.leaves_with_path(node, is_leaf=lambda inner: inner is not node)
+    keyed = [(strings(keys)[0], child) for keys, child in pairs if keys]
+    # A checkpoint may have made a dict of a chain, in which "10" comes before "2".
+    was_a_chain = all(key.isdecimal() for key, _ in keyed)
+    return sorted(keyed, key=lambda child: int(child[0])) if was_a_chain else keyed
+
+
+def class_of(node: PyTree, classes: Sequence[StateClass]) -> StateClass | None:
+    """A NamedTuple's own class, or the first of `classes` that a dict can have been."""
+    if isinstance(node, tuple):
+        return described(type(node)) if hasattr(node, "_fields") and not is_absent(node) else None
+    if not isinstance(node, Mapping) or not node:
+        return None
+    keys = set(node)
+    if isinstance(node, collections.OrderedDict):  # That of a named_chain may have any keys.
+        classes = [kind for kind in classes if kind in _OURS]
+    exact = (kind for kind in classes if keys == set(kind.fields))
+    return next(itertools.chain(exact, (k for k in classes if _lacks_only_empty(k, keys))), None)
+
+
+def is_plain(states: Sequence[FoundState]) -> bool:
+    """Whether the tree may hold parameters alone: NamedTuples, or dicts with a key like `trace`."""
+    return not any(s.kind.is_state and (s.is_live or len(s.kind.fields) > 1) for s in states)
+
+
+def fork(a: Path, b: Path) -> int:
+    """The number of keys that two different paths start with alike."""
+    return next(i for i, (x, y) in enumerate(itertools.zip_longest(a, b)) if x != y)
+
+
+def are_parts_of_one(a: FoundState, b: FoundState) -> bool:
+    """Whether their ways fork at the labels of an `optax.partition`."""
+    return a.path[: fork(a.path, b.path)][-1:] == ("inner_states",)
+
+
+def _turn(key: str, node: PyTree, kind: StateClass | None, route: tuple[Turn, ...]) -> Turn:
+    is_ordered = isinstance(node, tuple | collections.OrderedDict)
+    if kind:
+        return Turn(key, "inner" if kind.roles.get(key) is Role.INNER else "field", is_ordered)
+    if route and route[-1].key == "inner_states":
+        return Turn(key, "label", True)
+    return Turn(key, "index", True) if key.isdecimal() else Turn(key, "key", is_ordered)
+
+
+def _is_sure(node: PyTree) -> bool:
+    """Whether it is a state wherever it stands."""
+    kind = class_of(node, _OURS)
+    return kind is not None and kind.is_state
+
+
+def _lacks_only_empty(kind: StateClass, keys: set[str]) -> bool:
+    """nnx.state leaves out the fields that hold no array."""
+    if len(keys) < 2 or not keys < set(kind.fields):
+        return False
+    if kind in _OURS:  # The first two fields tell them apart.
+        return keys >= set(kind.fields[:2])
+    return all("state" in field for field in kind.fields if field not in keys)
+
+
+@functools.cache
+def _optax_classes() -> list[StateClass]:
+    exported = [*vars(optax).values(), *vars(optax.contrib).values()]
+    named_tuples = (x for x in exported if isinstance(x, type) and hasattr(x, "_fields"))
+    return [described(kind) for kind in named_tuples if "State" in kind.__name__]
