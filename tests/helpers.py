@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import functools
 import json
@@ -106,6 +107,23 @@ def assert_same_bits(actual, expected):
     assert [*map(bits, jax.tree.leaves(actual))] == [*map(bits, jax.tree.leaves(expected))]
 
 
+def field(state, name):
+    return [value for _, value in optax.tree.get_all_with_path(state, name)]
+
+
+def host_copies(monkeypatch):
+    """A list that gets the shape of each sharded array that is put on the host whole."""
+    # Every way for JAX to do that goes through this property.
+    kind, shapes = type(jnp.zeros(1)), []
+    whole = kind._value
+    monkeypatch.setattr(kind, "_value", property(lambda x: shapes.append(x.shape) or whole.fget(x)))
+    return shapes
+
+
+def in_a_stack(layers, axis=0):
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves, axis), *layers)
+
+
 def python(*arguments, cwd=ROOT):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=240)
@@ -191,6 +209,25 @@ def through_flax(folder, tree, template=None):
     if template is None:
         return flax.serialization.msgpack_restore(data)
     return flax.serialization.from_bytes(template, data)
+
+
+def with_plain_dicts(tree):
+    """flax.serialization cannot write the OrderedDict of a named chain."""
+
+    def is_ordered(node):
+        return isinstance(node, collections.OrderedDict)
+
+    def plain(node):
+        return with_plain_dicts(dict(node)) if is_ordered(node) else node
+
+    return jax.tree.map(plain, tree, is_leaf=is_ordered)
+
+
+SAVED = {
+    "live": lambda folder, tree: tree,
+    "orbax": through_orbax,
+    "flax": lambda folder, tree: through_flax(folder, with_plain_dicts(tree)),
+}
 
 
 def pages(torch):

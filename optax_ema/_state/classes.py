@@ -122,6 +122,9 @@ _TABLE = {
     "MechanicState": _row(
         counter="count", weights="x0", shared="r m v s", inner="base_optimizer_state"
     ),
+    "SophiaState": _ADAM | _row(inner="hessian_fn_state"),
+    "HutchinsonState": _row(shared="key"),
+    "DifferentiallyPrivateAggregateState": _row(shared="rng_key"),
     "SAMState": _row(shared="steps_since_sync", weights="cache"),
     "ReduceLROnPlateauState": _row(
         shared="scale best_value plateau_count cooldown_count count avg_value"

@@ -38,7 +38,7 @@ def some(names: Iterable[str]) -> str:
 
 
 def is_tensor(value: Tensor) -> bool:
-    return hasattr(value, "detach")
+    return hasattr(value, "detach") and hasattr(value, "dtype")
 
 
 def to_numpy(value: Tensor) -> np.ndarray:

@@ -61,6 +61,28 @@ def run(folder, stop_at=None):
         oe.posthoc.reconstruct(folder / "snapshots", sigma_rel=0.1)
 
 
+def change_the_layout():
+    """Stacks two layers as they grow, and splits them again, with each host's shards checked."""
+    mesh = Mesh(jax.devices("cpu"), "x")
+
+    def on(spec, values):
+        sharding = NamedSharding(mesh, spec)
+        return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
+
+    def check(array, expected):
+        for shard in array.addressable_shards:
+            np.testing.assert_array_equal(shard.data, expected[shard.index])
+
+    layers, options = np.arange(128, dtype=np.float32).reshape(4, 8, 4), {"stacked": {"": 0}}
+    for spec, rows in ((P("x"), 8), (P(None, None, "x"), 8), (P(None, "x"), 12)):
+        fresh, apart = on(spec, np.zeros((4, rows, 4), np.float32)), [on(P("x"), x) for x in layers]
+        stack = oe.migrate(fresh, apart, resize="*", **options).opt_state
+        check(stack, np.pad(layers, [(0, 0), (0, rows - 8), (0, 0)]))
+        back = oe.migrate(apart[::-1], stack, resize="*", **options).opt_state
+        for array, expected in zip(back, layers, strict=True):
+            check(array, expected)
+
+
 if __name__ == "__main__":
     folder, process, port, stop_at = sys.argv[1:]
     jax.config.update("jax_platforms", "cpu")
@@ -85,3 +107,4 @@ if __name__ == "__main__":
 
     _orbax.Item.read = read_only_own_shards
     run(Path(folder), int(stop_at))
+    change_the_layout()

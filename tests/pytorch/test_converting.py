@@ -103,6 +103,55 @@ def test_leftovers():
         by_name(params)({"fc.weight": normal(3, 2)})
 
 
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("wrap", [lambda tree: tree, lambda tree: {"params": tree}])
+def test_layers_are_stacked_in_the_order_of_their_numbers(axis, wrap):
+    layers = [normal(2, 3, seed=n) for n in range(11)]
+    weights = dict(sorted((f"h.{n}.mlp.0.weight", x) for n, x in enumerate(layers)))
+    kernel = np.stack([x.T for x in layers], axis)
+    expected = wrap(nested("model/layers/mlp/layers/0/kernel", kernel))
+    convert = by_name(expected, rename={"h": "model/layers"}, stacked={"model/layers": axis})
+    chex.assert_trees_all_equal(convert(weights), expected)
+    chex.assert_trees_all_equal(inverse(convert, weights)(expected), weights)
+
+
+@pytest.mark.parametrize(
+    ("stacked", "shapes", "message"),
+    [
+        ({"layer": 0}, [3, 3], "has 'layer', under which params has no leaf.*layers/bias"),
+        ({"layers": 0}, [3, 3, 3], "'layers/bias'.* 2 layers.* has 3. Check the axis.*weights="),
+        ({"layers": 2}, [3, 3], "'layers/bias' the axis 2"),
+        ({"layers": 0}, [3, 4], r"'layers.1.bias' gives \(4,\) for 'layers/bias' \(3,\)"),
+        (None, [3, 3], "without a tensor: layers/bias.*stacked= for scanned layers"),
+        (["layers"], [3, 3], "Pass a dict from the path of each stack"),
+    ],
+)
+def test_a_bad_stack_is_named(stacked, shapes, message):
+    weights = {f"layers.{n}.bias": normal(size) for n, size in enumerate(shapes)}
+    with pytest.raises((TypeError, ValueError), match=message):
+        by_name(nested("layers/bias", np.zeros((2, 3))), stacked=stacked)(weights)
+
+
+def test_a_linear_splits_into_heads():
+    weight = np.arange(24.0).reshape(6, 4)
+    weights = {"q.weight": weight, "q.bias": weight[:, 0], "o.weight": weight.T}
+    shapes = {"q": {"kernel": (4, 2, 3), "bias": (2, 3)}, "o": {"kernel": (2, 3, 4)}}
+    params = by_name(jax.tree.map(np.zeros, shapes, is_leaf=lambda x: type(x) is tuple))(weights)
+    for head, dim in np.ndindex(2, 3):
+        row = weight[3 * head + dim]
+        np.testing.assert_array_equal(params["q"]["kernel"][:, head, dim], row)
+        np.testing.assert_array_equal(params["o"]["kernel"][head, dim], row)
+        assert params["q"]["bias"][head, dim] == row[0]
+
+
+@pytest.mark.parametrize(
+    ("leaf", "shape"), [("kernel", (3, 4, 2)), ("kernel", (4, 1, 2, 3)), ("embedding", (6, 2, 2))]
+)
+def test_and_into_no_other_shape(leaf, shape):
+    with pytest.raises(ValueError, match="Misfits: 'weight' gives.*write a convert"):
+        by_name({leaf: np.zeros(shape)})({"weight": normal(6, 4)})
+
+
 WEIGHTS = {name: normal(40, 30, seed=ord(name)) for name in "abc"} | {"n": np.array(3)}
 ORDER = np.random.default_rng(0).permutation(40)
 

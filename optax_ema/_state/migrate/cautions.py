@@ -73,7 +73,7 @@ def _stale_average(state: ListedState, sources: Sources) -> Iterator[str]:
         restart = ", or start all of it again with reset_ema" * bool(state.beside(Role.DECAY))
         yield (
             f"What is new of {show(fresh[0].name)} joins an average under {_count(steps)}, so it "
-            "will stay near its initial value for long. Give new parameters an average of their "
+            "may stay near its initial value for long. Give new parameters an average of their "
             f"own, under a label of optax.partition{restart}."
         )
 

@@ -56,7 +56,7 @@ def _with_residual(average: StateLeaf) -> Leaf:
 def _rearranged(arrays: list[Leaf], source: Source, fresh: Leaf) -> Leaf:
     value, *_ = arrays = [saturated(fetched(x), dtype_of(fresh)) for x in arrays]
     if source.axis is not None and source.layer is None:
-        value = jnp.stack(arrays, source.axis, dtype_of(fresh))
+        value = jnp.stack(arrays, source.axis, dtype=dtype_of(fresh))
     elif source.axis is not None and source.layer is not None:
         value = jax.lax.index_in_dim(value, source.layer, source.axis, keepdims=False)
     if not (source.has_grown or source.has_shrunk):

@@ -15,14 +15,13 @@ import optax_ema as oe
 from tests.helpers import (
     assert_same_bits,
     cpu_mesh,
+    field,
     gradients,
+    host_copies,
     random_like,
-    through_flax,
     through_orbax,
     train,
 )
-
-pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 OLD = random_like({"body": [jnp.ones(2)], "head": {"kernel": jnp.ones(2)}}, 0)
 WIDER = OLD | {"head": {"kernel": jnp.ones(3)}}
@@ -37,18 +36,8 @@ def after(tx, steps=2, params=OLD):
     return train(tx, params, gradients(params, steps))[1]
 
 
-def field(state, name):
-    return [value for _, value in optax.tree.get_all_with_path(state, name)]
-
-
 def partition(body, head):
     return optax.partition({"body": body, "head": head}, LABELS)
-
-
-@pytest.fixture(params=["live", "orbax", "flax"])
-def saved(request, tmp_path):
-    through = {"live": lambda _, state: state, "orbax": through_orbax, "flax": through_flax}
-    return functools.partial(through[request.param], tmp_path)
 
 
 WRAPPED = {
@@ -360,10 +349,7 @@ def test_onto_another_mesh_without_gathering(monkeypatch, shape, spec):
     first, second = on(cpu_mesh(), P("x")), on(cpu_mesh(shape, ("x", "y")), spec)
     old, fresh = train(tx, first, [first], jit=True)[1], tx.init(second)
 
-    # Every way for JAX to put a whole array on the host goes through this property.
-    whole, gathered = type(first["w"])._value, []
-    spy = property(lambda array: gathered.append(array.shape) or whole.fget(array))
-    monkeypatch.setattr(type(first["w"]), "_value", spy)
+    gathered = host_copies(monkeypatch)
     state = oe.migrate(fresh, old).opt_state
     assert (8, 4) not in gathered
     assert_same_bits(state, old)
