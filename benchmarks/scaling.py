@@ -1,5 +1,6 @@
 """How the time of `migrate` and of the PyTorch loaders grows, from 300 leaves to 3,000."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -17,6 +18,24 @@ def migrating(weights: Arrays) -> Callable[[], object]:
     old = oe.nadam().init(params)
     fresh = optax.chain(oe.nadam(per_leaf_count=True), oe.ema()).init(params)
     return lambda: oe.migrate(fresh, old)
+
+
+def in_layers(weights: Arrays) -> tuple[Arrays, Arrays]:
+    """The same arrays as 12 layers, and as one stack of them."""
+    names = list(weights)[: len(weights) // 12]
+    apart = {f"layers/{n}/{name}": weights[name] for n in range(12) for name in names}
+    return apart, {f"layers/{name}": np.stack([weights[name]] * 12) for name in names}
+
+
+def stacking(weights: Arrays, backward: bool = False) -> Callable[[], object]:
+    tx = optax.chain(oe.nadam(), oe.ema())
+    old, fresh = (tx.init(jax.device_put(x)) for x in in_layers(weights)[:: -1 if backward else 1])
+    return lambda: oe.migrate(fresh, old, stacked={"layers": 0})
+
+
+def converting_to_a_stack(weights: Arrays) -> Callable[[], object]:
+    apart, stack = in_layers(weights)
+    return lambda: oe.pytorch.by_name(stack, stacked={"layers": 0})(apart)
 
 
 def loading_an_average(weights: Arrays) -> Callable[[], object]:
@@ -42,6 +61,9 @@ def main() -> None:
     print("\n| Function | 300 leaves | 3,000 leaves | Ratio |\n|---|---|---|---|")
     for name, prepare in {
         "migrate": migrating,
+        "migrate, into a stack": stacking,
+        "migrate, out of a stack": functools.partial(stacking, backward=True),
+        "by_name, into a stack": converting_to_a_stack,
         "load_ema": loading_an_average,
         "load_adam": loading_moments,
     }.items():
@@ -50,7 +72,7 @@ def main() -> None:
             for n in (300, 3000)
         ]
         few, many = np.transpose([[seconds(run) for run in runs] for _ in range(8)][1:])
-        times = f"{np.median(few):.2f} s | {np.median(many):.2f} s"
+        times = f"{np.median(few):.3f} s | {np.median(many):.3f} s"
         print(f"| {name} | {times} | {np.median(many / few):.1f} |")
 
 

@@ -47,7 +47,9 @@ def first_run(checkpoint: Path) -> None:
         train_step(model, optimizer, digits.batch(train, step))
     digits.report("5 digits, frozen body", model(held_out.images), held_out.labels)
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(checkpoint, {"model": nnx.state(model), "opt_state": optimizer.opt_state})
+        checkpointer.save(
+            checkpoint, {"model": nnx.state(model), "optimizer": nnx.state(optimizer)}
+        )
 
 
 def second_run(checkpoint: Path) -> None:
@@ -59,7 +61,8 @@ def second_run(checkpoint: Path) -> None:
     model = Classifier(classes=10, seed=1)
     nnx.update(model, oe.migrate(nnx.state(model), saved["model"]).opt_state)
     optimizer = nnx.Optimizer(model, optax.chain(NADAMW, oe.ema()), wrt=nnx.Param)
-    optimizer.opt_state, started, dropped = oe.migrate(optimizer.opt_state, saved["opt_state"])
+    state, started, dropped = oe.migrate(nnx.state(optimizer), saved["optimizer"])
+    nnx.update(optimizer, state)
     print("started:", ", ".join(started))
     print("dropped:", ", ".join(dropped))
 

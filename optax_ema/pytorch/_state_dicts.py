@@ -9,10 +9,6 @@ from optax_ema.pytorch._tensors import StateDict
 
 MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
 _ORDER = "the optimizer's param_groups, one group after another"
-# What a group of Adam may hold without `amsgrad`: in other libraries, or by a scheduler's doing.
-_HARMLESS = {"params", "param_names", "name", "lr", "betas", "eps", "weight_decay", "lr_scale"}
-_HARMLESS |= {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
-_HARMLESS_IF_TRUE = {"correct_bias", "bias_correction"}
 
 
 class Algorithm(NamedTuple):
@@ -46,22 +42,23 @@ def entries(
             raise ValueError(
                 f"state_dict is another optimizer's, with the options {list(group)}. {remedy}"
             )
-    signs = {key for entry in found.values() for key in entry.keys() - wanted}
-    signs.update(*(_foreign_options(algorithm, group) for group in state_dict["param_groups"]))
+    extras = sorted({key for entry in found.values() for key in entry.keys() - wanted})
+    signs = [f"the state {extras}"] * bool(extras)
+    signs += [f"the options {list(g)}" for g in state_dict["param_groups"] if _is_odd(algorithm, g)]
     if signs:
         warnings.warn(
-            f"state_dict has {sorted(signs)}, which torch.optim.{algorithm.name} has not. If it is "
-            "another optimizer's, such as RAdam's or AdamP's, the run goes on with another "
-            "algorithm. If these keys are your own, remove them to silence this.",
+            f"state_dict has {signs[0]}, unlike that of a torch.optim.{algorithm.name}. If it is "
+            "another optimizer's, such as timm's RAdamLegacy or AdamP, the run goes on with "
+            f"another algorithm. {remedy}",
             stacklevel=4,
         )
     return found
 
 
-def _foreign_options(algorithm: Algorithm, group: StateDict) -> set[str]:
-    if algorithm.option in group:  # The other keys are its user's, but for timm's cautious update.
-        return {"caution"} if group.get("caution") else set()
-    return {k for k in group.keys() - _HARMLESS if not (k in _HARMLESS_IF_TRUE and group[k])}
+def _is_odd(algorithm: Algorithm, group: StateDict) -> bool:
+    # The older AdamW of transformers, and the fused ones of Apex and DeepSpeed, are Adam too.
+    is_adam = algorithm.option in group or group.get("correct_bias") or group.get("bias_correction")
+    return ("betas" in group and not is_adam) or bool(group.get("caution"))
 
 
 def order_of(state_dict: StateDict) -> str | None:

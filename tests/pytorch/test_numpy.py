@@ -265,7 +265,7 @@ USUAL = {"lr": 0.1, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "in
 @pytest.mark.parametrize(
     ("saved", "sign"),
     [
-        (adam(**USUAL, buffer=[[None] * 3] * 10), "buffer"),  # timm's RAdamLegacy
+        (adam(**USUAL), "betas"),  # timm's RAdamLegacy
         (adam(**USUAL, delta=0.1, wd_ratio=0.1, nesterov=False), "delta"),  # Its AdamP
         (adam(**USUAL, amsgrad=False, caution=True), "caution"),
         (adam(**USUAL, correct_bias=False), "correct_bias"),
@@ -274,12 +274,12 @@ USUAL = {"lr": 0.1, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "in
 )
 def test_an_optimizer_with_adams_state_and_other_keys_warns(saved, sign):
     for function, convert in ((load_adam, to_jax), (export_adam, to_torch)):
-        with pytest.warns(UserWarning, match=f"has ..{sign}.*another algorithm") as seen:
+        with pytest.warns(UserWarning, match=f"has the .*{sign}.*another algorithm") as seen:
             function(optax.adam(0.1).init(PARAMS), saved, convert=convert)
         assert seen[0].filename == __file__
 
 
-@pytest.mark.parametrize("keys", [{}, {"correct_bias": True}, {"amsgrad": False, "WD_exclude": 1}])
+@pytest.mark.parametrize("keys", [{"correct_bias": True}, {"amsgrad": False, "WD_exclude": 1}])
 def test_adam_from_another_library_or_with_a_users_keys_does_not(keys):
     assert load_adam(optax.adam(0.1).init(PARAMS), adam(**USUAL, **keys), convert=to_jax)[0][0] == 7
 
