@@ -42,7 +42,8 @@ class Stacks:
                 'scan runs over, as {"model/layers": 0}.'
             )
         self.axes = {split(name): int(axis) for name, axis in stacked.items()}
-        self._paths = {inside_collection(path): path for path in self.axes}
+        # An optimizer's leaves lie in no collection, and go by `params`, which sorts last.
+        self._paths = {inside_collection(path): path for path in sorted(self.axes)}
         for inner in self._paths:
             if outer := prefixes_of(inner, self._paths)[1:]:
                 raise ValueError(

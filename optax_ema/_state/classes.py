@@ -30,7 +30,6 @@ class Role(enum.Enum):
     SCHEDULES = enum.auto()  # The states of injected schedules, by option. Each `count` is a clock.
     OPTION = enum.auto()  # An argument of the transformation, unless it has a schedule.
     PROFILE = enum.auto()  # Options that make it another average, if they change.
-    DECAY = enum.auto()  # The last decay that the average applied.
     SHARE = enum.auto()  # The total weight of the updates in a debiased average.
     SHARED = enum.auto()  # Any other.
     # The rest.
@@ -68,7 +67,7 @@ _TABLE = {
     "StochasticRoundingState": _row(shared="rounding_count"),
     "ParamsEmaState": _row(
         counter="ema_count",
-        decay="ema_decay",
+        shared="ema_decay",
         average="ema_params",
         share="ema_weight",
         residual="ema_residual",

@@ -131,7 +131,8 @@ def class_of(node: PyTree, classes: Sequence[StateClass]) -> StateClass | None:
         return described(type(node)) if hasattr(node, "_fields") and not is_absent(node) else None
     if not isinstance(node, Mapping) or not node:
         return None
-    keys = set(node)
+    keys, first = set(node), next(iter(node))
+    classes = [kind for kind in classes if first in kind.fields]
     if isinstance(node, collections.OrderedDict):  # That of a named_chain may have any keys.
         classes = [kind for kind in classes if kind in _OURS]
     exact = (kind for kind in classes if keys == set(kind.fields))

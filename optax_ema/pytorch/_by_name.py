@@ -180,8 +180,9 @@ def _pair(leaves: Mapping[Path, Path], tensors: Mapping[_Name, Path]) -> dict[Pa
         sides = collections.defaultdict[Path, tuple[list[Path], list[_Name]]](lambda: ([], []))
         for path in leaves.keys() - names.keys():
             sides[index_form(last_key(trim(leaves[path])))][0].append(path)
-        for name in tensors.keys() - used:
-            sides[index_form(tensors[name])][1].append(name)
+        for name in tensors.keys() - used if sides else ():
+            if (keys := index_form(tensors[name])) in sides:
+                sides[keys][1].append(name)
         names |= {a[0]: b[0] for a, b in sides.values() if len(a) == len(b) == 1}
     return {path: names[path] for path in leaves if path in names}
 

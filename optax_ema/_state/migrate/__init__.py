@@ -1,6 +1,7 @@
 """Carrying an optimizer's state over a change in the run.
 
     pairing     which old states belong to which new ones
+    arguments   rename, resize and stacked, checked against the states
     matching    which old leaves go into each new per-parameter leaf
     numbers     the same for a state's counters and other shared numbers
     values      the new arrays

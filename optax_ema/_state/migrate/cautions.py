@@ -8,13 +8,15 @@ import numpy as np
 from optax_ema._base.checks import is_traced
 from optax_ema._base.dtypes import is_float
 from optax_ema._base.trees import show
+from optax_ema._ema import ParamsEmaState
 from optax_ema._state.classes import COUNTERS, PER_PARAMETER, Role
 from optax_ema._state.inventory import ListedState, StateLeaf
-from optax_ema._state.migrate.matching import Matching, Sources, is_flattened
+from optax_ema._state.migrate.arguments import is_flattened
+from optax_ema._state.migrate.matching import Matching, Sources
 from optax_ema._state.migrate.pairing import Pairing, are_nested, under
 
-# An average that forgets within this many updates soon makes up for a late start.
-_SHORT_MEMORY = 100
+# An average's state does not show its stride, so only its age can tell that it is slow to move.
+_OLD_COUNT = 100
 
 
 def cautions(pairing: Pairing, matching: Matching, sources: Sources) -> Iterator[str]:
@@ -23,10 +25,13 @@ def cautions(pairing: Pairing, matching: Matching, sources: Sources) -> Iterator
         yield from _stale_average(state, sources)
         yield from _crossed_names(state, pairing, sources)
         yield from _clocks(state, pairing, matching, sources)
-    is_moved = any(s.axis is not None for s in sources.values()) or any(
-        path != leaf.name for leaf, path in matching.renamed.items()
-    )
-    if is_moved and (vectors := [x for x in sources if x.is_per_parameter and is_flattened(x)]):
+    yield from _reordered(matching, sources)
+
+
+def _reordered(matching: Matching, sources: Sources) -> Iterator[str]:
+    vectors = [leaf for leaf in sources if leaf.is_per_parameter and is_flattened(leaf)]
+    is_renamed = any(path != leaf.name for leaf, path in matching.renamed.items())
+    if vectors and (is_renamed or any(source.axis is not None for source in sources.values())):
         yield (
             f"The state at {show(vectors[0].place)} is one vector, as optax.flatten makes, and "
             "keeps the old order of the leaves. If rename or stacked changes that order, it no "
@@ -40,8 +45,8 @@ def _largest(leaves: Iterable[StateLeaf]) -> float:
     return float(max(values, default=0))
 
 
-def _carried(state: ListedState, role: Role, sources: Sources) -> float:
-    leaf = state.beside(role)
+def _steps(state: ListedState, sources: Sources) -> float:
+    leaf = state.beside(Role.COUNTER)
     return _largest(sources[leaf].leaves[:1]) if leaf in sources else 0
 
 
@@ -54,7 +59,7 @@ def _overshoot(state: ListedState, sources: Sources) -> Iterator[str]:
     fresh = [leaf for leaf in squares if leaf not in sources and is_float(leaf.value)]
     if not fresh or state.kind.with_role(Role.LEAFWISE):
         return
-    if steps := _carried(state, Role.COUNTER, sources):
+    if steps := _steps(state, sources):
         yield (
             f"The moments of {show(fresh[0].name)} start at zero under {_count(steps)}, which "
             "corrects no bias, so their first steps overshoot. Use "
@@ -67,10 +72,8 @@ def _stale_average(state: ListedState, sources: Sources) -> Iterator[str]:
     averaged = (leaf for leaf in state.with_role(Role.AVERAGE) if is_float(leaf.value))
     if not (fresh := [x for x in averaged if x not in sources or sources[x].has_grown]):
         return
-    steps, decay = (_carried(state, role, sources) for role in (Role.COUNTER, Role.DECAY))
-    # A decay of 0 says nothing: a count may have been loaded without one.
-    if steps > _SHORT_MEMORY and not 0 < decay < 1 - 1 / _SHORT_MEMORY + 1e-6:
-        restart = ", or start all of it again with reset_ema" * bool(state.beside(Role.DECAY))
+    if (steps := _steps(state, sources)) > _OLD_COUNT:
+        restart = ", or start all of it again with reset_ema" * state.is_a(ParamsEmaState)
         yield (
             f"What is new of {show(fresh[0].name)} joins an average under {_count(steps)}, so it "
             "may stay near its initial value for long. Give new parameters an average of their "
@@ -82,9 +85,8 @@ def _crossed_names(state: ListedState, pairing: Pairing, sources: Sources) -> It
     old = next((sources[leaf].leaves[0].state for leaf in state.moments if leaf in sources), None)
     if old and pairing.crossings(state, old):
         yield (
-            f"The state at {show(state.path)} gets the moments of {show(old.path)}, the only ones "
-            "of its kind, though their names suggest two optimizers. If they are two, migrate "
-            "each by itself."
+            f"The state at {show(state.path)} gets the moments of {show(old.path)}, though their "
+            "names suggest two optimizers. If they are two, migrate each by itself."
         )
 
 
@@ -101,7 +103,7 @@ def _clocks(
             if not has_own and (origin := pairing.followed.get(state.labels)):
                 yield (
                     f"The schedules of {label} go on from those of {show(origin)}, where its "
-                    "leaves come from. To start them again instead, shift them back."
+                    "leaves come from. To start them again, shift them back by the steps so far."
                 )
             continue
         counters = [x for old in pairing.old for x in old.with_role(*COUNTERS)]

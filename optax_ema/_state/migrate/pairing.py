@@ -95,9 +95,10 @@ class Pairing:
 
     def _pair(self, new: list[Parts], old: list[Parts]) -> Pairs:
         count, marks = len(new), {parts[0]: _marks(parts[0]) for parts in (*new, *old)}
-        for mark in sorted({m for p in new for m in marks[p[0]]}, key=lambda m: (-len(m), m)):
+        outermost_first = sorted((at, len(m), m) for p in new for m, at in marks[p[0]].items())
+        for mark in dict.fromkeys(mark for *_, mark in outermost_first):
             ours, theirs = ([p for p in side if mark in marks[p[0]]] for side in (new, old))
-            if 0 < len(ours) == len(theirs) < max(len(new), len(old)):
+            if 0 < len(ours) == len(theirs) < len(marks) / 2:
                 yield from self._pair(ours, theirs)
                 new, old = [p for p in new if p not in ours], [p for p in old if p not in theirs]
         if not new or not old:
@@ -150,9 +151,9 @@ def _kind(state: ListedState, by_class: bool) -> Hashable:
     return state.kind.family or (by_class and state.kind.name, frozenset(state.kind.fields))
 
 
-def _marks(state: ListedState) -> set[Path]:
-    """Each of its names, and each tail of them: one side may lie deeper, as under `opt_state`."""
-    return {mark for i, name in enumerate(state.names) for mark in ((name,), state.names[i:])}
+def _marks(state: ListedState) -> dict[Path, int]:
+    """Each of its names and each tail of them, with its depth. One side may lie deeper."""
+    return {mark: at for at, name in enumerate(state.names) for mark in ((name,), state.names[at:])}
 
 
 def _is_in_order(states: list[Parts]) -> bool:

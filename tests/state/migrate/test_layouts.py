@@ -91,7 +91,9 @@ def test_a_block_may_be_a_list_itself():
 
 def test_linens_collections_may_have_their_own_axes():
     def variables(make):
-        return {"params": {"layers": make(1)}, "batch_stats": {"layers": make(0)}}
+        params = {"layers": make(1)}
+        trace = optax.TraceState(params)
+        return {"params": params, "batch_stats": {"layers": make(0)}, "opt_state": trace}
 
     layers = [jnp.arange(3.0), jnp.arange(3.0) + 3]
     new, old = variables(lambda axis: 0 * jnp.stack(layers, axis)), variables(lambda _: layers)

@@ -60,6 +60,22 @@ def test_names_pair_through_wrappers_and_at_any_depth(saved):
     assert field(state, "count") == [1, 2, 3, 4]
 
 
+def test_each_optimizer_of_an_agent_pairs_as_it_would_alone(saved):
+    def agent(steps, *names):
+        return Agent(*({name: after(ADAM, n) for name in names} for n in steps))
+
+    renamed = oe.migrate(agent((0, 0), "b"), saved(agent((1, 2), "a"))).opt_state
+    assert field(renamed, "count") == [1, 2]
+    replaced = oe.migrate(agent((0, 0), "a", "c"), saved(agent((1, 2), "a", "b"))).opt_state
+    assert field(replaced, "count") == [1, 0, 2, 0]
+
+
+def test_one_old_state_is_not_given_to_whichever_of_two_sorts_first():
+    fresh = {"opt": ADAM.init(PARAMS)}
+    with pytest.raises(ValueError, match="not clear which belong together"):
+        oe.migrate({"policy": fresh, "critic": fresh}, {"opt": after(ADAM, 1)})
+
+
 def test_a_wrappers_field_is_no_name():
     def masked(state):
         return optax.MaskedState(state)
@@ -221,8 +237,8 @@ def test_a_new_leaf_on_an_old_clock_warns_and_a_label_mends_it(saved):
         assert average == pytest.approx({"body": 1000 / 101_000, "head": mean}, rel=1e-4)
 
 
-@pytest.mark.parametrize("tx", [oe.ema(), oe.power_ema(), oe.ema(0.995, debias=True)])
-def test_so_does_any_long_average_and_a_grown_leaf(tx):
+@pytest.mark.parametrize("tx", [oe.ema(), oe.power_ema(), oe.ema(0.5, update_every=1000)])
+def test_so_does_any_average_and_a_grown_leaf(tx):
     old = follow(tx, tx.init({"head": jnp.zeros(1)}), {"head": jnp.zeros(1)}, 2000)
     with pytest.warns(UserWarning, match=STALE.format(2000)):
         oe.migrate(tx.init({"head": jnp.zeros(2)}), old, resize="head")
@@ -236,10 +252,9 @@ def test_and_the_average_inside_schedule_free():
         oe.migrate(tx.init({"body": jnp.zeros(1), "head": jnp.zeros(1)}), old)
 
 
-@pytest.mark.parametrize(("decay", "steps"), [(0.99, 2000), (0.9999, 100)])
-def test_a_short_memory_or_a_young_clock_does_not(decay, steps):
-    tx = oe.ema(decay)
-    old = follow(tx, tx.init(BODY), BODY, steps)
+def test_a_young_clock_does_not():
+    tx = oe.presets.swa()
+    old = follow(tx, tx.init(BODY), BODY, 100)
     assert oe.migrate(tx.init(WITH_HEAD), old).started == ("ema_params/head",)
 
 
