@@ -53,7 +53,8 @@ def placed_like(value: Leaf, leaf: Leaf) -> Leaf:
     """A copy of `value` with the dtype and the memory of `leaf`, and its sharding if bound."""
     sharding, dtype, value = bound_sharding(leaf), dtype_of(leaf), fetched(value)
     if is_key(leaf) and not is_key(value):  # A checkpoint may hold a key's bare data.
-        value = jax.random.wrap_key_data(value, impl=jax.random.key_impl(jnp.zeros((), dtype)))
+        impl = jax.random.key_impl(jnp.zeros((), dtype))
+        value = jax.random.wrap_key_data(jnp.asarray(value), impl=impl)
     if sharding is not None and is_on_host(leaf):
         sharding = sharding.with_memory_kind("device")
     if isinstance(value, jax.ShapeDtypeStruct):

@@ -101,6 +101,7 @@ def test_linens_collections_may_have_their_own_axes():
     assert_same_bits(migrated, variables(lambda axis: jnp.stack(layers, axis)))
 
 
+@pytest.mark.versions
 def test_random_streams_and_scalars_stack_along_their_only_axis():
     layers = [{"key": jax.random.key(n), "gain": jnp.float32(n)} for n in range(3)]
     new = {"layers": {"key": jax.random.split(jax.random.key(9), 3), "gain": jnp.zeros(3)}}

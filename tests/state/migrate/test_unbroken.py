@@ -22,7 +22,7 @@ OPTIMIZERS = [
     *(getattr(optax, name) for name in NAMES.split()),
     functools.partial(optax.sgd, momentum=0.9),
     functools.partial(optax.rmsprop, centered=True, bias_correction=True, momentum=0.5),
-    optax.contrib.ademamix,
+    lambda rate: optax.contrib.ademamix(rate),  # The oldest Optax has none.
     oe.nadamw,
     functools.partial(oe.nadam, per_leaf_count=True),
     lambda rate: optax.chain(optax.adam(rate), oe.add_decoupled_weight_decay(0.1, rate)),
