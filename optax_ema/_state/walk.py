@@ -132,11 +132,10 @@ def class_of(node: PyTree, classes: Sequence[StateClass]) -> StateClass | None:
     if not isinstance(node, Mapping) or not node:
         return None
     keys, first = set(node), next(iter(node))
-    classes = [kind for kind in classes if first in kind.fields]
-    if isinstance(node, collections.OrderedDict):  # That of a named_chain may have any keys.
-        classes = [kind for kind in classes if kind in _OURS]
+    may_be_optax = not isinstance(node, collections.OrderedDict)  # A named_chain has any keys.
+    classes = [k for k in classes if k in _OURS or (may_be_optax and first in k.fields)]
     exact = (kind for kind in classes if keys == set(kind.fields))
-    return next(itertools.chain(exact, (k for k in classes if _lacks_only_empty(k, keys))), None)
+    return next(itertools.chain(exact, (k for k in classes if _is_close(k, keys))), None)
 
 
 def is_plain(states: Sequence[FoundState]) -> bool:
@@ -169,13 +168,14 @@ def _is_sure(node: PyTree) -> bool:
     return kind is not None and kind.is_state
 
 
-def _lacks_only_empty(kind: StateClass, keys: set[str]) -> bool:
+def _is_close(kind: StateClass, keys: set[str]) -> bool:
     """nnx.state leaves out the fields that hold no array."""
-    if len(keys) < 2 or not keys < set(kind.fields):
+    if len(keys) < 2 or len(kind.fields) < 2:
         return False
-    if kind in _OURS:  # The first two fields tell them apart.
-        return keys >= set(kind.fields[:2])
-    return all("state" in field for field in kind.fields if field not in keys)
+    if kind in _OURS:  # Their first two fields tell them apart, also beside a user's own keys.
+        return keys.issuperset(kind.fields[:2])
+    lacking = set(kind.fields) - keys
+    return keys.issubset(kind.fields) and all("state" in field for field in lacking)
 
 
 @functools.cache

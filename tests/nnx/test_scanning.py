@@ -62,6 +62,21 @@ def test_in_nnx(axis, tmp_path):
     chex.assert_trees_all_close(last, run(Apart(0), BATCHES), rtol=1e-4, atol=1e-6)
 
 
+def test_a_whole_models_average_with_its_statistics_and_random_streams():
+    def block(rngs):
+        return nnx.Dict(norm=nnx.BatchNorm(2, rngs=rngs), dropout=nnx.Dropout(0.5, rngs=rngs))
+
+    old = oe.nnx.EMA(nnx.Dict(layers=nnx.List(block(nnx.Rngs(n)) for n in range(3))))
+    new = oe.nnx.EMA(nnx.Dict(layers=nnx.vmap(block)(nnx.Rngs(9).split(3))))
+    new, started, dropped = oe.migrate(new, old, stacked={"layers": 0, "streams/layers": 0})
+    assert started == dropped == ()
+    keys = [
+        streams["dropout"]["rngs"]["key"]
+        for streams in (new.streams["layers"], old.streams["layers"][2])
+    ]
+    assert keys[0][2] == keys[1][...]
+
+
 class Block(linen.Module):
     @linen.compact
     def __call__(self, x, _=None):

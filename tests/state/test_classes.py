@@ -49,5 +49,6 @@ def test_a_leaf_counts_as_a_parameters_if_it_has_its_path(make):
 
 def test_an_average_is_found_in_a_dict_that_has_another_states_keys():
     tree = {"count": 3, "ema": oe.ema().init(PARAMS)}
-    for each in (tree, through_flax(None, tree), optax.TraceState([tree])._asdict()):
+    beside = {"step": 3, **tree["ema"]._asdict()}
+    for each in (tree, through_flax(None, tree), {"trace": [tree]}, beside):
         assert oe.ema_params(each).keys() == {"w"}

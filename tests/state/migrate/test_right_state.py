@@ -70,6 +70,21 @@ def test_each_optimizer_of_an_agent_pairs_as_it_would_alone(saved):
     assert field(replaced, "count") == [1, 0, 2, 0]
 
 
+def test_names_count_in_their_order_and_one_that_all_share_does_not(saved):
+    def tree(a, b, c, d):
+        mirrored = {"x": {"y": after(ADAM, a)}, "y": {"x": after(ADAM, b)}}
+        return {"opt_state": ({"z": after(ADAM, c)}, after(ADAM, d))}, mirrored
+
+    for fresh, old in zip(tree(0, 0, 0, 0), tree(1, 2, 3, 4), strict=True):
+        assert_same_bits(oe.migrate(fresh, saved(old)).opt_state, old)
+
+
+def test_order_does_not_move_a_state_from_one_optimizer_to_another():
+    state = oe.ema().init(PARAMS)
+    with pytest.raises(ValueError, match="not clear which belong together"):
+        oe.migrate(Agent((state, state), state), Agent(state, (state, state)))
+
+
 def test_one_old_state_is_not_given_to_whichever_of_two_sorts_first():
     fresh = {"opt": ADAM.init(PARAMS)}
     with pytest.raises(ValueError, match="not clear which belong together"):
