@@ -11,6 +11,7 @@ from optax_ema._base.trees import Leaves, is_numeric, show
 from optax_ema._base.types import Leaf, OptState, Path
 from optax_ema._ema import ParamsEmaState
 from optax_ema._rounding import StochasticRoundingState
+from optax_ema._state.classes import MOMENTS
 from optax_ema._state.search import leaves_of
 from optax_ema._state.walk import FoundState, states_in
 
@@ -51,7 +52,7 @@ def _moments_that_fit(state: FoundState, averaged: Leaves) -> Iterator[str]:
             return averaged.leaves_out(path)
         return kind.is_placeholder(leaf) or np.shape(leaf) == np.shape(averaged[path])
 
-    if state.is_a(ParamsEmaState) or not kind.is_state:
+    if state.is_a(ParamsEmaState) or not (kind.is_state or kind.with_role(*MOMENTS)):
         return
     for field in (field for field in kind.fields if field not in state.nesting):
         floats = {

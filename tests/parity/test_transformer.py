@@ -1,6 +1,5 @@
 """A torch transformer goes into scanned NNX layers, and back."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

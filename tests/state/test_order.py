@@ -1,5 +1,7 @@
 """Reading an average that stands in the wrong place, or that holds nothing."""
 
+import collections
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -17,6 +19,7 @@ OPTIMIZERS = {
     "adagrad": optax.adagrad(0.1),
     "adafactor": optax.adafactor(0.1, min_dim_size_to_factor=2),
     "injected": optax.inject_hyperparams(optax.lion)(0.1),
+    "a stranger's": optax.GradientTransformation(collections.namedtuple("Heavy", "mu"), None),
     "partition": optax.partition({0: ADAM, 1: optax.set_to_zero()}, {"w": 0, "b": 1}),
 }
 TOO_EARLY = "{} comes before the optimizer.*pass the average's state alone"
