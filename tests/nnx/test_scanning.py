@@ -1,6 +1,7 @@
 """A run of 12 layers goes to one scanned stack and back, in NNX and in Linen."""
 
-import chex
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +18,8 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 LAYERS, WIDTH = 12, 3
 TX = optax.chain(optax.adamw(optax.linear_schedule(0.01, 0.0, 20)), oe.ema())
 BATCHES = np.random.default_rng(0).normal(size=(9, 4, WIDTH)).astype(np.float32)
+# XLA compiles a scan and a loop to other sums.
+assert_close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6)
 
 
 class Apart(nnx.Module):
@@ -45,7 +48,7 @@ def nnx_step(model, optimizer, batch):
     optimizer.update(model, nnx.grad(lambda model: jnp.mean(model(batch) ** 2))(model))
 
 
-@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("axis", [0, pytest.param(1, marks=pytest.mark.versions)])
 def test_in_nnx(axis, tmp_path):
     def run(model, batches, saved=None):
         optimizer = nnx.Optimizer(model, TX, wrt=nnx.Param)
@@ -59,7 +62,7 @@ def test_in_nnx(axis, tmp_path):
 
     first = through_orbax(tmp_path, run(Apart(0), BATCHES[:3]))
     last = run(Apart(2), BATCHES[6:], run(Scanned(axis), BATCHES[3:6], first))
-    chex.assert_trees_all_close(last, run(Apart(0), BATCHES), rtol=1e-4, atol=1e-6)
+    jax.tree.map(assert_close, last, run(Apart(0), BATCHES))
 
 
 def test_a_whole_models_average_with_its_statistics_and_random_streams():
@@ -119,4 +122,4 @@ def test_in_linen_with_one_call_for_the_whole_train_state(axis, tmp_path):
     apart = Network()
     first = through_orbax(tmp_path, run(apart, 0, BATCHES[:3]))
     last = run(apart, 2, BATCHES[6:], run(Network(axis), 1, BATCHES[3:6], first))
-    chex.assert_trees_all_close(last, run(apart, 0, BATCHES), rtol=1e-4, atol=1e-6)
+    jax.tree.map(assert_close, last, run(apart, 0, BATCHES))
