@@ -13,7 +13,7 @@ from optax_ema._base.types import Path, Unchecked
 from optax_ema._state.inventory import StateLeaf
 
 
-def keys_of(path: Path) -> Path:
+def split_keys(path: Path) -> Path:
     """A flat dict may have a whole path in one key."""
     return layouts.split("/".join(path))
 
@@ -27,7 +27,7 @@ def renamed(leaves: list[StateLeaf], rename: Unchecked) -> dict[StateLeaf, Path 
     """The new path of each old leaf that `rename` speaks of."""
     if rename is None:
         return {}
-    names = {leaf: keys_of(leaf.name) for leaf in leaves if leaf.name}
+    names = {leaf: split_keys(leaf.name) for leaf in leaves if leaf.name}
     distinct = list(dict.fromkeys(names.values()))
     targets = (_by_function if callable(rename) else _by_prefixes)(distinct, rename)
     origins = dict[Path, Path]()

@@ -24,7 +24,8 @@ def cautions(pairing: Pairing, matching: Matching, sources: Sources) -> Iterator
         yield from _overshoot(state, sources)
         yield from _stale_average(state, sources)
         yield from _crossed_names(state, pairing, sources)
-        yield from _clocks(state, pairing, matching, sources)
+        yield from _followed_clock(state, pairing, sources)
+        yield from _restarted_clocks(state, pairing, matching, sources)
     yield from _reordered(matching, sources)
 
 
@@ -90,36 +91,46 @@ def _crossed_names(state: ListedState, pairing: Pairing, sources: Sources) -> It
         )
 
 
-def _clocks(
+def _followed_clock(state: ListedState, pairing: Pairing, sources: Sources) -> Iterator[str]:
+    origin = pairing.followed.get(state.labels)
+    if not origin or not state.kind.is_state or _is_for_parameters(state):
+        return
+    if any(leaf in sources for leaf in state.with_role(*COUNTERS)):
+        yield (
+            f"The schedules of the label {show(state.labels)} go on from those of {show(origin)}, "
+            "where its leaves come from. To start them again, shift them back by the steps so far."
+        )
+
+
+def _restarted_clocks(
     state: ListedState, pairing: Pairing, matching: Matching, sources: Sources
 ) -> Iterator[str]:
     """For a counter that does not start with moments of its own, such as a schedule's."""
-    has_own = state.per_parameter or state.kind.with_role(*PER_PARAMETER)
-    if not state.kind.is_state or (has_own and sources.keys().isdisjoint(state.per_parameter)):
+    fresh = [leaf for leaf in state.with_role(*COUNTERS) if leaf not in sources]
+    is_all_new = _is_for_parameters(state) and sources.keys().isdisjoint(state.per_parameter)
+    if not fresh or is_all_new or not state.kind.is_state:
         return
-    label = f"the label {show(state.labels)}"
-    for leaf in state.with_role(*COUNTERS):
-        if leaf in sources:
-            if not has_own and (origin := pairing.followed.get(state.labels)):
-                yield (
-                    f"The schedules of {label} go on from those of {show(origin)}, where its "
-                    "leaves come from. To start them again, shift them back by the steps so far."
-                )
-            continue
-        counters = [x for old in pairing.old for x in old.with_role(*COUNTERS)]
-        if counters and not _largest(counters):
-            return  # The old run has taken no step.
-        if _is_beside_old_moments(state, pairing, sources):
-            fault = "beside moments that are carried over"
-        elif _may_have_old_parameters(state, pairing, matching):
-            fault = "and may serve parameters that have trained"
-        else:
-            return
+    counters = [leaf for old in pairing.old for leaf in old.with_role(*COUNTERS)]
+    if counters and not _largest(counters):
+        return  # The old run has taken no step.
+    if _is_beside_old_moments(state, pairing, sources):
+        fault = "beside moments that are carried over"
+    elif _may_have_old_parameters(state, pairing, matching):
+        fault = "and may serve parameters that have trained"
+    else:
+        return
+    label = f", under the label {show(state.labels)}," if state.labels else ""
+    for leaf in fresh:
         yield (
-            f"The count at {show(leaf.place)}{f', under {label},' * bool(state.labels)} starts at "
-            f"0, {fault}. A schedule that reads it starts again. To let it go on, shift it by the "
-            "steps so far: lambda n: schedule(n + steps)."
+            f"The count at {show(leaf.place)}{label} starts at 0, {fault}. A schedule that reads "
+            "it starts again. To let it go on, shift it by the steps so far: "
+            "lambda n: schedule(n + steps)."
         )
+
+
+def _is_for_parameters(state: ListedState) -> bool:
+    """Whether it keeps something for each parameter, even if its label has none."""
+    return bool(state.per_parameter or state.kind.with_role(*PER_PARAMETER))
 
 
 def _is_beside_old_moments(state: ListedState, pairing: Pairing, sources: Sources) -> bool:
@@ -139,7 +150,7 @@ def _may_have_old_parameters(state: ListedState, pairing: Pairing, matching: Mat
     if state.labels in pairing.old_labels:
         return False
     states = under(state.labels, pairing.new)
-    if not any(s.per_parameter or s.kind.with_role(*PER_PARAMETER) for s in states):
+    if not any(map(_is_for_parameters, states)):
         return True
     trained = {matching.keys.get(leaf) for old in pairing.old for leaf in old.moments}
     return any(matching.keys[leaf] in trained for s in states for leaf in s.per_parameter)

@@ -47,13 +47,11 @@ class Matching:
         resize: Unchecked,
     ) -> None:
         news, olds = ([x for x in side.leaves if x.is_per_parameter] for side in (new, old))
-        self.renamed, self._resized = (
-            arguments.renamed(olds, rename),
-            arguments.resized(news, resize),
-        )
+        self.renamed = arguments.renamed(olds, rename)
+        self._resized = arguments.resized(news, resize)
         self._stacks = layouts.Stacks(stacked)
         # The path by which each leaf pairs. One that `rename` drops has none.
-        paths = {x: self.renamed.get(x, arguments.keys_of(x.path)) for x in (*news, *olds)}
+        paths = {x: self.renamed.get(x, arguments.split_keys(x.path)) for x in (*news, *olds)}
         self.keys = {leaf: without_value(path) for leaf, path in paths.items() if path is not None}
         sides = ({self.keys[x] for x in side if x in self.keys} for side in (news, olds))
         arguments.check_stacks(self._stacks, *sides)
