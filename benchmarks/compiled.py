@@ -101,7 +101,7 @@ def lower(case: Case, shapes: dict[str, Any], mesh: Mesh) -> Any:
 
 
 class Operation(NamedTuple):
-    """A kernel or a copy that writes a large array."""
+    """A kernel or a copy that reads or writes a large array."""
 
     kind: str
     size: int  # The bytes of the large arrays that it reads and writes.
@@ -122,8 +122,8 @@ def large_operations(program: str) -> list[Operation]:
         lines = re.findall(r"(%[\w.-]+) = (.*?) ([a-z][\w-]*)\((.*?)\)", text)
         sizes = {result: large_bytes(shapes) for result, shapes, _, _ in lines}
         for result, _, kind, operands in lines:
-            if sizes[result] and kind not in free:
-                read = sum(sizes[operand] for operand in re.findall(r"%[\w.-]+", operands))
+            read = sum(sizes.get(operand, 0) for operand in re.findall(r"%[\w.-]+", operands))
+            if sizes[result] + read and kind not in free:
                 operations.append(Operation(kind, sizes[result] + read, not entry))
     if not operations:
         sys.exit("Found no kernel in the compiled program. Has its text format changed?")

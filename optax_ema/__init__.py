@@ -9,6 +9,8 @@ from optax_ema._ema.classic import ema
 from optax_ema._ema.power import power_ema
 from optax_ema._ema.primal import primal_averaging
 from optax_ema._ema.switch import switch_ema
+from optax_ema._low_memory import LowMemoryState
+from optax_ema._low_memory.wrapper import low_memory
 from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._nadam.optimizers import nadam, nadamw, scale_by_nadam
 from optax_ema._rounding import StochasticRoundingState, stochastic_rounding
@@ -32,6 +34,7 @@ from optax_ema._weight_decay import (
 
 __all__ = [
     "DecoupledWeightDecayState",
+    "LowMemoryState",
     "Migration",
     "NAdamLeafState",
     "NAdamState",
@@ -47,6 +50,7 @@ __all__ = [
     "ema_params",
     "ema_warmup_schedule",
     "half_life_decay",
+    "low_memory",
     "migrate",
     "nadam",
     "nadamw",

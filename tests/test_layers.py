@@ -13,7 +13,7 @@ LAYERS = [
     "_storage",
     "_schedules",
     "_nadam _weight_decay _rounding _ema",
-    "_state",
+    "_state _low_memory",
     "presets _batch_stats nnx linen posthoc pytorch _command __init__",
 ]
 LAYER_OF = {name: index for index, names in enumerate(LAYERS) for name in names.split()}

@@ -20,6 +20,10 @@ def is_float(leaf: Leaf) -> bool:
     return jnp.issubdtype(dtype_of(leaf), jnp.inexact)
 
 
+def is_real(leaf: Leaf) -> bool:
+    return jnp.issubdtype(dtype_of(leaf), jnp.floating)
+
+
 def is_key(leaf: Leaf) -> bool:
     return jnp.issubdtype(dtype_of(leaf), jax.dtypes.prng_key)
 

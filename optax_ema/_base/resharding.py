@@ -1,13 +1,15 @@
 """Giving an array another sharding, inside a program or outside."""
 
+from collections.abc import Container
+
 import jax
 import jax.numpy as jnp
-from jax.sharding import AxisType, NamedSharding, Sharding
+from jax.sharding import AxisType, NamedSharding, PartitionSpec, Sharding
 
 from optax_ema._base.checks import is_traced
 from optax_ema._base.dtypes import is_key
 from optax_ema._base.tiles import block, bounds, tiles_of
-from optax_ema._base.types import Leaf
+from optax_ema._base.types import Leaf, Unchecked
 
 _CAN_RESHARD = hasattr(jax.sharding, "reshard")
 
@@ -23,6 +25,16 @@ def sharded_like(value: Leaf, leaf: Leaf) -> Leaf:
         return value
     mesh = wanted.mesh if is_traced(leaf) else leaf.sharding.mesh
     return jax.sharding.reshard(value, NamedSharding(mesh, wanted.spec))
+
+
+def whole_along(sharding: Unchecked, axes: Container[int]) -> Unchecked:
+    """A sharding, a `PartitionSpec` or a tuple of names, which no longer splits these axes."""
+    if isinstance(sharding, NamedSharding):
+        return NamedSharding(sharding.mesh, whole_along(sharding.spec, axes))
+    if not isinstance(sharding, PartitionSpec | tuple | list):
+        return sharding
+    names = tuple(None if axis in axes else name for axis, name in enumerate(sharding))
+    return PartitionSpec(*names) if isinstance(sharding, PartitionSpec) else names
 
 
 def tied_to(value: Leaf, leaf: Leaf) -> Leaf:

@@ -78,14 +78,20 @@ class Leaves(dict[Path, Leaf]):
     If `open_ended`, any path that is not a leaf's counts as absent.
     """
 
+    # Where the tree ends, the leaf in such a node, and a node like it that holds another leaf.
+    ends_at = staticmethod(is_absent)
+    leaf_in = staticmethod(value_of)
+    holding = staticmethod(rewrapped)
+
     def __init__(self, tree: PyTree, *, open_ended: bool = False) -> None:
-        nodes, self._structure = jax.tree.flatten(tree, is_leaf=is_absent)
+        nodes, self._structure = jax.tree.flatten(tree, is_leaf=self.ends_at)
         self.spellings = _spellings_of(self._structure)
         if not self.spellings:
-            self.spellings.update(_spell(tree))
+            self.spellings.update(_spell(tree, self.ends_at))
         self._nodes = dict(zip(self.spellings, nodes, strict=True))
         self.absent = {path: node for path, node in self._nodes.items() if is_absent(node)}
-        super().__init__({p: value_of(x) for p, x in self._nodes.items() if p not in self.absent})
+        present = (item for item in self._nodes.items() if item[0] not in self.absent)
+        super().__init__({path: self.leaf_in(node) for path, node in present})
         self.open_ended = open_ended
         self._absent_branches = {self.spellings[path].full for path in self.absent}
 
@@ -101,7 +107,7 @@ class Leaves(dict[Path, Leaf]):
 
     def rebuild(self, values: Mapping[Path, Leaf]) -> PyTree:
         """The same tree, with `values` in place of the leaves at their paths."""
-        nodes = [rewrapped(values[p], x) if p in values else x for p, x in self._nodes.items()]
+        nodes = [self.holding(values[p], x) if p in values else x for p, x in self._nodes.items()]
         return jax.tree.unflatten(self._structure, nodes)
 
     def map(self, function: Callable[[Leaf], Leaf]) -> PyTree:
@@ -135,8 +141,8 @@ def _spellings_of(structure: jax.tree_util.PyTreeDef) -> dict[Path, Spelling]:
     return {}
 
 
-def _spell(tree: PyTree) -> dict[Path, Spelling]:
-    key_paths = [keys for keys, _ in jax.tree.leaves_with_path(tree, is_leaf=is_absent)]
+def _spell(tree: PyTree, ends_at: Callable[[PyTree], bool]) -> dict[Path, Spelling]:
+    key_paths = [keys for keys, _ in jax.tree.leaves_with_path(tree, is_leaf=ends_at)]
     texts = collections.defaultdict[KeyPath, dict[object, str]](dict)  # Of each node's children.
     for keys in key_paths:
         for depth, text in enumerate(strings(keys)):

@@ -5,9 +5,11 @@ which a Variable with `ref=True` holds, and a Variable with `hijax=True`.
 """
 
 import functools
+from collections.abc import Container
 
 import jax
 
+from optax_ema._base.resharding import whole_along
 from optax_ema._base.types import Leaf, PyTree
 
 _REF = getattr(jax, "Ref", ())  # Older versions have none.
@@ -37,11 +39,22 @@ def rewrapped(value: Leaf, leaf: Leaf) -> Leaf:
     return value
 
 
+def is_wrapper(node: PyTree) -> bool:
+    return hasattr(node, "get_metadata") or hasattr(node, "unbox")
+
+
+def unsharded_along(wrapper: PyTree, axes: Container[int]) -> PyTree:
+    """An NNX Variable or a Linen box, with no annotation that would split these axes."""
+    if not hasattr(wrapper, "get_metadata"):
+        names = getattr(wrapper, "names", None)
+        return wrapper if names is None else wrapper.replace(names=whole_along(names, axes))
+    metadata = wrapper.get_metadata()
+    keys = metadata.keys() & {"out_sharding", "optimizer_sharding"}
+    return wrapper.replace(**{key: whole_along(metadata[key], axes) for key in keys})
+
+
 def unwrapped(tree: PyTree) -> PyTree:
     """The tree without NNX's Variables and Linen's boxes, whose metadata would shard a scalar."""
-
-    def is_wrapper(node: PyTree) -> bool:
-        return hasattr(node, "get_metadata") or hasattr(node, "unbox")
 
     def content(node: PyTree) -> PyTree:
         if not is_wrapper(node):

@@ -1,4 +1,4 @@
-"""Rounding to bfloat16 without bias, and without a PRNG key."""
+"""Rounding without bias, and without a PRNG key."""
 
 import enum
 import functools
@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from optax_ema._base.dtypes import BFLOAT16
-from optax_ema._base.types import Leaf, Scalar
+from optax_ema._base.types import DType, Leaf, Scalar
 
 _GOLDEN_RATIO = 0x9E3779B9  # Its fractional part, in 32 bits.
 
@@ -73,3 +73,14 @@ def round_stochastically(x: Array, noise: Array) -> Array:
 @round_stochastically.defjvp
 def _slope_of_one(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     return round_stochastically(*primals), tangents[0].astype(BFLOAT16)
+
+
+def round_to_other(x: Array, dtype: DType, noise: Array) -> Array:
+    """The same for a float with fewer bits of exponent, such as float16."""
+    info, fixed = jnp.finfo(dtype), jax.lax.stop_gradient(x)
+    power = (fixed.view(jnp.uint32) & np.uint32(0x7F800000)).view(jnp.float32)
+    spacing = jnp.maximum(power, float(info.tiny)) * float(info.eps)
+    low = jnp.floor(fixed / spacing) * spacing
+    rises = fixed - low > spacing * ((noise >> 8).astype(jnp.float32) * 2.0**-24)
+    rounded = jnp.where(rises, low + spacing, low) + (x - fixed)
+    return jnp.where(abs(x) < float(info.max), rounded, x).astype(dtype)

@@ -65,6 +65,7 @@ _TABLE = {
     "NAdamLeafState": _ADAM | _row(leafwise="leaf_count leaf_mu_product"),
     "DecoupledWeightDecayState": _row(clock="decay_count"),
     "StochasticRoundingState": _row(shared="rounding_count"),
+    "LowMemoryState": _row(shared="storage_count", inner="inner_state"),
     "ParamsEmaState": _row(
         counter="ema_count",
         shared="ema_decay",

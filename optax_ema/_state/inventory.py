@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 
-from optax_ema._base.trees import Leaves, is_numeric, without_value
+from optax_ema._base.trees import is_numeric, without_value
 from optax_ema._base.types import Leaf, OptState, Path
 from optax_ema._state.classes import MOMENTS, Role, StateClass
 from optax_ema._state.walk import FoundState, is_plain, states_in
+from optax_ema._storage import HeldLeaves, is_coded
 
 _OUTSIDE = StateClass("", (), {})
 
@@ -78,13 +79,13 @@ class Inventory:
 
     def __init__(self, tree: OptState, like: "Inventory | None" = None) -> None:
         found = [] if like and like.is_plain else states_in(tree, like.states if like else ())
-        self.is_plain, self.tree = is_plain(found), Leaves(tree)
+        self.is_plain, self.tree = is_plain(found), HeldLeaves(tree)
         if self.is_plain and not like:
             found = []
         states = {s.path: ListedState(s.kind, s.node, s.route, nesting=s.nesting) for s in found}
         self.states = [*states.values(), outside := ListedState(_OUTSIDE, ())]
         for place, value in self.tree.items():
-            if not is_numeric(value):  # An Equinox model also holds functions.
+            if not (is_numeric(value) or is_coded(value)):  # Equinox also holds functions.
                 continue
             full, name = self.tree.spellings[place]
             depth = next((n for n in reversed(range(len(full))) if full[:n] in states), None)

@@ -14,6 +14,7 @@ from optax_ema._rounding import StochasticRoundingState
 from optax_ema._state.classes import MOMENTS
 from optax_ema._state.search import leaves_of
 from optax_ema._state.walk import FoundState, states_in
+from optax_ema._storage import HeldLeaves, is_coded
 
 
 def warn_if_misplaced(opt_state: OptState, parts: list[FoundState]) -> None:
@@ -55,9 +56,8 @@ def _moments_that_fit(state: FoundState, averaged: Leaves) -> Iterator[str]:
     if state.is_a(ParamsEmaState) or not (kind.is_state or kind.with_role(*MOMENTS)):
         return
     for field in (field for field in kind.fields if field not in state.nesting):
-        floats = {
-            p: x for p, x in Leaves(state.field(field)).items() if is_numeric(x) and is_float(x)
-        }
+        held = HeldLeaves(state.field(field))
+        floats = {p: x for p, x in held.items() if is_coded(x) or (is_numeric(x) and is_float(x))}
         own = {p: x for p, x in floats.items() if kind.is_per_parameter(field, p, x)}
         if all(map(fits, own, own.values())) and own.keys() & averaged.keys():
             yield field

@@ -18,6 +18,7 @@ from optax_ema._base.trees import (
 from optax_ema._base.types import Name, OptState, PyTree
 from optax_ema._ema import ParamsEmaState
 from optax_ema._state.walk import FoundState, are_parts_of_one, states_in
+from optax_ema._storage import HeldLeaves, is_coded
 
 _FLATTENED_PART = (
     "The state lies under optax.flatten inside optax.masked or optax.partition, which keeps no "
@@ -76,7 +77,7 @@ def merged(parts: list[FoundState], field: str) -> PyTree:
 
 
 def leaves_of(parts: list[FoundState], field: str) -> Leaves:
-    return Leaves(merged(parts, field), open_ended=not all(part.marks_absent for part in parts))
+    return HeldLeaves(merged(parts, field), open_ended=not all(p.marks_absent for p in parts))
 
 
 def _places(parts: list[FoundState]) -> str:
@@ -88,7 +89,7 @@ def _merge(a: PyTree, b: PyTree) -> PyTree:
         return b if is_absent(a) and not is_absent(b) else a
     if not jax.tree.leaves(a):
         return b
-    if is_array(a) or is_array(b):
+    if any(is_array(x) or is_coded(x) for x in (a, b)):
         raise ValueError(_FLATTENED_PART)
     if isinstance(a, Mapping):
         return type(a)({key: _merge(a.get(key), b.get(key)) for key in {**a, **b}})  # type: ignore[call-arg]

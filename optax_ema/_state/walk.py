@@ -13,9 +13,11 @@ import optax
 from optax_ema._base.trees import Leaves, is_absent, is_array, is_numeric, strings
 from optax_ema._base.types import Leaf, OptState, Path, PyTree
 from optax_ema._ema import ParamsEmaState
+from optax_ema._low_memory import LowMemoryState
 from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._rounding import StochasticRoundingState
 from optax_ema._state.classes import Role, StateClass, described
+from optax_ema._storage import is_coded
 from optax_ema._weight_decay import DecoupledWeightDecayState
 
 _OURS = [
@@ -26,6 +28,7 @@ _OURS = [
         NAdamLeafState,
         DecoupledWeightDecayState,
         StochasticRoundingState,
+        LowMemoryState,
     )
 ]
 
@@ -127,8 +130,10 @@ def children(node: PyTree) -> list[tuple[str, PyTree]]:
 
 def class_of(node: PyTree, classes: Sequence[StateClass]) -> StateClass | None:
     """A NamedTuple's own class, or the first of `classes` that a dict can have been."""
+    if is_absent(node) or is_coded(node):
+        return None
     if isinstance(node, tuple):
-        return described(type(node)) if hasattr(node, "_fields") and not is_absent(node) else None
+        return described(type(node)) if hasattr(node, "_fields") else None
     if not isinstance(node, Mapping) or not node:
         return None
     keys, first = set(node), next(iter(node))

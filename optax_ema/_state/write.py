@@ -13,7 +13,7 @@ from optax_ema._ema.rules import update_by
 from optax_ema._state import flattened
 from optax_ema._state.search import find_average, find_averages, leaves_of
 from optax_ema._state.walk import FoundState, class_of
-from optax_ema._storage import placed_like, read, zeroed
+from optax_ema._storage import HeldLeaves, placed_like, read, zeroed
 
 
 def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptState:
@@ -133,7 +133,7 @@ def _as_stored(parts: list[FoundState], tree: Params, argument: str) -> dict[Pat
 
 def refilled(tree: PyTree, values: Mapping[Path, Leaf]) -> PyTree:
     """A state's tree with new values, in the dtypes and shardings of the old."""
-    leaves = Leaves(tree)
+    leaves = HeldLeaves(tree)
     return leaves.rebuild({path: placed_like(values[path], old) for path, old in leaves.items()})
 
 

@@ -5,13 +5,25 @@ The rest of the package uses the names below, and none of the modules behind the
     Storage                     a transformation's options, which make its fresh leaves
     read, write                 between a held leaf and its numbers, inside a step
     placed_like, zeroed, ...    the same from outside a step, into arrays of their own
+    HeldLeaves, Coded           a state's leaves, of which one in 8 bits is a node of two arrays
     map_leaves, move_leaves     a step over all leaves, each with its own `Noise`
 """
 
 from optax_ema._math.rounding import Stream, seed_for
 from optax_ema._storage.formats import is_rounded
-from optax_ema._storage.held import copied, placed_like, read, write, zeroed
+from optax_ema._storage.held import (
+    copied,
+    narrowed,
+    numbers_of,
+    placed_like,
+    read,
+    write,
+    write_together,
+    zeroed,
+)
+from optax_ema._storage.int8 import Coded, is_coded
 from optax_ema._storage.leafwise import ByPath, map_leaves, move_leaves, only_if
 from optax_ema._storage.memory import fetched, fetching_state, is_offloaded
-from optax_ema._storage.noise import Noise
-from optax_ema._storage.options import Storage
+from optax_ema._storage.noise import Noise, noise_of
+from optax_ema._storage.options import MomentFormat, Storage
+from optax_ema._storage.tree import HeldLeaves

@@ -5,7 +5,7 @@ from typing import Protocol
 import jax
 
 from optax_ema._base.types import PyTree
-from optax_ema._storage import bfloat16
+from optax_ema._storage import bfloat16, int8
 
 
 class Format(Protocol):
@@ -24,7 +24,7 @@ class Format(Protocol):
         """`value`, held as `like` is. `noise` has a uniform uint32 for each element."""
 
 
-FORMATS: list[Format] = [bfloat16]
+FORMATS: list[Format] = [bfloat16, int8]
 
 
 def format_of(held: PyTree) -> Format | None:

@@ -1,16 +1,19 @@
 """Between a leaf as it is held and the numbers that it stands for."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optax_ema._base.checks import is_traced
-from optax_ema._base.dtypes import dtype_of, is_float, is_key, saturated, working_dtype
+from optax_ema._base.dtypes import BFLOAT16, dtype_of, is_float, is_key, saturated, working_dtype
 from optax_ema._base.placement import bound_sharding, copy_of, zeros_like
 from optax_ema._base.resharding import following, resharded
 from optax_ema._base.trees import Leaves
-from optax_ema._base.types import Leaf, PyTree
-from optax_ema._math.rounding import Stream
+from optax_ema._base.types import DType, Leaf, PyTree
+from optax_ema._math.rounding import Stream, round_to_other
+from optax_ema._storage import int8
 from optax_ema._storage.formats import format_of
 from optax_ema._storage.memory import fetched, in_memory_of, is_on_host
 from optax_ema._storage.noise import Noise
@@ -33,6 +36,20 @@ def write(value: jax.Array, like: PyTree, noise: Noise, stream: Stream) -> PyTre
     return jax.tree.map(in_memory_of, like, held)
 
 
+def write_together(each: Sequence[tuple[jax.Array, PyTree, Noise, Stream]]) -> list[PyTree]:
+    """`write` for the moments of one parameter, which are on the device."""
+    if not all(int8.holds(like) for _, like, _, _ in each):
+        return [write(*arguments) for arguments in each]
+    return int8.encode_together([(x, like, n.draw(x.shape, s)) for x, like, n, s in each])
+
+
+def narrowed(value: jax.Array, dtype: DType, noise: Noise) -> jax.Array:
+    """An update in its gradient's dtype, rounded without bias whichever that is."""
+    if working_dtype(dtype) == dtype or dtype == BFLOAT16:
+        return write(value, jax.ShapeDtypeStruct(value.shape, dtype), noise, Stream.UPDATE)
+    return round_to_other(value, dtype, noise.draw(value.shape, Stream.UPDATE))
+
+
 def zeroed(tree: PyTree) -> PyTree:
     return Leaves(tree).map(lambda x: in_memory_of(x, zeros_like(fetched(x), dtype_of(x))))
 
@@ -50,8 +67,24 @@ def copied(tree: PyTree) -> PyTree:
 
 
 def placed_like(value: Leaf, leaf: Leaf) -> Leaf:
-    """A copy of `value` with the dtype and the memory of `leaf`, and its sharding if bound."""
-    sharding, dtype, value = bound_sharding(leaf), dtype_of(leaf), fetched(value)
+    """A copy of `value` with the format and the memory of `leaf`, and its sharding if bound.
+
+    A narrower format is reached by rounding to nearest, which happens only once.
+    """
+    if int8.holds(leaf) and not int8.has_same_format(value, leaf):
+        value = int8.nearest(_placed(numbers_of(value), leaf.codes, np.float32), leaf)
+    if int8.holds(leaf):
+        return jax.tree.map(placed_like, value, leaf)
+    return _placed(numbers_of(value), leaf, dtype_of(leaf))
+
+
+def numbers_of(held: PyTree) -> Leaf:
+    """A leaf as one array. Unlike `read`, it leaves an array as it is, and NumPy's on the host."""
+    return read(held) if int8.holds(held) else held
+
+
+def _placed(value: Leaf, leaf: Leaf, dtype: DType) -> Leaf:
+    sharding, value = bound_sharding(leaf), fetched(value)
     if is_key(leaf) and not is_key(value):  # A checkpoint may hold a key's bare data.
         impl = jax.random.key_impl(jnp.zeros((), dtype))
         value = jax.random.wrap_key_data(jnp.asarray(value), impl=impl)

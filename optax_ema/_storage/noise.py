@@ -37,9 +37,11 @@ class Noise(NamedTuple):
 def noise_for(path: Path, arrays: PyTree, seed: jax.Array) -> Noise:
     """The noise for the arrays of one parameter. It is empty if none of them is rounded."""
     rounded = list(filter(is_rounded, jax.tree.leaves(arrays, is_leaf=is_rounded)))
-    if not rounded:
-        return Noise(seed, {})
-    shape, own = jax.tree.leaves(rounded)[0].shape, fingerprint(path)
+    return noise_of(path, jax.tree.leaves(rounded)[0].shape, seed) if rounded else Noise(seed, {})
+
+
+def noise_of(path: Path, shape: tuple[int, ...], seed: jax.Array) -> Noise:
+    own = fingerprint(path)
 
     def along(axis: int, size: int) -> Leaf:
         # A symbolic size has no constant, and a very long one would swell the program.

@@ -12,6 +12,8 @@ from optax_ema._base.dtypes import BFLOAT16, dtype_of, is_float, working_dtype
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import DType, Leaf, Params, Path, PyTree, Unchecked
 from optax_ema._base.variables import sharded_for_optimizer
+from optax_ema._storage import int8
+from optax_ema._storage.formats import is_rounded
 from optax_ema._storage.memory import HAS_HOST_MEMORY, fetched, to_host
 
 
@@ -83,17 +85,47 @@ class Storage:
         return self.dtype
 
 
-def _checked(state_dtype: Unchecked) -> np.dtype:
+class MomentFormat:
+    """How `low_memory` asks for a moment to be held."""
+
+    def __init__(self, state_dtype: Unchecked) -> None:
+        remedy = 'Pass "float32", "bfloat16" or "int8".'
+        self.dtype = _dtype(state_dtype, remedy)
+        if self.dtype not in (np.float32, BFLOAT16, np.int8):
+            raise ValueError(f"state_dtype={state_dtype!r} is no format for moments. {remedy}")
+        self.is_narrow = self.dtype != np.float32
+
+    def initial(self, moment: jax.Array, is_signed: bool) -> PyTree:
+        """A real moment's first value, inside a program."""
+        if self.dtype == np.int8 and (axis := int8.row_axis(moment.shape)) is not None:
+            return int8.nearest(moment, int8.template(moment.shape, axis, is_signed))
+        return moment.astype(BFLOAT16 if self.is_narrow else working_dtype(moment.dtype))
+
+    def may_have_made(self, held: PyTree) -> bool:
+        if int8.holds(held) or not is_rounded(held):
+            return self.dtype == (np.int8 if int8.holds(held) else np.float32)
+        is_known = all(isinstance(size, int) for size in held.shape)  # A size may be symbolic.
+        is_small = not is_known or int8.row_axis(held.shape) is None
+        return self.dtype == BFLOAT16 or (self.is_narrow and is_small)
+
+
+def _dtype(state_dtype: Unchecked, remedy: str) -> np.dtype:
     if isinstance(state_dtype, jax.Array | np.ndarray):
         raise TypeError(
             f"state_dtype arrived as the array {state_dtype!r}: optax.inject_hyperparams calls a "
             'dtype as a schedule. Pass it static_args="state_dtype", or name the dtype by a string.'
         )
-    remedy = 'Pass None, "bfloat16", "float32" or "float64".'
     try:
-        dtype = np.dtype(state_dtype)
+        return np.dtype(state_dtype)
     except TypeError:
         raise TypeError(f"state_dtype={state_dtype!r} is not a dtype. {remedy}") from None
+
+
+def _checked(state_dtype: Unchecked) -> np.dtype:
+    remedy = 'Pass None, "bfloat16", "float32" or "float64".'
+    dtype = _dtype(state_dtype, remedy)
+    if dtype == np.int8:
+        remedy += ' For moments in 8 bits, wrap the optimizer: low_memory(optimizer, "int8").'
     if dtype not in (BFLOAT16, np.float32, np.float64):
         raise ValueError(f"state_dtype={dtype} cannot hold the range of the state. {remedy}")
     return dtype

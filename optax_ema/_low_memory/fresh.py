@@ -1,0 +1,77 @@
+"""The `init` of `low_memory`: one program, so that the moments never exist in float32."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_ema import _storage as storage
+from optax_ema._base.dtypes import is_real
+from optax_ema._base.masks import selected
+from optax_ema._base.placement import bound_sharding, scalars_beside
+from optax_ema._base.resharding import sharded_like, tied_to, whole_along
+from optax_ema._base.trees import Leaves, is_numeric
+from optax_ema._base.types import Leaf, Params, Path, PyTree
+from optax_ema._base.variables import value_of
+from optax_ema._low_memory import LowMemoryState, agreement
+from optax_ema._low_memory.moments import Narrowing, widened
+from optax_ema._state.inventory import Inventory, StateLeaf
+from optax_ema._storage import Coded
+
+
+def init(tx: optax.GradientTransformation, narrowing: Narrowing, params: Params) -> LowMemoryState:
+    chosen, leaves = selected(narrowing.mask, params), Leaves(jax.tree.map(value_of, params))
+    arrays = {path: leaf for path, leaf in leaves.items() if is_numeric(leaf)}
+
+    def make(values: list[Leaf]) -> LowMemoryState:
+        given = dict(zip(arrays, map(storage.fetched, values), strict=True))
+        wide = tx.init(widened(leaves.rebuild(given)))
+        inventory = Inventory(LowMemoryState(jnp.zeros((), jnp.int32), wide))
+        moments = narrowing.moments_in(inventory)
+        agreement.check_nesting(inventory)
+        if values:  # optax.tree_map_params calls `init` on a placeholder without leaves.
+            agreement.check_fields(inventory, narrowing.fields)
+        if narrowing.mask is not None:
+            agreement.check_maskable(moments, given)
+        if narrowing.format.is_narrow and not moments:
+            agreement.warn_of_no_saving(inventory, values)
+
+        def held(leaf: StateLeaf) -> PyTree:
+            value = leaf.value
+            if (param := _parameter_of(leaf, given)) is not None:
+                value = tied_to(sharded_like(value, param), param)
+            if leaf in moments and (narrowing.mask is None or leaf.path in chosen):
+                return narrowing.format.initial(value, moments[leaf])
+            return storage.read(value) if leaf in moments else value
+
+        return inventory.tree.rebuild({leaf.place: held(leaf) for leaf in inventory.leaves})
+
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in arrays.values()):
+        return _with_shardings(jax.eval_shape(make, list(arrays.values())), arrays)
+    # An argument that is not used still says which devices the state belongs on.
+    return jax.jit(make, keep_unused=True)(list(arrays.values()))
+
+
+def _parameter_of(leaf: StateLeaf, params: Mapping[Path, Leaf]) -> Leaf:
+    """The parameter whose shape and sharding a leaf has, if any."""
+    param = params.get(leaf.path)
+    fits = leaf.is_per_parameter and param is not None and np.shape(param) == np.shape(leaf.value)
+    return param if fits and is_real(leaf.value) == is_real(param) else None
+
+
+def _with_shardings(state: LowMemoryState, params: Mapping[Path, Leaf]) -> LowMemoryState:
+    inventory, everywhere = Inventory(state), scalars_beside(params.values())(0, jnp.int32).sharding
+
+    def on(sharding: jax.sharding.Sharding | None, x: Leaf) -> Leaf:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=x.weak_type)
+
+    def placed(leaf: StateLeaf) -> PyTree:
+        held, param = leaf.value, _parameter_of(leaf, params)
+        sharding = everywhere if param is None else bound_sharding(param)
+        if isinstance(held, Coded):
+            return Coded(on(sharding, held.codes), on(whole_along(sharding, held.rows), held.top))
+        return on(sharding, held)
+
+    return inventory.tree.rebuild({leaf.place: placed(leaf) for leaf in inventory.leaves})

@@ -1,0 +1,131 @@
+"""The `update` of `low_memory`: widen, let the optimizer take its step, and narrow again."""
+
+import collections
+import functools
+from collections.abc import Collection, Iterator, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_ema import _storage as storage
+from optax_ema._base import disagreement
+from optax_ema._base.dtypes import dtype_of, is_float, is_real, working_dtype
+from optax_ema._base.resharding import sharded_like
+from optax_ema._base.trees import Leaves, is_numeric
+from optax_ema._base.types import DType, Leaf, Params, Path, PyTree, Updates
+from optax_ema._base.underflow import warn_of_narrow_updates
+from optax_ema._low_memory import LowMemoryState, agreement
+from optax_ema._low_memory.moments import IS_SIGNED, Narrowing, widened
+from optax_ema._state.inventory import Inventory, StateLeaf
+from optax_ema._storage import ByPath, HeldLeaves, Noise, Stream
+
+
+def update(
+    tx: optax.GradientTransformationExtraArgs,
+    narrowing: Narrowing,
+    updates: Updates,
+    state: LowMemoryState,
+    params: Params = None,
+    **extra_args: object,
+) -> tuple[Updates, LowMemoryState]:
+    disagreement.check_class(state, LowMemoryState._fields, "low_memory")
+    old, grads, weights = Inventory(state), Leaves(updates), Leaves(params)
+    moments = narrowing.moments_in(old)
+    agreement.warn_of_other_formats(moments, narrowing)
+    warn_of_narrow_updates(grads, weights)
+
+    narrow = {leaf: sign for leaf, sign in moments.items() if storage.is_rounded(leaf.value)}
+    wide = old.tree.rebuild(_read_moments(narrow, {**grads, **weights})).inner_state
+    try:
+        updates, wide = tx.update(widened(updates), wide, widened(params), **extra_args)
+    except (TypeError, ValueError):
+        agreement.check_fit(moments, grads, weights)
+        raise
+    steps = Leaves(updates)
+    new = HeldLeaves(LowMemoryState(optax.safe_increment(state.storage_count), wide))
+    if any(_broadcasts(moments, new, steps, grads, weights)):
+        agreement.check_fit(moments, grads, weights)
+
+    seed = storage.seed_for(state.storage_count)
+    held = _in_old_dtypes(old, moments, new) | _written_moments(narrow, new, seed)
+    return steps.rebuild(dict(_written_updates(steps, grads, weights, seed))), new.rebuild(held)
+
+
+def _read_moments(moments: Collection[StateLeaf], models: Mapping[Path, Leaf]) -> ByPath:
+    """Each in the dtype that the optimizer computes its parameter in, or else the widest."""
+    reals = {path: x for path, x in models.items() if is_numeric(x) and is_real(x)}
+    dtypes = {path: working_dtype(dtype_of(x)) for path, x in reals.items()}
+    widest = max(dtypes.values(), default=np.dtype(np.float32))
+    return {leaf.place: _read(leaf.value, dtypes.get(leaf.path, widest)) for leaf in moments}
+
+
+@functools.partial(jax.jit, static_argnums=1)  # Leaves of one shape are traced once.
+def _read(held: PyTree, dtype: DType) -> jax.Array:
+    return storage.read(held).astype(dtype)
+
+
+def _broadcasts(
+    moments: Collection[StateLeaf], new: Leaves, steps: Leaves, grads: Leaves, weights: Leaves
+) -> Iterator[bool]:
+    """Optax's own transformations broadcast where shapes differ."""
+    yield from (np.shape(new[leaf.place]) != np.shape(leaf.value) for leaf in moments)
+    for path, step in steps.items():
+        for given in (side[path] for side in (grads, weights) if path in side):
+            # Gradients may have a further axis, with one for each example.
+            yield np.ndim(given) <= np.ndim(step) and np.shape(given) != np.shape(step)
+
+
+def _in_old_dtypes(old: Inventory, moments: Collection[StateLeaf], new: Leaves) -> ByPath:
+    """Optax makes floats of an integer's moments, and narrows those that have a `mu_dtype`."""
+    kept = (x for x in old.leaves if x in moments or x.role in IS_SIGNED)
+    return {
+        leaf.place: new[leaf.place].astype(dtype_of(leaf.value))
+        for leaf in kept
+        if not storage.is_rounded(leaf.value) and dtype_of(new[leaf.place]) != dtype_of(leaf.value)
+    }
+
+
+def _written_moments(moments: Mapping[StateLeaf, bool], new: Leaves, seed: jax.Array) -> ByPath:
+    by_parameter = collections.defaultdict[tuple[Path, tuple[int, ...]], list[StateLeaf]](list)
+    for leaf in moments:
+        by_parameter[leaf.path, np.shape(leaf.value)].append(leaf)
+    written = ByPath()
+    for key, leaves in by_parameter.items():
+        pairs, signs = [(new[x.place], x.value) for x in leaves], tuple(map(moments.get, leaves))
+        held = _write(pairs, storage.noise_of(*key, seed), signs)
+        written |= {leaf.place: value for leaf, value in zip(leaves, held, strict=True)}
+    return written
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _write(pairs: list[tuple[Leaf, PyTree]], noise: Noise, signs: tuple[bool, ...]) -> list[PyTree]:
+    each = []
+    for index, ((value, like), is_signed) in enumerate(zip(pairs, signs, strict=True)):
+        earlier = signs[:index].count(is_signed)  # Those of one stream must differ by their seed.
+        own = noise._replace(seed=storage.seed_for(noise.seed, earlier)) if earlier else noise
+        stream = Stream.FIRST_MOMENT if is_signed else Stream.SECOND_MOMENT
+        each.append(
+            (sharded_like(storage.read(value), jax.tree.leaves(like)[0]), like, own, stream)
+        )
+    return storage.write_together(each)
+
+
+def _written_updates(
+    steps: Leaves, grads: Leaves, weights: Leaves, seed: jax.Array
+) -> Iterator[tuple[Path, Leaf]]:
+    """Each like its gradient. Those of `optax.lookahead` have only a parameter at their path."""
+    for path, step in steps.items():
+        grad: Leaf = grads.get(path, weights.get(path))
+        param: Leaf = weights.get(path, grad)
+        if not (is_numeric(grad) and is_numeric(step) and is_float(step)):
+            continue
+        if not is_float(param):
+            step = jnp.zeros_like(param)
+        elif is_float(grad) and dtype_of(step) != dtype_of(grad):
+            step = _narrowed(step, dtype_of(grad), storage.noise_of(path, np.shape(step), seed))
+        yield path, sharded_like(step, grad) if np.shape(step) == np.shape(grad) else step
+
+
+_narrowed = jax.jit(storage.narrowed, static_argnums=1)

@@ -1,0 +1,70 @@
+"""The format of 8 bits: the top of a float32, counted down from the largest in its row.
+
+Without its last 20 bits, the magnitude of a float32 is a whole number: its level. A level has the
+exponent and 3 bits of mantissa, so 8 levels make a factor of 2. Checkpoints hold this format.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from optax_ema._base.types import DType, Leaf
+
+_DROPPED = 20
+_INFINITY = 0x7F800000
+_LOWEST, _HIGHEST = 8, 2039  # The levels of normal numbers.
+# By the codes' dtype: L, which is the code of `top`, and the code of a value that is not finite.
+_LIMITS = {"int8": (127, -128), "uint8": (254, 255)}
+
+
+def top_of(x: Array, dtype: DType, rows: tuple[int, ...]) -> Array:
+    """ceil(the row's largest finite b / 2**20), clipped so that every code is a normal number."""
+    b, (last, _) = _bits(x), _LIMITS[dtype.name]
+
+    def ceiling(b: Array) -> Array:
+        return ((b + (2**_DROPPED - 1)) >> _DROPPED).astype(jnp.int16)
+
+    def largest(b: Array) -> Array:
+        return b.max(rows, keepdims=True, initial=0)
+
+    # The two agree. A CPU stores all that it reduces, so there that should be narrow.
+    top = jax.lax.platform_dependent(
+        jnp.where(b < _INFINITY, b, 0),
+        cpu=lambda b: largest(ceiling(b)),
+        default=lambda b: ceiling(largest(b)),
+    )
+    return jnp.clip(top, _LOWEST + last - 1, _HIGHEST)
+
+
+def encode(x: Array, top: Array, dtype: DType, noise: Leaf) -> Array:
+    """min(((b + r) >> 20) - top + L, L), with the sign of x."""
+    b, (last, spare) = _bits(x), _LIMITS[dtype.name]
+    r, zero = (noise >> (32 - _DROPPED)).astype(jnp.int32), top.astype(jnp.int32) - last
+    code = jnp.minimum(((b + r) >> _DROPPED) - zero, last)
+    if dtype == np.uint8:
+        # A denominator that reached 0 would make a step huge. At code 1 it can only be too small.
+        code = jnp.where(b == 0, 0, jnp.maximum(code, 1))
+        return jnp.where((b >= _INFINITY) | (x < 0), spare, code).astype(dtype)
+    least = _magnitude(zero + 1)
+    rises = abs(x) > least * (r.astype(jnp.float32) * 2.0**-_DROPPED)
+    code = jnp.where(abs(x) < least, rises.astype(jnp.int32), code)
+    return jnp.where(b >= _INFINITY, spare, jnp.where(x < 0, -code, code)).astype(dtype)
+
+
+def decode(codes: Leaf, top: Leaf) -> Leaf:
+    """The inverse of `encode`. NumPy's arrays stay on the host."""
+    xp = np if isinstance(codes, np.ndarray) and isinstance(top, np.ndarray) else jnp
+    code, (last, spare) = codes.astype(np.int32), _LIMITS[codes.dtype.name]
+    x = _magnitude(abs(code) + (top.astype(np.int32) - last))
+    x = xp.where(code == 0, 0, xp.where(code < 0, -x, x))
+    return xp.where(code == spare, np.nan, x).astype(np.float32)
+
+
+def _bits(x: Array) -> Array:
+    """b, the bits of |x|."""
+    return x.view(jnp.int32) & 0x7FFFFFFF
+
+
+def _magnitude(level: Leaf) -> Leaf:
+    return (level << _DROPPED).view(np.float32)
