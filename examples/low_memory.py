@@ -1,4 +1,4 @@
-"""Trains a small transformer in float32, in plain bfloat16, and in bfloat16 with rounding.
+"""Trains a small transformer with AdamW and with Muon, in float32 and in less memory.
 
 The text is the source of Python's own standard library, read as bytes.
 """
@@ -17,7 +17,7 @@ from tqdm import trange
 
 import optax_ema as oe
 
-WIDTH, LAYERS, CONTEXT, BATCH = 64, 2, 32, 16
+WIDTH, HEADS, LAYERS, CONTEXT, BATCH = 64, 2, 2, 32, 16
 
 
 def load_text() -> tuple[np.ndarray, np.ndarray]:
@@ -38,12 +38,15 @@ def windows(text: np.ndarray, count: int, seed: int) -> np.ndarray:
 class Block(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
         self.norms = nnx.List([nnx.LayerNorm(WIDTH, rngs=rngs) for _ in range(2)])
-        self.attention = nnx.MultiHeadAttention(2, WIDTH, decode=False, rngs=rngs)
+        self.qkv = nnx.Linear(WIDTH, 3 * WIDTH, rngs=rngs)
+        self.out = nnx.Linear(WIDTH, WIDTH, rngs=rngs)
         self.up = nnx.Linear(WIDTH, 4 * WIDTH, rngs=rngs)
         self.down = nnx.Linear(4 * WIDTH, WIDTH, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x += self.attention(self.norms[0](x), mask=nnx.make_causal_mask(x[..., 0]))
+        qkv = self.qkv(self.norms[0](x)).reshape(*x.shape[:2], 3 * HEADS, -1)
+        attended = jax.nn.dot_product_attention(*jnp.split(qkv, 3, axis=2), is_causal=True)
+        x += self.out(attended.reshape(x.shape))
         return x + self.down(nnx.relu(self.up(self.norms[1](x))))
 
 
@@ -61,32 +64,56 @@ class Transformer(nnx.Module):
         )
 
 
-def recipes(rate: float) -> dict[str, tuple[str, optax.GradientTransformation]]:
+def adamw(rate: float) -> optax.GradientTransformation:
+    return optax.adamw(rate, b2=0.999, weight_decay=0.1, mask=oe.weight_decay_mask)
+
+
+def muon(rate: float) -> optax.GradientTransformation:
+    """Muon for the blocks' matrices, with steps as long as AdamW's, and AdamW for the rest."""
+
+    def labels(params: nnx.State) -> nnx.State:
+        return jax.tree.map_with_path(
+            lambda path, x: "muon" if x.ndim == 2 and "blocks" in str(path) else "adamw", params
+        )
+
+    matrices = optax.contrib.muon(rate, weight_decay=0.1, consistent_rms=0.2)
+    return optax.partition({"muon": matrices, "adamw": adamw(rate)}, labels)
+
+
+OPTIMIZERS = {"adamw": adamw, "muon": muon}
+
+
+def recipes(
+    tx: optax.GradientTransformation,
+) -> dict[str, tuple[str, optax.GradientTransformation]]:
     """The dtype of the weights, and the chain."""
-    nadamw = functools.partial(oe.nadamw, rate, weight_decay=0.1, mask=oe.weight_decay_mask)
-    half = {"state_dtype": "bfloat16"}
+    average = oe.ema(state_dtype="bfloat16")
+
+    def narrow(state_dtype: str) -> optax.GradientTransformation:
+        return optax.chain(oe.low_memory(tx, state_dtype), oe.stochastic_rounding(), average)
+
     return {
-        "float32": ("float32", optax.chain(nadamw(), oe.ema())),
-        "plain bfloat16": ("bfloat16", optax.chain(nadamw(**half), oe.ema(**half))),
-        "rounded bfloat16": (
-            "bfloat16",
-            optax.chain(nadamw(**half), oe.stochastic_rounding(), oe.ema(**half)),
-        ),
+        "float32": ("float32", optax.chain(tx, oe.ema())),
+        "plain bfloat16": ("bfloat16", optax.chain(tx, average)),
+        "low_memory bfloat16": ("bfloat16", narrow("bfloat16")),
+        "low_memory int8": ("bfloat16", narrow("int8")),
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
     parser.add_argument("--steps", type=int, default=4000)
     parser.add_argument("--rate", type=float, default=3e-4)
+    parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
     train, held_out = load_text()
     evaluation = windows(held_out, 2048, seed=0)
-    structure, start = nnx.split(Transformer(nnx.Rngs(0)))
+    structure = nnx.graphdef(Transformer(nnx.Rngs(0)))
 
     @jax.jit
     def loss(params: nnx.State, batch: jax.Array) -> jax.Array:
-        # All three compute in float32, so that they differ only in what they store.
+        # All recipes compute in float32, so that they differ only in what they store.
         logits = nnx.merge(structure, optax.tree.cast(params, jnp.float32))(batch[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
@@ -97,17 +124,27 @@ def main() -> None:
         updates, state = tx.update(jax.grad(loss)(params, batch), state, params)
         return optax.apply_updates(params, updates), state
 
-    for name, (dtype, tx) in recipes(args.rate).items():
-        params = jax.tree.map(functools.partial(jnp.array, dtype=dtype), start)
+    def run(tx: optax.GradientTransformation, dtype: str, seed: int) -> list[float]:
+        """The held-out losses of the live and the averaged weights, and the bytes a parameter."""
+        params = optax.tree.cast(nnx.state(Transformer(nnx.Rngs(seed))), dtype)
         state = tx.init(params)
-        for step in trange(args.steps, desc=name, mininterval=1, leave=False, disable=None):
-            params, state = train_step(tx, params, state, windows(train, BATCH, step))
+        for step in trange(args.steps, mininterval=1, leave=False, disable=None):
+            batch = windows(train, BATCH, seed * args.steps + step)
+            params, state = train_step(tx, params, state, batch)
         held = sum(leaf.nbytes for leaf in jax.tree.leaves((params, state)))
-        print(
-            f"{name:16}  held-out loss: live {loss(params, evaluation):.3f}, "
-            f"averaged {loss(oe.ema_params(state, params), evaluation):.3f}  "
-            f"holds {held:,} bytes, {held / optax.tree.size(params):.1f} a parameter"
-        )
+        losses = (float(loss(x, evaluation)) for x in (params, oe.ema_params(state, params)))
+        return [*losses, held / optax.tree.size(params)]
+
+    print(f"Held-out losses after {args.steps} steps, as means of {args.seeds} seeds:")
+    for optimizer in args.optimizers:
+        for name, (dtype, tx) in recipes(OPTIMIZERS[optimizer](args.rate)).items():
+            runs = np.array([run(tx, dtype, seed) for seed in range(args.seeds)])
+            live, averaged, held = runs.mean(axis=0)
+            print(
+                f"{optimizer:6}{name:20}  live {live:.4f}, averaged {averaged:.4f}  (the seeds' "
+                f"live losses span {np.ptp(runs[:, 0]):.4f})  {held:.1f} bytes a parameter",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

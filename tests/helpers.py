@@ -107,6 +107,30 @@ def assert_same_bits(actual, expected):
     assert [*map(bits, jax.tree.leaves(actual))] == [*map(bits, jax.tree.leaves(expected))]
 
 
+def is_coded(node):
+    return getattr(node, "_fields", None) == ("codes", "top")
+
+
+def decoded(leaf):
+    """A moment in float64. In 8 bits, a code counts eighths of an octave down from `top`."""
+    if not is_coded(leaf):
+        return np.asarray(leaf).astype(np.float64)
+    codes, top = (np.asarray(jax.tree.leaves(x)[0]) for x in leaf)
+    last, spare = (127, -128) if codes.dtype == np.int8 else (254, 255)
+    octave, eighths = np.divmod(np.abs(np.int64(codes)) + top - last, 8)
+    return np.where(
+        codes == spare, np.nan, np.sign(codes) * (1 + eighths / 8) * 2.0 ** (octave - 127)
+    )
+
+
+def numbers(tree):
+    return [decoded(leaf) for leaf in jax.tree.leaves(tree, is_leaf=is_coded)]
+
+
+def bytes_of(tree):
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
 def field(state, name):
     return [value for _, value in optax.tree.get_all_with_path(state, name)]
 
@@ -143,6 +167,9 @@ TRANSFORMATIONS = {
     "direction": oe.scale_by_nadam,
     "decay": lambda: oe.add_decoupled_weight_decay(0.1, 0.5),
     "rounding": oe.stochastic_rounding,
+    "low_memory bfloat16": lambda: oe.low_memory(oe.nadamw(0.1)),
+    "low_memory int8": lambda: oe.low_memory(oe.nadamw(0.1), "int8"),
+    "low_memory int8 optax": lambda: oe.low_memory(optax.adamw(0.1, eps_root=1e-8), "int8"),
     "ema": oe.ema,
     "ema strided": lambda: oe.ema(0.9, update_after_step=1, update_every=2),
     "ema masked": lambda: oe.ema(0.9, mask=oe.weight_decay_mask),

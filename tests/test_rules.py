@@ -16,14 +16,16 @@ from tests.helpers import (
     assert_same_bits,
     cpu_mesh,
     gradients,
+    numbers,
     random_like,
+    relative_error,
     step,
     train,
 )
 from tests.lower_bounds import OLD_JAX
 
 # One of each kind, with the options that ask the most of JAX.
-ON_OTHER_VERSIONS = ("nadamw bfloat16", "decay", "ema exact", "primal")
+ON_OTHER_VERSIONS = ("nadamw bfloat16", "decay", "ema exact", "primal", "low_memory int8")
 
 
 @pytest.fixture(
@@ -33,6 +35,8 @@ ON_OTHER_VERSIONS = ("nadamw bfloat16", "decay", "ema exact", "primal")
     ]
 )
 def tx(request):
+    if "optax" in request.param:  # Its Adam raises a float to the power of an integer.
+        request.getfixturevalue("standard_promotion")
     return TRANSFORMATIONS[request.param]()
 
 
@@ -44,7 +48,7 @@ def close(request):
 
 
 def make_params(dtype=jnp.float32):
-    return random_like({"kernel": np.ones((4, 3), dtype), "bias": np.ones(4, dtype)}, 0)
+    return random_like({"kernel": np.ones((4, 64), dtype), "bias": np.ones(4, dtype)}, 0)
 
 
 def stack(trees):
@@ -82,14 +86,19 @@ def test_vmap_over_states_that_are_at_different_steps(tx, close):
 
 
 @pytest.mark.usefixtures("on_the_cpu")
-def test_shard_map(tx, close):
+def test_shard_map(tx, close, request):
     params = make_params()
     grads = gradients(params, 3)
     expected = train(tx, params, grads)
     mesh = cpu_mesh()
     specs = jax.tree.map(lambda leaf: P("x") if leaf.ndim else P(), expected)
     run = jax.shard_map(functools.partial(train, tx), mesh=mesh, in_specs=P("x"), out_specs=specs)
-    close(jax.jit(run)(params, grads), expected)
+    actual = jax.jit(run)(params, grads)
+    if "int8" in request.node.name:  # Each shard draws other bits, and a code is an eighth apart.
+        pairs = zip(*(numbers(x) for x in (actual, expected)), strict=True)
+        assert all(relative_error(*pair) < 0.125 for pair in pairs)
+    else:
+        close(actual, expected)
 
 
 @pytest.mark.parametrize("precision", [jnp.bfloat16, None])
@@ -177,7 +186,7 @@ def test_counters_saturate(tx):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"kernel": jnp.ones((1, 3))}, r"\(1, 3\) at 'kernel'"), ({"other": 1.0}, "at 'other'")],
+    [({"kernel": jnp.ones((1, 64))}, r"\(1, 64\) at 'kernel'"), ({"other": 1.0}, "at 'other'")],
 )
 def test_a_mismatch_names_the_leaf(tx, change, message):
     params = make_params()

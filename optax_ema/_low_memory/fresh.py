@@ -26,7 +26,7 @@ def init(tx: optax.GradientTransformation, narrowing: Narrowing, params: Params)
     arrays = {path: leaf for path, leaf in leaves.items() if is_numeric(leaf)}
 
     def make(values: list[Leaf]) -> LowMemoryState:
-        given = dict(zip(arrays, map(storage.fetched, values), strict=True))
+        given = {p: jnp.asarray(storage.fetched(x)) for p, x in zip(arrays, values, strict=True)}
         wide = tx.init(widened(leaves.rebuild(given)))
         inventory = Inventory(LowMemoryState(jnp.zeros((), jnp.int32), wide))
         moments = narrowing.moments_in(inventory)

@@ -27,8 +27,8 @@ def update(
     narrowing: Narrowing,
     updates: Updates,
     state: LowMemoryState,
-    params: Params = None,
-    **extra_args: object,
+    params: Params,
+    extra_args: Mapping[str, object],
 ) -> tuple[Updates, LowMemoryState]:
     disagreement.check_class(state, LowMemoryState._fields, "low_memory")
     old, grads, weights = Inventory(state), Leaves(updates), Leaves(params)

@@ -1,14 +1,13 @@
 """`low_memory`, with its arguments."""
 
-import functools
 from collections.abc import Mapping
 
 import optax
 
 from optax_ema import _storage as storage
 from optax_ema._base.masks import check_mask
-from optax_ema._base.types import DType, Mask
-from optax_ema._low_memory import fresh, step
+from optax_ema._base.types import DType, Mask, Params, Updates
+from optax_ema._low_memory import LowMemoryState, fresh, step
 from optax_ema._low_memory.moments import Narrowing, checked_fields
 
 
@@ -57,5 +56,13 @@ def low_memory(
     check_mask(mask)
     narrowing = Narrowing(storage.MomentFormat(state_dtype), mask, checked_fields(fields))
     inner = optax.with_extra_args_support(tx)
-    init, update = (functools.partial(f, inner, narrowing) for f in (fresh.init, step.update))
+
+    def init(params: Params) -> LowMemoryState:
+        return fresh.init(inner, narrowing, params)
+
+    def update(
+        updates: Updates, state: LowMemoryState, params: Params = None, **extra_args: object
+    ) -> tuple[Updates, LowMemoryState]:
+        return step.update(inner, narrowing, updates, state, params, extra_args)
+
     return optax.GradientTransformationExtraArgs(init, storage.fetching_state(update))

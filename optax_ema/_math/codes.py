@@ -12,7 +12,6 @@ from jax import Array
 from optax_ema._base.types import DType, Leaf
 
 _DROPPED = 20
-_INFINITY = 0x7F800000
 _LOWEST, _HIGHEST = 8, 2039  # The levels of normal numbers.
 # By the codes' dtype: L, which is the code of `top`, and the code of a value that is not finite.
 _LIMITS = {"int8": (127, -128), "uint8": (254, 255)}
@@ -20,7 +19,7 @@ _LIMITS = {"int8": (127, -128), "uint8": (254, 255)}
 
 def top_of(x: Array, dtype: DType, rows: tuple[int, ...]) -> Array:
     """ceil(the row's largest finite b / 2**20), clipped so that every code is a normal number."""
-    b, (last, _) = _bits(x), _LIMITS[dtype.name]
+    last, _ = _LIMITS[dtype.name]
 
     def ceiling(b: Array) -> Array:
         return ((b + (2**_DROPPED - 1)) >> _DROPPED).astype(jnp.int16)
@@ -30,7 +29,7 @@ def top_of(x: Array, dtype: DType, rows: tuple[int, ...]) -> Array:
 
     # The two agree. A CPU stores all that it reduces, so there that should be narrow.
     top = jax.lax.platform_dependent(
-        jnp.where(b < _INFINITY, b, 0),
+        jnp.where(jnp.isfinite(x), _bits(x), 0),
         cpu=lambda b: largest(ceiling(b)),
         default=lambda b: ceiling(largest(b)),
     )
@@ -41,29 +40,28 @@ def encode(x: Array, top: Array, dtype: DType, noise: Leaf) -> Array:
     """min(((b + r) >> 20) - top + L, L), with the sign of x."""
     b, (last, spare) = _bits(x), _LIMITS[dtype.name]
     r, zero = (noise >> (32 - _DROPPED)).astype(jnp.int32), top.astype(jnp.int32) - last
-    code = jnp.minimum(((b + r) >> _DROPPED) - zero, last)
+    code = jax.lax.clamp(np.int32(1), ((b + r) >> _DROPPED) - zero, np.int32(last))
     if dtype == np.uint8:
         # A denominator that reached 0 would make a step huge. At code 1 it can only be too small.
-        code = jnp.where(b == 0, 0, jnp.maximum(code, 1))
-        return jnp.where((b >= _INFINITY) | (x < 0), spare, code).astype(dtype)
-    least = _magnitude(zero + 1)
-    rises = abs(x) > least * (r.astype(jnp.float32) * 2.0**-_DROPPED)
-    code = jnp.where(abs(x) < least, rises.astype(jnp.int32), code)
-    return jnp.where(b >= _INFINITY, spare, jnp.where(x < 0, -code, code)).astype(dtype)
+        code, is_held = jnp.where(b > 0, code, 0), jnp.isfinite(x) & (x >= 0)
+    else:
+        # Below code 1, it goes to 0 or to 1 without bias.
+        is_kept = abs(x) > _magnitude(zero + 1) * (r.astype(jnp.float32) * 2.0**-_DROPPED)
+        code, is_held = jnp.where(is_kept, jnp.where(x < 0, -code, code), 0), jnp.isfinite(x)
+    return jnp.where(is_held, code, spare).astype(dtype)
 
 
 def decode(codes: Leaf, top: Leaf) -> Leaf:
     """The inverse of `encode`. NumPy's arrays stay on the host."""
     xp = np if isinstance(codes, np.ndarray) and isinstance(top, np.ndarray) else jnp
     code, (last, spare) = codes.astype(np.int32), _LIMITS[codes.dtype.name]
-    x = _magnitude(abs(code) + (top.astype(np.int32) - last))
-    x = xp.where(code == 0, 0, xp.where(code < 0, -x, x))
-    return xp.where(code == spare, np.nan, x).astype(np.float32)
+    x = xp.sign(code).astype(np.float32) * _magnitude(abs(code) + (top.astype(np.int32) - last))
+    return xp.where(code == spare, np.float32(np.nan), x)
 
 
 def _bits(x: Array) -> Array:
     """b, the bits of |x|."""
-    return x.view(jnp.int32) & 0x7FFFFFFF
+    return abs(x).view(jnp.int32)
 
 
 def _magnitude(level: Leaf) -> Leaf:

@@ -8,6 +8,7 @@ import jax
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Path, PyTree
 from optax_ema._state.walk import children, is_plain, states_in
+from optax_ema._storage import is_coded
 from optax_ema.posthoc import _orbax, _safetensors
 from optax_ema.posthoc._orbax import epath
 
@@ -35,6 +36,16 @@ def whole(path: epath.Path) -> PyTree:
 
 def weights(path: epath.Path, item: str | None) -> PyTree:
     """The tree at `item`."""
+    tree = _at(path, item)
+    if any(map(is_coded, jax.tree.leaves(tree, is_leaf=is_coded))):
+        raise ValueError(
+            f"{path} holds moments in 8 bits at item={item!r}, whose codes are no numbers. Choose "
+            "the weights with item (--item). To read the moments, restore them and call migrate."
+        )
+    return tree
+
+
+def _at(path: epath.Path, item: str | None) -> PyTree:
     if item is None:
         tree = whole(path)
         if _orbax.is_step(path) and _holds_optimizer(tree):

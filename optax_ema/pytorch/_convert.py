@@ -5,11 +5,13 @@ import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 from optax_ema._base.dtypes import is_key
 from optax_ema._base.trees import Leaves, is_numeric, show
 from optax_ema._base.types import Leaf, Params, Path, PyTree
+from optax_ema._storage import is_coded, numbers_of
 from optax_ema.pytorch._tensors import Arrays, StateDict, arrays_and_faults, named_arrays, to_numpy
 from optax_ema.pytorch._ties import share_memory
 
@@ -81,7 +83,7 @@ def random_streams(leaves: Leaves) -> set[Path]:
 def weights_in(leaves: Leaves) -> dict[Path, Leaf]:
     """The leaves that a torch checkpoint can have."""
     streams = random_streams(leaves)
-    return {path: x for path, x in leaves.items() if is_numeric(x) and path not in streams}
+    return {p: x for p, x in leaves.items() if (is_numeric(x) or is_coded(x)) and p not in streams}
 
 
 def check_loaded(stored: Leaves, loaded: Leaves, sent: Mapping[str, set[Path]]) -> None:
@@ -134,7 +136,8 @@ def export(
     if params is not None:
         stored.match(form, "params")
     leaves = {
-        p: to_numpy(stored[p]) if p in stored else fill(x) for p, x in weights_in(form).items()
+        p: to_numpy(numbers_of(jax.tree.map(to_numpy, stored[p]))) if p in stored else fill(x)
+        for p, x in weights_in(form).items()
     }
     return lambda values: to_names(convert, form.rebuild(values)), leaves
 

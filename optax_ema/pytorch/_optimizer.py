@@ -16,7 +16,7 @@ from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._state.search import choose_one, find_all, leaves_of
 from optax_ema._state.walk import FoundState
 from optax_ema._state.write import refilled, rewrite
-from optax_ema._storage import zeroed
+from optax_ema._storage import HeldLeaves, zeroed
 from optax_ema.pytorch import _convert, _counters, _state_dicts, _tensors
 from optax_ema.pytorch._convert import Convert
 from optax_ema.pytorch._probing import destinations
@@ -140,7 +140,7 @@ def _load(
                 paths = Leaves(part.field(own))
                 values[own] = {p: _common(entries, sources.get(p, ()), key, first) for p in paths}
             else:
-                names = [name for p in Leaves(part.field("mu")) for name in sources.get(p, ())]
+                names = [name for p in HeldLeaves(part.field("mu")) for name in sources.get(p, ())]
                 values[shared] = {(): _common(entries, names, key, first)}
         zeros = {field: zeroed(part.field(field)) for field in MOMENTS if not moments}
         return zeros | {field: refilled(part.field(field), new) for field, new in values.items()}
@@ -265,7 +265,7 @@ def _scalars_by_name(
         shared, own, _ = _SCALARS[key]
         per_leaf = part.is_a(NAdamLeafState)
         values = Leaves(part.field(own if per_leaf else shared))
-        for path in Leaves(part.field("mu")):
+        for path in HeldLeaves(part.field("mu")):
             value = _tensors.to_numpy(values[path if per_leaf else ()]).astype(dtype_of(0.0))
             for name in sent.get(path, ()):
                 if scalars[name].setdefault(key, value) != value:

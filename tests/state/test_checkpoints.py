@@ -22,7 +22,7 @@ from tests.helpers import (
     train,
 )
 
-PARAMS = random_like({"layers": [{"kernel": jnp.ones((4, 3)), "bias": jnp.ones(3)}]}, 0)
+PARAMS = random_like({"layers": [{"kernel": jnp.ones((4, 64)), "bias": jnp.ones(3)}]}, 0)
 
 
 @pytest.fixture(params=[through_orbax, through_flax])
@@ -30,6 +30,7 @@ def round_trip(request, tmp_path):
     return lambda *arguments: request.param(tmp_path, *arguments)
 
 
+@pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_a_resumed_run_is_bit_identical(name, round_trip):
     tx, grads = optax.chain(optax.sgd(0.1), TRANSFORMATIONS[name]()), gradients(PARAMS, 6)

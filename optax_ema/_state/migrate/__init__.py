@@ -103,7 +103,7 @@ def migrate(
 
 def _with_values(argument: str, inventory: Inventory) -> Inventory:
     for leaf in inventory.leaves:
-        if isinstance(leaf.value, jax.ShapeDtypeStruct):
+        if isinstance(jax.tree.leaves(leaf.value)[0], jax.ShapeDtypeStruct):
             raise TypeError(
                 f"{argument} has no values, only {leaf.value!r} at {str(leaf)!r}. Call migrate "
                 "on the result of tx.init(params) for real parameters."

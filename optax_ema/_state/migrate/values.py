@@ -13,43 +13,44 @@ from optax_ema._base.checks import is_traced
 from optax_ema._base.dtypes import bare, cast, dtype_of, is_float, saturated
 from optax_ema._base.placement import bound_sharding
 from optax_ema._base.resharding import resharded
-from optax_ema._base.types import Leaf, OptState
+from optax_ema._base.types import Leaf, OptState, PyTree
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, StateLeaf
 from optax_ema._state.migrate.matching import Source, Sources
-from optax_ema._storage import fetched, placed_like, read
+from optax_ema._storage import fetched, is_coded, numbers_of, placed_like, read
 
 
 def filled(new: Inventory, sources: Sources) -> OptState:
     carried = {leaf.state for leaf in sources}
-    summed = functools.cache(_with_residual)  # A stack serves each of its layers.
+    numbers = functools.lru_cache(1)(_numbers)  # A stack serves each of its layers in turn.
 
     def value(leaf: StateLeaf) -> Leaf:
         if leaf in sources:
-            return _carried(leaf, sources[leaf], summed)
+            return _carried(leaf, sources[leaf], numbers)
         is_newly_debiased = leaf.role is Role.SHARE and leaf.state in carried
         return np.ones(np.shape(leaf.value), np.float32) if is_newly_debiased else leaf.value
 
-    values = {leaf: _like(value(leaf), leaf.value) for leaf in new.leaves}
+    in_turn = sorted(new.leaves, key=lambda x: sources[x].leaves[0].place if x in sources else ())
+    values = {leaf: _like(value(leaf), leaf.value) for leaf in in_turn}
     values |= _restarted_if_changed(sources, values)
     return new.tree.rebuild({leaf.place: value for leaf, value in values.items()})
 
 
-def _carried(new: StateLeaf, source: Source, summed: Callable[[StateLeaf], Leaf]) -> Leaf:
+def _carried(new: StateLeaf, source: Source, numbers: Callable[[StateLeaf, bool], Leaf]) -> Leaf:
     olds = source.leaves[:1] if source.axis is None else source.leaves
     adds_residual = new.role is Role.AVERAGE and not new.state.beside(Role.RESIDUAL, new.path)
-    arrays = [bare(summed(old) if adds_residual else old.value) for old in olds]
     if source.axis is None and not (source.has_grown or source.has_shrunk):
-        return arrays[0]
-    is_in_jit = any(map(is_traced, (new.value, *arrays)))
-    return (_rearranged if is_in_jit else _rearranged_by_shard)(arrays, source, bare(new.value))
+        return numbers(olds[0], True) if adds_residual else olds[0].value
+    arrays, fresh = [numbers(old, adds_residual) for old in olds], bare(numbers_of(new.value))
+    is_in_jit = any(map(is_traced, (fresh, *arrays)))
+    return (_rearranged if is_in_jit else _rearranged_by_shard)(arrays, source, fresh)
 
 
-def _with_residual(average: StateLeaf) -> Leaf:
-    residual = average.state.beside(Role.RESIDUAL, average.path)
-    if not residual or not is_float(average.value):
-        return average.value
-    value = read(average.value)
+def _numbers(leaf: StateLeaf, with_residual: bool) -> Leaf:
+    residual = with_residual and leaf.state.beside(Role.RESIDUAL, leaf.path)
+    if not residual or not is_float(leaf.value):
+        return bare(numbers_of(leaf.value))
+    value = read(leaf.value)
     return value + jnp.where(jnp.isfinite(value), read(residual.value), 0)
 
 
@@ -122,13 +123,20 @@ def _restarted_if_changed(sources: Sources, values: dict[StateLeaf, Leaf]) -> di
 
 def _like(value: Leaf, fresh: Leaf) -> Leaf:
     """A copy of `value` that is what `fresh` is, and lies where it lies."""
-    value = bare(value)
+    if is_coded(fresh):
+        return jax.tree.map(_like, placed_like(_freed(value, fresh.codes), fresh), fresh)
+    value = bare(numbers_of(value))
     if is_traced(value) or is_traced(fresh):
         return placed_like(value, fresh)
     if isinstance(fresh, np.ndarray):
         return np.array(saturated(value, fresh.dtype), fresh.dtype)
     if not isinstance(fresh, jax.Array):
         return type(fresh)(value)
-    if bound_sharding(fresh) is None and bound_sharding(value) is not None:
-        value = np.asarray(value)  # The fresh leaf is free to follow others, and must stay so.
-    return placed_like(value, fresh)
+    return placed_like(_freed(value, fresh), fresh)
+
+
+def _freed(value: PyTree, fresh: Leaf) -> PyTree:
+    """A fresh leaf that is free to follow others must stay so."""
+    if is_traced(fresh) or bound_sharding(fresh) is not None:
+        return value
+    return jax.tree.map(lambda x: x if bound_sharding(x) is None else np.asarray(x), value)
