@@ -1,6 +1,6 @@
 """Compares the steps of Adam in less memory with those of float32, for ours and for the peers.
 
-All get the same gradients, and run on the CPU. Nothing is timed. Start it through `make bench-memory`.
+All get the same gradients, and run on the CPU. Nothing is timed. `make bench-memory` runs it.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from gradients import FALL, INPUTS, SHAPE, STEPS, Comparison
 import optax_ema as oe
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"  # torchao would compile its step, for the same numbers.
+os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes looks there for kernels that Adam never uses.
 import bitsandbytes
 import torch
 import torchao.optim
@@ -74,8 +75,8 @@ def compare(name: str) -> dict[str, Comparison]:
 
 def plot(comparisons: dict[str, Comparison], path: Path) -> None:
     _, axes = plt.subplots(figsize=(7.2, 3.4), layout="constrained")
-    for (side, comparison), style in zip(comparisons.items(), ["-", "-", ":", "--", "-."], strict=True):
-        axes.plot(comparison.lengths(), style, label=side)
+    for side, style in zip(SIDES, ["-", "-", ":", "--", "-."], strict=True):
+        axes.plot(comparisons[side].lengths(), style, label=side)
     axes.axvline(FALL, color="gray", linewidth=0.5)
     axes.set(xlabel="Step", ylabel="Length of Adam's step, over float32's", ylim=(0, 1.25))
     axes.set_title(f"The gradients fall tenfold at step {FALL:,}")

@@ -2,6 +2,7 @@ import collections
 import contextlib
 import functools
 import json
+import pickle
 import re
 import shlex
 import subprocess
@@ -207,6 +208,15 @@ def restored(path):
         tree = getattr(metadata, "item_metadata", metadata).tree  # The older Orbax has no items.
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
         return checkpointer.restore(path, restore_args=as_numpy)
+
+
+def read_sample(library, name, template):
+    if library == "orbax":
+        with ocp.StandardCheckpointer() as checkpointer:
+            return checkpointer.restore(DATA / name, template)
+    if library == "pickle":
+        return pickle.loads((DATA / f"{name}.pickle").read_bytes())
+    return flax.serialization.from_bytes(template, (DATA / f"{name}.msgpack").read_bytes())
 
 
 def manage(folder, save, steps, **options):

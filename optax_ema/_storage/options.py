@@ -125,7 +125,7 @@ def _checked(state_dtype: Unchecked) -> np.dtype:
     remedy = 'Pass None, "bfloat16", "float32" or "float64".'
     dtype = _dtype(state_dtype, remedy)
     if dtype == np.int8:
-        remedy += ' For moments in 8 bits, wrap the optimizer: low_memory(optimizer, "int8").'
+        remedy += ' For an optimizer\'s moments in 8 bits, use low_memory(optimizer, "int8").'
     if dtype not in (BFLOAT16, np.float32, np.float64):
         raise ValueError(f"state_dtype={dtype} cannot hold the range of the state. {remedy}")
     return dtype

@@ -1,11 +1,9 @@
 import pickle
 import re
 
-import flax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 
 import optax_ema as oe
@@ -15,6 +13,7 @@ from tests.helpers import (
     assert_same_bits,
     gradients,
     random_like,
+    read_sample,
     restored,
     template_of,
     through_flax,
@@ -50,15 +49,6 @@ def test_the_average_is_read_from_a_checkpoint_without_a_template(round_trip):
     expected = optax.tree.full_like(params, -0.5) | {"c": params["c"]}
     assert_same_bits(oe.ema_params(saved, params, name=1), expected)
     assert oe.ema_params(saved)["b"] == {"w": -0.5}
-
-
-def read_sample(library, name, template):
-    if library == "orbax":
-        with ocp.StandardCheckpointer() as checkpointer:
-            return checkpointer.restore(DATA / name, template)
-    if library == "pickle":
-        return pickle.loads((DATA / f"{name}.pickle").read_bytes())
-    return flax.serialization.from_bytes(template, (DATA / f"{name}.msgpack").read_bytes())
 
 
 def stored_run():
