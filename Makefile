@@ -31,6 +31,7 @@ NEEDS_gpu-newest = $(NEEDS_gpu)
 NEEDS_parity = -e .
 NEEDS_$(BACK_END) = -e . '$(JAX)'
 NEEDS_real-size = -e '.[real-size]'
+NEEDS_peers = -e '.[oracles]' matplotlib torchao==0.18.0 bitsandbytes==0.51.0
 
 # An environment's versions are in constraints/<Python><suffix>.txt, if that file exists.
 PINNED = demo parity test tools all newest newest-nnx oldest
@@ -57,11 +58,11 @@ PYTEST = -m pytest -q
 QUICKLY = XLA_FLAGS=--xla_backend_optimization_level=0
 # The tests of the core that run there too. `ONLY=` runs all of them.
 ONLY = versions
-CORE = $(addprefix tests/, base math storage schedules ema state pytorch test_lowered.py \
+CORE = $(addprefix tests/, base low_memory math storage schedules ema state pytorch test_lowered.py \
 	test_nadam.py test_narrow_updates.py test_rounding.py test_rules.py test_weight_decay.py)
 
 .PHONY: demo test test-newest test-oldest lint notebooks docs bench check-tpu check-gpu real-size
-.PHONY: parity wheel constraints check-constraints upstream
+.PHONY: bench-memory real-memory parity wheel constraints check-constraints upstream
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/train_mnist.py
@@ -105,6 +106,10 @@ bench: $(TEST)/ready
 	$(TEST)/bin/python benchmarks/posthoc.py
 	$(TEST)/bin/python benchmarks/step.py --trees $(TREES) --peers all
 
+bench-memory: $(VENV)/peers/ready
+	$(VENV)/peers/bin/python benchmarks/fresh_state.py
+	$(VENV)/peers/bin/python benchmarks/eight_bits.py --plot docs/low_memory.png
+
 # TPU_SKIP_MDS_QUERY keeps libtpu from asking a cloud's metadata service which TPU this is.
 check-tpu: $(VENV)/tpu/ready
 	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu TPU_ACCELERATOR_TYPE=v5litepod-4 \
@@ -136,6 +141,9 @@ check-constraints-%: $(VENV)/%/ready
 
 real-size: $(VENV)/real-size/ready
 	$(VENV)/real-size/bin/python examples/move_distilgpt2.py
+
+real-memory: $(VENV)/real-size/ready
+	$(VENV)/real-size/bin/python examples/fine_tune_smollm2.py
 
 .PRECIOUS: $(VENV)/%/ready
 $(VENV)/%/ready: pyproject.toml $(if $(PINNED),$(wildcard constraints/*.txt))

@@ -29,6 +29,8 @@ LAYOUTS = {
     # A compiler may merge the kernels of leaves of one shape, which a single layer would not show.
     "plain": transformer.shapes(2048, 8, 8192),
     "stacked": transformer.shapes(2048, 8, 8192, stacked=True),
+    "untied head": transformer.shapes(2048, 8, 50_304, stacked=True)
+    | {"head_kernel": (2048, 50_304)},
     "a billion": transformer.shapes(2048, 20, 8192),
 }
 LARGE = 2**18  # Elements. A smaller array is a bias or a scalar.
@@ -67,6 +69,14 @@ def chain(*after: Any, **options: Any) -> optax.GradientTransformation:
     return optax.chain(optimizer, *after)
 
 
+def low_memory(state_dtype: str) -> optax.GradientTransformation:
+    """With "float32" it compiles to Optax's own step, and makes a template of its state."""
+    optimizer = oe.low_memory(optax.adamw(1e-3, mask=oe.weight_decay_mask), state_dtype)
+    if state_dtype == "float32":
+        return optax.chain(optimizer, oe.ema())
+    return optax.chain(optimizer, oe.stochastic_rounding(), oe.ema(state_dtype="bfloat16"))
+
+
 def cases(tpu: bool = False) -> dict[str, Case]:
     half = {"state_dtype": "bfloat16"}
     rounded = chain(oe.stochastic_rounding(), oe.ema(**half), **half)
@@ -79,6 +89,8 @@ def cases(tpu: bool = False) -> dict[str, Case]:
         Case("bfloat16 state", chain(oe.ema(**half), **half), 24.1, 10),
         Case("bfloat16, stride", chain(oe.ema(update_every=STRIDE, **half), **half), 20.9, 10),
         Case("all bfloat16", rounded, 18.3 if tpu else 18.04, 8, "bfloat16"),
+        Case("low_memory, 16", low_memory("bfloat16"), 18.3 if tpu else 18.04, 8, "bfloat16"),
+        Case("low_memory, 8", low_memory("int8"), 18.3 if tpu else 18, 6, "bfloat16"),
         Case("compensated", chain(oe.ema(compensated=True)), 44.1, 20),
         Case("two averages", chain(oe.power_ema(0.05), oe.power_ema(0.10)), 48.1, 20),
         Case("offload", chain(oe.ema(offload=True)), math.inf, 12),
@@ -149,13 +161,18 @@ def measure(
     scratch = 1e6
     if offloaded:
         scratch = 5 * 4 * max(sizes)
-    elif tpu and "bfloat16" in case.name:  # Rounding takes a few megabytes, but never a matrix.
+    elif "low_memory, 8" in case.name:  # Each row's top, old and new.
+        scratch = 0.1 * parameters
+    elif tpu and (case.weights == "bfloat16" or "bfloat16" in case.name):
+        # Rounding takes a few megabytes, but never a matrix.
         scratch = 2 * min(size for size in sizes if size >= LARGE)
+    # The rows lie across the chips, so each moment's tops take an all-reduce.
+    collectives = 2 * len(sizes) * ("low_memory, 8" in case.name and mesh.size > 1)
     figures = {
         "held": (memory.argument_size_in_bytes / parameters - gradients, case.held + 0.05),
         "scratch MB": (memory.temp_size_in_bytes / 1e6, scratch / 1e6),
         "loops": (len(re.findall(r" while\(", program)), 0),
-        "collectives": (len(re.findall(COLLECTIVE, program)), 0),
+        "collectives": (len(re.findall(COLLECTIVE, program)), collectives),
     }
     if offloaded:
         return figures
@@ -229,6 +246,7 @@ def main() -> None:
     # The GPU's stand-in devices have no host memory, so it cannot be told that an input is there.
     chosen = [case for case in every.values() if tpu or "offload" not in case.name]
     runs = [(case, layout, meshes[0]) for layout in ("plain", "stacked") for case in chosen]
+    runs.append((every["low_memory, 8"], "untied head", meshes[0]))
     if tpu:
         runs = [(every["offload"], "a billion", meshes[0]), *runs]
         runs += [(case, "stacked", meshes[-1]) for case in chosen]
@@ -238,7 +256,7 @@ def main() -> None:
     )
     for (case, layout, mesh), figures in zip(runs, results, strict=True):
         row = "  ".join(f"{key} {round(value, 2):g}" for key, (value, _) in figures.items())
-        print(f"{case.name:16} {layout:9} chips {mesh.size}  {row}", flush=True)
+        print(f"{case.name:16} {layout:11} chips {mesh.size}  {row}", flush=True)
         missed += [
             f"{case.name}, {layout}, on {mesh.size}: {key} is {value:.3f}, over {limit:.3f}"
             for key, (value, limit) in figures.items()

@@ -1,22 +1,31 @@
-"""Times compiling the step all in bfloat16 beside the same step in float32.
+"""Times compiling a step that rounds beside the same step in float32.
 
 The two take turns, with nothing cached, and the ratio of their medians has a limit. Tracing is
 timed apart. For the H100, start it through `make check-gpu`.
 """
 
 import argparse
+import itertools
 import sys
 import time
 
 import jax
 import numpy as np
 import transformer
-from compiled import Case, cases, devices_for, lower, mesh_of
+from compiled import Case, cases, devices_for, low_memory, lower, mesh_of
 from jax.sharding import Mesh
 
 Shapes = dict[str, tuple[int, ...]]
 
-LIMITS = {"cpu": 4, "gpu": 5}
+# The step that rounds, the same in float32, and the limits of their ratio.
+STEPS = {
+    "All bfloat16": (cases()["all bfloat16"], cases()["float32"], {"cpu": 4, "gpu": 5}),
+    "8 bits": (
+        cases()["low_memory, 8"],
+        Case("AdamW", low_memory("float32"), 36.1, 16),
+        {"cpu": 8, "gpu": 8},
+    ),
+}
 TREES = {
     "cpu": {"SmolLM2-135M": transformer.smollm2(30)},
     "gpu": {
@@ -39,28 +48,29 @@ def seconds(case: Case, shapes: Shapes, mesh: Mesh) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("target", choices=LIMITS, nargs="?", default="cpu")
+    parser.add_argument("target", choices=TREES, nargs="?", default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     jax.config.update("jax_enable_compilation_cache", False)
-    mesh, limit = mesh_of(devices_for(args.target)[:1]), LIMITS[args.target]
-    sides = cases()["float32"], cases()["all bfloat16"]
+    mesh = mesh_of(devices_for(args.target)[:1])
 
     print(f"\nCompiled for the {args.target.upper()} by jax {jax.__version__}, in seconds.")
-    print("\n| Tree | Leaves | float32 | All bfloat16 | Ratio | Tracing each |")
-    print("|---|---|---|---|---|---|")
+    print("\n| Step | Tree | Leaves | float32 | Rounded | Ratio | Tracing each |")
+    print("|---|---|---|---|---|---|---|")
     missed = []
-    for name, shapes in TREES[args.target].items():
+    for step, (name, shapes) in itertools.product(STEPS, TREES[args.target].items()):
+        *sides, limits = STEPS[step]
         rounds = [[seconds(case, shapes, mesh) for case in sides] for _ in range(args.rounds)]
-        tracing, (full, half) = np.median(rounds, axis=0).T
+        tracing, (rounded, full) = np.median(rounds, axis=0).T
         print(
-            f"| {name} | {len(shapes)} | {full:.1f} | {half:.1f} | {half / full:.1f} | "
-            f"{tracing[0]:.1f}, {tracing[1]:.1f} |",
+            f"| {step} | {name} | {len(shapes)} | {full:.1f} | {rounded:.1f} | "
+            f"{rounded / full:.1f} | {tracing[1]:.1f}, {tracing[0]:.1f} |",
             flush=True,
         )
-        missed += [name] * bool(half / full > limit)
+        if rounded / full > limits[args.target]:
+            missed.append(f"{step}, {name}: the ratio is over {limits[args.target]}")
     if missed:
-        sys.exit(f"The ratio is over {limit} for: {'; '.join(missed)}")
+        sys.exit("\n".join(["Missed:", *missed]))
 
 
 if __name__ == "__main__":

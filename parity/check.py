@@ -52,6 +52,7 @@ def float32_cases() -> dict[str, Case]:
         "nadam, per_leaf_count": Case(oe.nadam(per_leaf_count=True), 2, "nadam"),
         "nadam, inject_hyperparams": Case(optax.inject_hyperparams(oe.nadam)(), 2, "nadam"),
         "scale_by_nadam": Case(direction, 2, "nadam"),
+        "low_memory, float32": Case(oe.low_memory(oe.nadam(), "float32"), 2, "nadam"),
         "nadam, coupled decay": Case(oe.nadam(weight_decay=0.1), 2),
         "nadamw, schedules": Case(oe.nadamw(rate, weight_decay=decay), 4),
         "add_decoupled_weight_decay": Case(oe.add_decoupled_weight_decay(0.5, 0.5)),
@@ -93,8 +94,8 @@ def history(tx: optax.GradientTransformation) -> np.ndarray:
     return np.float64(seen)
 
 
-def bfloat16_movements() -> dict[str, tuple[float, float]]:
-    """The mean movement of 4,096 elements by steps too small for bfloat16, and its formula's."""
+def rounded_movements() -> dict[str, tuple[float, float]]:
+    """The mean movement of 4,096 elements by steps below their spacing, and its formula's."""
     ones = jnp.ones((64, 64), jnp.bfloat16)
 
     def after(tx: optax.GradientTransformation, value: float, carries: bool = False) -> Any:
@@ -107,12 +108,19 @@ def bfloat16_movements() -> dict[str, tuple[float, float]]:
     moments = after(oe.nadam(b1=0.999, state_dtype="bfloat16"), 1.0)[1]
     average = after(oe.ema(0.999, state_dtype="bfloat16"), 1.0)[1].ema_params
     weights = after(oe.stochastic_rounding(), 2.0**-10, carries=True)[0]
-    return {
+    movements = {
         "nadam, bfloat16 mu": (np.float64(moments.mu).mean(), 1 - 0.999**STEPS),
         "nadam, bfloat16 nu": (np.float64(moments.nu).mean(), 1 - 0.999**STEPS),
         "ema, bfloat16": (np.float64(average).mean() - 1, 1 - 0.999**STEPS),
         "stochastic_rounding": (np.float64(weights).mean() - 1, STEPS * 2.0**-10),
     }
+    adam = optax.scale_by_adam(0.999, 0.999)
+    for dtype in ("bfloat16", "int8"):
+        narrow = after(oe.low_memory(adam, dtype), -1.0)[1]
+        _, mu, nu = oe.migrate(adam.init(jnp.ones(ones.shape)), narrow).opt_state
+        movements[f"low_memory, {dtype} mu"] = np.float64(mu).mean(), 0.999**STEPS - 1
+        movements[f"low_memory, {dtype} nu"] = np.float64(nu).mean(), 1 - 0.999**STEPS
+    return movements
 
 
 def results() -> dict[str, tuple[float, float]]:
@@ -122,7 +130,7 @@ def results() -> dict[str, tuple[float, float]]:
         expected = np.array(recorded[case.oracle or name])
         gaps = np.linalg.norm(history(case.tx) - expected, axis=-1)
         rows[name] = np.max(gaps / np.linalg.norm(expected, axis=-1)), case.tolerance
-    for name, (actual, expected) in bfloat16_movements().items():
+    for name, (actual, expected) in rounded_movements().items():
         rows[name] = abs(actual / expected - 1), BFLOAT16
     return rows
 
@@ -149,8 +157,8 @@ def main(arguments: list[str] | None = None) -> None:
         print(f"{name:28}{error:12.1e}{tolerance:12.1e}  {'MISSED' if name in missed else 'ok'}")
     print(
         f"\nErrors are relative. In float32 the tolerance is {FLOAT32:.0e}, plus {DIVISION:.1e} "
-        "for each division on the way,\nwhich is what a TPU's division can be off. In bfloat16 it "
-        "is for the mean movement of 4,096 elements."
+        "for each division on the way,\nwhich is what a TPU's division can be off. In fewer bits "
+        "it is for the mean movement of 4,096 elements."
     )
     if missed:
         sys.exit(f"Missed on the {device.platform}: {'; '.join(missed)}")

@@ -45,12 +45,13 @@ def test_fine_tuning_carries_what_still_fits():
     assert all("/head/" in name for name in dropped.split(", "))
 
 
-def test_with_rounding_half_the_memory_learns_as_float32_does():
-    result = python("examples/low_memory.py", "--steps=100", "--rate=1e-4")
-    rows = re.findall(r"live ([\d.]+), averaged ([\d.]+).* ([\d.]+) a parameter", result.stdout)
-    assert len(rows) == 3, result.stderr
-    full, plain, rounded = np.float64(rows)
-    assert [full[2], plain[2], rounded[2]] == [16, 8, 8]
+def test_in_less_memory_it_learns_as_float32_does():
+    options = "--optimizers=adamw", "--seeds=1", "--steps=100", "--rate=1e-4"
+    result = python("examples/low_memory.py", *options)
+    rows = re.findall(r"live ([\d.]+), averaged ([\d.]+).* ([\d.]+) bytes", result.stdout)
+    assert len(rows) == 4, result.stderr
+    full, plain, *narrow = np.float64(rows)
+    assert [row[2] for row in (full, plain, *narrow)] == [16, 8, 8, 6.1]
     assert full[0] < 0.75 * np.log(256)  # A guess scores the logarithm.
-    np.testing.assert_allclose(rounded[:2], full[:2], rtol=0.01)
+    np.testing.assert_allclose([row[:2] for row in narrow], [full[:2]] * 2, rtol=0.005)
     assert np.all(plain[:2] > 1.05 * full[:2])

@@ -110,3 +110,20 @@ def test_train_state_with_dropout_tied_scanned_and_frozen_layers():
     first = jax.tree.map(lambda leaf: leaf[0], averaged["blocks"]["Dense_0"])
     mean = new["batch_stats"]["blocks"]["BatchNorm_0"]["mean"][0]
     np.testing.assert_allclose(mean, (x @ first["kernel"] + first["bias"]).mean(0), atol=1e-5)
+
+
+@pytest.mark.parametrize("boxed", [nn.with_partitioning, nn.with_logical_partitioning])
+def test_low_memory_gives_top_a_box_that_leaves_its_row_whole(boxed):
+    model = nn.Dense(64, kernel_init=boxed(nn.initializers.zeros, ("x", "y")))
+    tx = oe.low_memory(optax.adam(0.5), "int8")
+    state = TrainState.create(
+        apply_fn=None, params=model.init(jax.random.key(0), jnp.ones(8)), tx=tx
+    )
+    specs = nn.get_partition_spec(state).opt_state.inner_state[0].nu["params"]["kernel"]
+    assert tuple(map(tuple, specs)) == (("x", "y"), ("x", None))
+
+    step = jax.jit(lambda state: state.apply_gradients(grads=optax.tree.ones_like(state.params)))
+    saved = flax.serialization.to_bytes(step(state))
+    new = step(flax.serialization.from_bytes(state, saved))
+    assert jax.tree.structure(new) == jax.tree.structure(state)
+    assert new.params["params"]["kernel"].value.mean() == pytest.approx(-1, rel=0.01)

@@ -26,6 +26,7 @@ AVERAGES = {
     "float32": {},
     "stride": {"update_every": 10},
     "all bfloat16": {"state_dtype": "bfloat16"},
+    "eight bits": {"state_dtype": "bfloat16"},
     "offload": {"offload": True},
     "offload, stride": {"offload": True, "update_every": 10},
 }
@@ -35,6 +36,8 @@ AVERAGES = {
     params=[pytest.param(n, marks=[pytest.mark.extras] * ("offload" in n)) for n in AVERAGES]
 )
 def setup(request):
+    if request.param == "eight bits":  # Optax's Adam needs it.
+        request.getfixturevalue("standard_promotion")
     return request.param
 
 
@@ -46,6 +49,8 @@ def start(setup, sharded=False):
         mask=oe.weight_decay_mask,
         state_dtype=dtype,
     )
+    if setup == "eight bits":
+        optimizer = oe.low_memory(optax.adamw(1e-3, mask=oe.weight_decay_mask), "int8")
     rounding = [oe.stochastic_rounding()] if dtype else []
     tx = optax.chain(optimizer, *rounding, oe.ema(**AVERAGES[setup]))
     params = {name: jnp.ones(shape, dtype or "float32") for name, shape in SHAPES.items()}
@@ -126,11 +131,16 @@ def test_a_stride_skips_its_work_and_nothing_else_branches(setup):
     assert [tuple(result.type.shape) for result in branch.results] == list(SHAPES.values())
 
 
-# Bytes a parameter on the device and on the host, and the scalars: counts, a product and a decay.
+# Bytes a parameter on the device and on the host, and further words: counts, a product, a decay.
 HELD = {
     "float32": (12, 0, 4),
     "stride": (12, 0, 4),
     "all bfloat16": (6, 0, 5),
+    "eight bits": (
+        4,
+        0,
+        5 + (2 * 512 + 4 * (1024 + 512)) // 4,
+    ),  # Also the bias, and each row's top.
     "offload": (8, 4, 4),
     "offload, stride": (8, 4, 4),
 }
@@ -153,25 +163,37 @@ def test_a_sharded_step_has_no_collective_for_the_cpus_compiler(setup):
 
 
 @pytest.mark.extras  # The oldest JAX leaves the other platforms' dead code in the text.
-def test_rounding_multiplies_no_matrix_of_integers():
-    tx, params, _ = start("all bfloat16")
+@pytest.mark.parametrize("setup", ["all bfloat16", "eight bits"], indirect=True)
+def test_rounding_multiplies_no_matrix_of_integers(setup):
+    tx, params, _ = start(setup)
     params["long"] = jnp.ones((2**17, 2), jnp.bfloat16)  # The other axes' products are constants.
     text = lower(tx, params, tx.init(params)).as_text()
-    shapes = set(re.findall(r"stablehlo\.multiply.* tensor<(\w*)ui32>", text))
+    shapes = set(re.findall(r"stablehlo\.multiply.* tensor<(\w*?)u?i32>", text))
     assert shapes == {"", "131072x"}
 
 
 @pytest.mark.versions
-def test_leaves_of_one_shape_compile_to_the_same_kernels():
+@pytest.mark.parametrize("setup", ["all bfloat16", "eight bits"], indirect=True)
+def test_leaves_of_one_shape_compile_to_the_same_kernels(setup):
     """A kernel that holds a constant of its leaf's own has to be compiled again for each leaf."""
 
     def distinct_constants(leaves):
-        tx, params = start("all bfloat16")[0], [jnp.ones((1, 16, 16), jnp.bfloat16)] * leaves
+        tx, params = start(setup)[0], [jnp.ones((1, 16, 64), jnp.bfloat16)] * leaves
         program = lower(tx, params, tx.init(params), "cpu").compile().as_text()
         kernels = program[: program.index("\nENTRY")]
         return set(re.findall(r"[su]32\[.* constant\((.*?)\)", kernels))
 
     assert distinct_constants(4) == distinct_constants(1) != set()
+
+
+@pytest.mark.versions
+def test_a_narrow_state_exports_with_a_symbolic_number_of_layers():
+    tx = oe.low_memory(oe.nadam(0.1), "int8")
+    run = jax.jit(lambda params: step(tx, params, tx.init(params), params))
+    symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4, 64"), jnp.bfloat16)
+    params = jnp.arange(512, dtype=jnp.bfloat16).reshape(2, 4, 64)
+    exported = jax.export.export(jax.jit(lambda x: jax.tree.leaves(run(x))))(symbolic)
+    assert_same_bits(exported.call(params), jax.tree.leaves(run(params)))
 
 
 def test_every_process_lowers_the_same_programs(monkeypatch):

@@ -50,7 +50,8 @@ def unsharded_along(wrapper: PyTree, axes: Container[int]) -> PyTree:
         return wrapper if names is None else wrapper.replace(names=whole_along(names, axes))
     metadata = wrapper.get_metadata()
     keys = metadata.keys() & {"out_sharding", "optimizer_sharding"}
-    return wrapper.replace(**{key: whole_along(metadata[key], axes) for key in keys})
+    changed = wrapper.replace(**{key: whole_along(metadata[key], axes) for key in keys})
+    return jax.tree.map(value_of, changed)  # `replace` may make a Ref, which `jit` cannot return.
 
 
 def unwrapped(tree: PyTree) -> PyTree:

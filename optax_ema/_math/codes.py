@@ -53,7 +53,7 @@ def encode(x: Array, top: Array, dtype: DType, noise: Leaf) -> Array:
 
 def decode(codes: Leaf, top: Leaf) -> Leaf:
     """The inverse of `encode`. NumPy's arrays stay on the host."""
-    xp = np if isinstance(codes, np.ndarray) and isinstance(top, np.ndarray) else jnp
+    xp = np if isinstance(codes, np.ndarray) else jnp
     code, (last, spare) = codes.astype(np.int32), _LIMITS[codes.dtype.name]
     x = xp.sign(code).astype(np.float32) * _magnitude(abs(code) + (top.astype(np.int32) - last))
     return xp.where(code == spare, np.float32(np.nan), x)

@@ -79,7 +79,10 @@ def holds(held: PyTree) -> bool:
 
 
 def decode(held: PyTree) -> jax.Array:
-    return formulas.decode(*held)
+    return (formulas.decode if isinstance(held.codes, np.ndarray) else _decode)(*held)
+
+
+_decode = jax.jit(formulas.decode)  # Step by step, it would hold several float32 copies.
 
 
 def encode(value: jax.Array, like: PyTree, noise: Leaf) -> PyTree:

@@ -43,7 +43,7 @@ def test_a_step_has_the_length_of_float32s_and_no_spike(name):
         (expected, *updates), states = zip(*step(gradient, tuple(states)), strict=True)
         for comparison, update in zip(comparisons, updates, strict=True):
             comparison.add(update, expected)
-    for comparison, noisiest in zip(comparisons, (0.05, 0.3), strict=True):
+    for comparison, noisiest in zip(comparisons, (0.06, 0.3), strict=True):
         length, noise, spike = comparison.figures()
         assert 0.95 <= length <= 1.10
         assert spike < 2

@@ -26,7 +26,7 @@ def test_its_tolerances_allow_for_a_simulated_tpus_division(capsys):
     with coarse_arithmetic(FUNCTIONS | DIVISION):
         assert abs(jax.numpy.divide(1.0, 3.0) * 3 - 1) > 1e-5
         check.main([])
-    assert "All 28 checks passed on the cpu." in capsys.readouterr().out
+    assert "All 33 checks passed on the cpu." in capsys.readouterr().out
 
 
 def test_it_fails_on_a_wrong_beta_and_on_nan(monkeypatch):
@@ -37,7 +37,7 @@ def test_it_fails_on_a_wrong_beta_and_on_nan(monkeypatch):
         "NaN": check.Case(oe.nadam(lambda n: float("nan")), 2, "nadam"),
     }
     monkeypatch.setattr(check, "float32_cases", lambda: cases)
-    monkeypatch.setattr(check, "bfloat16_movements", dict)
+    monkeypatch.setattr(check, "rounded_movements", dict)
     with pytest.raises(SystemExit, match=": wrong b1; wrong b2; NaN$"):
         check.main([])
 
