@@ -36,7 +36,7 @@ def top_of(x: Array, dtype: DType, rows: tuple[int, ...]) -> Array:
     return jnp.clip(top, _LOWEST + last - 1, _HIGHEST)
 
 
-def encode(x: Array, top: Array, dtype: DType, noise: Leaf) -> Array:
+def encode(x: Array, top: Array, dtype: DType, noise: Array) -> Array:
     """min(((b + r) >> 20) - top + L, L), with the sign of x."""
     b, (last, spare) = _bits(x), _LIMITS[dtype.name]
     r, zero = (noise >> (32 - _DROPPED)).astype(jnp.int32), top.astype(jnp.int32) - last

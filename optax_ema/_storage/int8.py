@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ema._base.dtypes import saturated
+from optax_ema._base.resharding import tied_to
 from optax_ema._base.types import Leaf, PyTree
 from optax_ema._math import codes as formulas
 
@@ -85,11 +86,11 @@ def decode(held: PyTree) -> jax.Array:
 _decode = jax.jit(formulas.decode)  # Step by step, it would hold several float32 copies.
 
 
-def encode(value: jax.Array, like: PyTree, noise: Leaf) -> PyTree:
+def encode(value: jax.Array, like: PyTree, noise: jax.Array) -> PyTree:
     return encode_together([(value, like, noise)])[0]
 
 
-def encode_together(each: Sequence[tuple[jax.Array, Coded, Leaf]]) -> list[Coded]:
+def encode_together(each: Sequence[tuple[jax.Array, Coded, jax.Array]]) -> list[Coded]:
     """`encode` for moments that are computed from the same arrays."""
     each = [(_as_float32(x), like, noise) for x, like, noise in each]
     tops = [formulas.top_of(x, like.codes.dtype, like.rows) for x, like, _ in each]
@@ -107,8 +108,9 @@ def nearest(value: jax.Array, like: Coded) -> Coded:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _nearest(value: jax.Array, like: Coded) -> Coded:
+    x = jax.lax.stop_gradient(_as_float32(value))
     # XLA takes a minute to fold the maxima of a fresh state, unless it cannot see their values.
-    x = jax.lax.stop_gradient(_as_float32(value)) * jax.lax.optimization_barrier(np.float32(1))
+    x *= jax.lax.optimization_barrier(tied_to(jnp.float32(1), x.sum()))  # Tied for old shard_maps.
     # Unlike one reduction, two at once need no copy of their input on a CPU.
     least, most = jax.lax.reduce(
         (jnp.where(jnp.isfinite(x), x, 0),) * 2,
@@ -118,7 +120,7 @@ def _nearest(value: jax.Array, like: Coded) -> Coded:
     )
     largest = jnp.expand_dims(jnp.maximum(-least, most), like.rows)
     top = formulas.top_of(largest, like.codes.dtype, like.rows)
-    return Coded(formulas.encode(x, top, like.codes.dtype, np.uint32(2**31)), top)
+    return Coded(formulas.encode(x, top, like.codes.dtype, jnp.uint32(2**31)), top)
 
 
 def _as_float32(value: jax.Array) -> jax.Array:

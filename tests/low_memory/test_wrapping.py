@@ -144,19 +144,19 @@ def test_each_narrowed_class_has_its_signs_in_the_table():
 
 @pytest.mark.extras
 @pytest.mark.parametrize(
-    ("make", "state_dtype", "expected"),
+    ("name", "state_dtype", "expected"),
     [
-        (optax.adamw, "bfloat16", 8.0),
-        (optax.adamw, "int8", 6.05),
-        (optax.lion, "int8", 5.05),
-        (optax.contrib.muon, "int8", 5.05),
+        ("adamw", "bfloat16", 8.0),
+        ("adamw", "int8", 6.05),
+        ("lion", "int8", 5.05),
+        ("muon", "int8", 5.05),
     ],
 )
 @pytest.mark.parametrize("shapes", [transformer.shapes(768, 12, 50_257), transformer.smollm2(30)])
-def test_the_bytes_held_for_a_transformer(make, state_dtype, expected, shapes):
+def test_the_bytes_held_for_a_transformer(name, state_dtype, expected, shapes):
     params = {name: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for name, shape in shapes.items()}
     rest = oe.stochastic_rounding(), oe.ema(state_dtype="bfloat16")
-    state = optax.chain(oe.low_memory(make(0.1), state_dtype), *rest).init(params)
+    state = optax.chain(oe.low_memory(NARROWED[name][0](), state_dtype), *rest).init(params)
     held = bytes_of((params, state)) / sum(map(math.prod, shapes.values()))
     assert expected - 0.05 <= round(held, 3) <= expected
 
