@@ -106,9 +106,8 @@ def _write(pairs: list[tuple[Leaf, PyTree]], noise: Noise, signs: tuple[bool, ..
         earlier = signs[:index].count(is_signed)  # Those of one stream must differ by their seed.
         own = noise._replace(seed=storage.seed_for(noise.seed, earlier)) if earlier else noise
         stream = Stream.FIRST_MOMENT if is_signed else Stream.SECOND_MOMENT
-        each.append(
-            (sharded_like(storage.read(value), jax.tree.leaves(like)[0]), like, own, stream)
-        )
+        value = sharded_like(storage.read(value), jax.tree.leaves(like)[0])
+        each.append((value, like, own, stream))
     return storage.write_together(each)
 
 
