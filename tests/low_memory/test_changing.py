@@ -122,6 +122,17 @@ def test_a_renamed_leaf_is_carried_and_others_are_listed_by_their_own_paths():
     assert_same_bits(moments(state)[1]["w"], moments(trained("int8"))[1]["kernel"])
 
 
+@pytest.mark.parametrize("form", ["live", "flax"])
+def test_it_moves_from_inside_a_partition_to_around_it(form):
+    adam, labels = optax.adam(0.1), {"kernel": "a", "bias": "b"}
+    inside = optax.partition(dict.fromkeys("ab", oe.low_memory(adam, "int8")), labels)
+    around = oe.low_memory(optax.partition(dict.fromkeys("ab", adam), labels), "int8")
+    old = SAVED[form](None, train(inside, PARAMS, [PARAMS])[1])
+    state, started, dropped = oe.migrate(around.init(PARAMS), old)
+    assert started == dropped == ()
+    assert_same_bits(state, train(around, PARAMS, [PARAMS])[1])
+
+
 def test_a_template_is_refused_with_the_remedy():
     with pytest.raises(TypeError, match="no values"):
         oe.migrate(chain("int8").init(jax.eval_shape(lambda: PARAMS)), trained("int8"))

@@ -19,6 +19,7 @@ from tests.helpers import (
     assert_same_bits,
     bytes_of,
     gradients,
+    in_a_stack,
     is_coded,
     random_like,
     relative_error,
@@ -175,6 +176,16 @@ def test_the_optimizer_sees_float32_and_its_extra_arguments():
         updates, _ = tx.update(halves, tx.init(halves), halves, factor=2.0)
         assert_same_bits(updates, jax.tree.map(lambda x: 2 * x, halves))
     assert {str(x.dtype) for x in seen} == {"float32"}
+
+
+@pytest.mark.extras
+def test_gradients_may_have_an_axis_of_examples():
+    tx = optax.contrib.dpsgd(0.1, 1.0, 0.0, jax.random.key(0), momentum=0.9)
+    halves, narrow = optax.tree.cast(PARAMS, jnp.bfloat16), oe.low_memory(tx, "int8")
+    actual = narrow.update(in_a_stack([halves] * 3), narrow.init(halves), halves)[0]
+    expected = tx.update(in_a_stack([PARAMS] * 3), tx.init(PARAMS), PARAMS)[0]
+    assert actual["kernel"].dtype == jnp.bfloat16
+    assert relative_error(actual["kernel"], expected["kernel"]) < 0.01
 
 
 def test_lookaheads_updates_take_the_dtype_of_its_parameters():
