@@ -36,7 +36,9 @@ def test_a_row_by_hand():
 
 
 @each_dtype
-def test_codes_follow_the_formula(dtype):
+@pytest.mark.parametrize("platform", ["cpu", "default"])
+def test_codes_follow_the_formula(dtype, platform, monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda x, **ways: ways[platform](x))
     rng, last = np.random.default_rng(0), 127 if dtype == SIGNED else 254
     x = np.float32(2 ** (rng.uniform(-15, 0, (50, 40)) + rng.uniform(-90, 120, (50, 1))))
     noise = rng.integers(2**32, size=x.shape, dtype=np.uint32)
