@@ -1,10 +1,12 @@
 """Any optimizer in less memory. Users' pickles name this module for both classes.
 
-wrapper     `low_memory`, with its arguments
-moments     which leaves of a state it narrows
-fresh       its `init`
-step        its `update`
-agreement   the errors and warnings of both
+The files, in reading order:
+
+    wrapper     `low_memory`, with its arguments
+    moments     which leaves of a state it narrows
+    fresh       its `init`
+    step        its `update`
+    agreement   the errors and warnings of both
 """
 
 from typing import NamedTuple

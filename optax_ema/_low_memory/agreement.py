@@ -49,7 +49,7 @@ def check_fields(inventory: Inventory, fields: Mapping[str, bool]) -> None:
 
 
 def check_maskable(moments: Collection[StateLeaf], params: Container[Path]) -> None:
-    for leaf in (leaf for leaf in moments if leaf.path not in params):
+    if leaf := next((leaf for leaf in moments if leaf.path not in params), None):
         raise ValueError(
             f"The moment at {show(leaf.place[1:])} belongs to no one parameter, as under "
             "optax.flatten, so mask cannot choose it. Leave mask out."
@@ -90,9 +90,8 @@ def warn_of_other_formats(moments: Collection[StateLeaf], narrowing: Narrowing) 
 
 def check_fit(moments: Collection[StateLeaf], grads: Leaves, params: Leaves) -> None:
     """Names the leaf at which a step has failed or broadcast, if the cause is a misfit."""
-    for leaf in list(moments)[:1]:
-        tree = leaf.state.field(leaf.field)
-        if not is_vector(tree):  # As optax.flatten makes.
+    for state, field in dict.fromkeys((leaf.state, leaf.field) for leaf in moments):
+        if not is_vector(tree := state.field(field)):  # As optax.flatten makes.
             stored = storage.HeldLeaves(tree)
             stored.match(grads, "updates", optional=True)
             stored.match(params, "params", optional=True)

@@ -323,6 +323,13 @@ def test_a_state_of_another_format_stays_so_with_a_warning(made, asked):
         other.update(PARAMS, ADAM.init(PARAMS))
 
 
+@pytest.mark.parametrize("name", PARAMS)
+def test_nothing_broadcasts_under_any_label(name):
+    tx = oe.low_memory(optax.partition(dict.fromkeys(PARAMS, ADAM), {k: k for k in PARAMS}), "int8")
+    with pytest.raises(ValueError, match=rf"updates has shape \(\) at '{name}'"):
+        tx.update(PARAMS | {name: 1.0}, tx.init(PARAMS))
+
+
 def test_it_goes_inside_optaxs_wrappers():
     def chain(rate):
         return optax.MultiSteps(
