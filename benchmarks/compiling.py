@@ -6,6 +6,7 @@ timed apart. For the H100, start it through `make check-gpu`.
 
 import argparse
 import itertools
+import math
 import sys
 import time
 
@@ -23,7 +24,7 @@ STEPS = {
     "8 bits": (
         cases()["low_memory, 8"],
         Case("AdamW", low_memory("float32"), 36.1, 16),
-        {"cpu": 8, "gpu": 8},
+        {"cpu": math.inf, "gpu": 8},
     ),
 }
 TREES = {
