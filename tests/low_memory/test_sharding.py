@@ -41,7 +41,8 @@ each_mesh = pytest.mark.parametrize("explicit", [False, True], ids=["automatic",
 
 
 def chain(state_dtype):
-    optimizer = oe.low_memory(optax.adamw(0.01), state_dtype)
+    # With these betas the products are exact, so it does not matter which of them XLA fuses.
+    optimizer = oe.low_memory(optax.adamw(0.01, b1=0.5, b2=0.75), state_dtype)
     return optax.chain(optimizer, oe.stochastic_rounding(), oe.ema(state_dtype="bfloat16"))
 
 
