@@ -15,7 +15,7 @@ from merge import in_a_new_process
 import optax_ema as oe
 from optax_ema._math.power import exponent
 from optax_ema._schedules.decay_pair import as_decays
-from optax_ema.posthoc import _fit
+from optax_ema.posthoc._snapshots import fitting
 
 SIZE, SAVES = 25_000_000, 32
 
@@ -35,11 +35,11 @@ def read(folder: str, step: int) -> None:
 
 def time_fits(steps: int = 10**7, saves: int = 200) -> None:
     times = np.repeat(np.linspace(steps / saves, steps, saves), 2)
-    snapshots = _fit.Profiles(np.tile(exponent(np.array([0.05, 0.10])), saves), times)
+    snapshots = fitting.Profiles(np.tile(exponent(np.array([0.05, 0.10])), saves), times)
     for name, fit, target in [
-        ("sigma_rel=0.075", _fit.fit_power, exponent(0.075)),
-        ("decay=0.99999", _fit.fit_decay, as_decays(0.99999)),
-        ("a warmup schedule", _fit.fit_decay, as_decays(oe.ema_warmup_schedule(0.99999))),
+        ("sigma_rel=0.075", fitting.fit_power, exponent(0.075)),
+        ("decay=0.99999", fitting.fit_decay, as_decays(0.99999)),
+        ("a warmup schedule", fitting.fit_decay, as_decays(oe.ema_warmup_schedule(0.99999))),
     ]:
         start = time.perf_counter()
         fit(snapshots, target, steps)

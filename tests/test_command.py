@@ -125,7 +125,8 @@ def test_a_bad_input_is_one_line(command, trainer_run, tmp_path, arguments, mess
 MAIN = """
 import os, resource, signal, sys
 from optax_ema import _command
-from optax_ema.posthoc import _orbax, _safetensors
+from optax_ema.posthoc._formats import orbax
+from optax_ema.posthoc._formats import safetensors
 {}
 _command.main(sys.argv[1:])
 """
@@ -134,8 +135,8 @@ FULL = "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"
 KILL = """
 def fatal(write):
     return lambda *arguments: (write(*arguments), os.kill(os.getpid(), signal.SIGKILL))
-_orbax.ocp.PyTreeCheckpointer.save = fatal(_orbax.ocp.PyTreeCheckpointer.save)
-_safetensors.write = fatal(_safetensors.write)
+orbax.ocp.PyTreeCheckpointer.save = fatal(orbax.ocp.PyTreeCheckpointer.save)
+safetensors.write = fatal(safetensors.write)
 """
 
 

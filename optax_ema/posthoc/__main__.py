@@ -2,14 +2,15 @@
 
 import argparse
 
-from optax_ema import _command
-from optax_ema.posthoc import _verbs
+from optax_ema._command import verbs
+from optax_ema._command.messages import one_line_messages
+from optax_ema._command.parser import Parser, add_widths
 
 
 def _parse() -> argparse.Namespace:
-    parser = _command.Parser(prog="python -m optax_ema.posthoc", description=__doc__)
+    parser = Parser(prog="python -m optax_ema.posthoc", description=__doc__)
     parser.add_argument("directory", metavar="DIR", help="the folder of a SnapshotWriter")
-    _command.add_widths(parser.add_mutually_exclusive_group())
+    add_widths(parser.add_mutually_exclusive_group())
     parser.add_argument("--step", type=float, help="the step to rebuild (default: the last saved)")
     parser.add_argument("--out", help="a new folder for the Orbax checkpoint")
     args = parser.parse_args()
@@ -27,13 +28,13 @@ def _show_progress(done: float, total: int) -> None:
 
 def _main() -> None:
     args = _parse()
-    with _command.one_line_messages():
+    with one_line_messages():
         if args.out:
-            _verbs.rebuild(
+            verbs.rebuild(
                 args.directory, args.out, args.sigma_rel, args.decay, args.step, _show_progress
             )
         else:
-            _verbs.show_snapshots(args.directory)
+            verbs.show_snapshots(args.directory)
 
 
 if __name__ == "__main__":

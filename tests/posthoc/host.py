@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_ema as oe
-from optax_ema.posthoc import _orbax
+from optax_ema.posthoc._formats import orbax
 
 STEPS = 16
 TX = optax.chain(oe.nadamw(0.1, state_dtype="bfloat16"), oe.power_ema(0.05), oe.power_ema(0.10))
@@ -97,7 +97,7 @@ if __name__ == "__main__":
         initialization_timeout=60,
         coordinator_bind_address=address,
     )
-    read = _orbax.Item.read
+    read = orbax.Item.read
 
     def read_only_own_shards(item, wanted):
         arrays = read(item, wanted)
@@ -105,6 +105,6 @@ if __name__ == "__main__":
             assert not any(array.is_fully_addressable for array in arrays.values())
         return arrays
 
-    _orbax.Item.read = read_only_own_shards
+    orbax.Item.read = read_only_own_shards
     run(Path(folder), int(stop_at))
     change_the_layout()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from optax_ema.posthoc._fit import Profiles, fit_power
+from optax_ema.posthoc._snapshots.fitting import Profiles, fit_power
 
 
 def test_the_coefficients_are_the_best_that_add_up_to_one():

@@ -13,7 +13,7 @@ from optax_ema._base.dtypes import working_dtype
 from optax_ema._base.tiles import bounds
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Leaf, Path
-from optax_ema.posthoc._stored import Location, Stored, read
+from optax_ema.posthoc._formats.stored import Location, Stored, read
 
 # Called with how many trees' worth has been read, and with their number.
 Progress: TypeAlias = Callable[[float, int], None]

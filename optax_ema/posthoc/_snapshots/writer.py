@@ -7,9 +7,10 @@ from optax_ema._base import checks
 from optax_ema._base.trees import Leaves, contents
 from optax_ema._base.types import OptState, Path, PyTree
 from optax_ema._state.walk import FoundState
-from optax_ema.posthoc import _folder, _layout, _orbax, _power_averages
-from optax_ema.posthoc._power_averages import Average
-from optax_ema.posthoc._stored import Location
+from optax_ema.posthoc._formats import orbax
+from optax_ema.posthoc._formats.stored import Location
+from optax_ema.posthoc._snapshots import folders, layout, power_averages
+from optax_ema.posthoc._snapshots.power_averages import Average
 
 
 class SnapshotWriter:
@@ -30,11 +31,11 @@ class SnapshotWriter:
 
     def __init__(self, directory: Location, opt_state: OptState, *, restart: bool = False) -> None:
         parts = _parts(opt_state)
-        self._folder = _orbax.locate(directory)
-        _orbax.check_writable(self._folder)
-        self._opened_at = _power_averages.count_of(parts)
+        self._folder = orbax.locate(directory)
+        orbax.check_writable(self._folder)
+        self._opened_at = power_averages.count_of(parts)
         self._may_supersede = checks.flag("restart", restart) or self._opened_at > 0
-        self._shapes = _shapes(_power_averages.trees_of(opt_state, parts, self._opened_at))
+        self._shapes = _shapes(power_averages.trees_of(opt_state, parts, self._opened_at))
         self._has_taken_over = False
         self._own_history()
         self._seen = self._look()
@@ -45,7 +46,7 @@ class SnapshotWriter:
         It does nothing if no average has been updated since a save, or at all.
         """
         parts = _parts(opt_state)
-        trees = _power_averages.trees_of(opt_state, parts, _power_averages.count_of(parts))
+        trees = power_averages.trees_of(opt_state, parts, power_averages.count_of(parts))
         self._check_shapes(_shapes(trees), "this writer was opened with")
         kept = None if self._has_taken_over else self._own_history()
         if self._look() != self._seen:
@@ -58,8 +59,8 @@ class SnapshotWriter:
         trees = {average: tree for average, tree in trees.items() if average.time > 0}
         step, saves = max((average.time for average in trees), default=0), self._seen[0]
         if step in saves:
-            snapshots = (s for s in _folder.snapshots_in(saves[step]) if s.average in trees)
-            if not any(_folder.differs(s, trees[s.average]) for s in snapshots):
+            snapshots = (s for s in folders.snapshots_in(saves[step]) if s.average in trees)
+            if not any(folders.differs(s, trees[s.average]) for s in snapshots):
                 return
         if 0 < step <= max(saves, default=0):
             raise ValueError(
@@ -68,17 +69,17 @@ class SnapshotWriter:
             )
         if step:
             multihost_utils.sync_global_devices("optax_ema: folder checked")
-            _folder.write(self._folder, step, trees, all(part.marks_absent for part in parts))
+            folders.write(self._folder, step, trees, all(part.marks_absent for part in parts))
             self._seen = self._look()
 
-    def _look(self) -> tuple[dict[int, _orbax.epath.Path], _orbax.epath.Path]:
+    def _look(self) -> tuple[dict[int, orbax.epath.Path], orbax.epath.Path]:
         """What any save by another writer changes: it adds a step, or it supersedes one."""
-        return _folder.list_saves(self._folder)[0], _folder.next_superseded(self._folder)
+        return folders.list_saves(self._folder)[0], folders.next_superseded(self._folder)
 
     def _own_history(self) -> set[int]:
         """The saved steps that this run continues from, once it is known that it may."""
-        saves = _folder.list_saves(self._folder)[0]
-        if saves and not _folder.holds_snapshots(self._folder):
+        saves = folders.list_saves(self._folder)[0]
+        if saves and not folders.holds_snapshots(self._folder):
             raise FileExistsError(
                 f"{self._folder} holds checkpoints that are not snapshots. Use another folder."
             )
@@ -90,17 +91,17 @@ class SnapshotWriter:
             )
         kept = {step for step in saves if step <= self._opened_at}
         if kept:
-            leaves = _folder.snapshots_in(saves[max(kept)])[0].source.leaves
-            self._check_shapes(_layout.shapes(leaves), f"{self._folder} holds")
+            leaves = folders.snapshots_in(saves[max(kept)])[0].source.leaves
+            self._check_shapes(layout.shapes(leaves), f"{self._folder} holds")
         return kept
 
     def _take_over(self, kept: set[int]) -> None:
         multihost_utils.sync_global_devices("optax_ema: folder read")
         if jax.process_index() == 0:
-            saves, unfinished = _folder.list_saves(self._folder)
+            saves, unfinished = folders.list_saves(self._folder)
             # Latest first: if this is cut short, what remains is still one history.
             later = [save for step, save in reversed(saves.items()) if step not in kept]
-            _folder.supersede(self._folder, unfinished + later)
+            folders.supersede(self._folder, unfinished + later)
         multihost_utils.sync_global_devices("optax_ema: folder cleared")
         self._has_taken_over, self._seen = True, self._look()
 
@@ -113,7 +114,7 @@ class SnapshotWriter:
 
 
 def _parts(opt_state: OptState) -> list[FoundState]:
-    if parts := _power_averages.parts_in(opt_state):
+    if parts := power_averages.parts_in(opt_state):
         return parts
     raise ValueError(
         f"opt_state holds no power average. It holds {contents(opt_state)}. "
@@ -122,7 +123,7 @@ def _parts(opt_state: OptState) -> list[FoundState]:
 
 
 def _shapes(trees: dict[Average, PyTree]) -> dict[Path, tuple[int, ...]]:
-    first, *others = (_layout.shapes(Leaves(tree)) for tree in trees.values())
+    first, *others = (layout.shapes(Leaves(tree)) for tree in trees.values())
     if any(shapes != first for shapes in others):
         raise ValueError(
             "The power averages in opt_state cover different leaves, so they cannot be mixed. "

@@ -11,10 +11,10 @@ from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Params, Unchecked
 from optax_ema._ema.power import check_sigma_rel
 from optax_ema._math import merging, power
-from optax_ema.posthoc import _checkpoints, _items
-from optax_ema.posthoc._loading import load
-from optax_ema.posthoc._stored import Location
-from optax_ema.posthoc._sums import Progress, Source, no_progress
+from optax_ema.posthoc._formats import finding, items
+from optax_ema.posthoc._formats.stored import Location
+from optax_ema.posthoc._mixing.loading import load
+from optax_ema.posthoc._mixing.sums import Progress, Source, no_progress
 
 
 class Merged(NamedTuple):
@@ -76,14 +76,14 @@ def merge_sources(
             f"Got coefficients={coefficients}, decay={decay} and sigma_rel={sigma_rel}. "
             "Pass at most one of them."
         )
-    found = _checkpoints.find(checkpoints)
+    found = finding.find(checkpoints)
     found = found if last is None else found[-int(checks.whole("last", last, 1)) :]
     steps = tuple(checkpoint.step for checkpoint in found)
     if decay is None and sigma_rel is None:
         shares = _given_coefficients(coefficients, len(found))
     else:
         shares = _coefficients_by_step(steps, decay, sigma_rel)
-    sources = [Source(c.path, Leaves(_items.weights(c.path, item), open_ended=True)) for c in found]
+    sources = [Source(c.path, Leaves(items.weights(c.path, item), open_ended=True)) for c in found]
     (mean,) = load(sources, shares[None], params, progress=progress)
     return Merged(mean, steps, tuple(shares.tolist())), sources
 

@@ -14,13 +14,14 @@ from optax_ema._ema.power import check_sigma_rel
 from optax_ema._math.power import exponent
 from optax_ema._schedules.decay_pair import as_decays
 from optax_ema._state.read import refuse_masked
-from optax_ema.posthoc import _checkpoints, _fit, _folder, _orbax, _power_averages
-from optax_ema.posthoc._loading import load
-from optax_ema.posthoc._power_averages import Snapshot
-from optax_ema.posthoc._stored import Location
-from optax_ema.posthoc._sums import Progress, no_progress
+from optax_ema.posthoc._formats import finding, orbax
+from optax_ema.posthoc._formats.stored import Location
+from optax_ema.posthoc._mixing.loading import load
+from optax_ema.posthoc._mixing.sums import Progress, no_progress
+from optax_ema.posthoc._snapshots import fitting, folders, power_averages
+from optax_ema.posthoc._snapshots.power_averages import Snapshot
 
-Target = Callable[..., _fit.Fit]
+Target = Callable[..., fitting.Fit]
 
 _POOR_FIT = 0.1
 
@@ -81,24 +82,24 @@ def target(sigma_rel: Unchecked, decay: Unchecked) -> Target:
     if (sigma_rel is None) == (decay is None):
         raise ValueError(f"Got sigma_rel={sigma_rel} and decay={decay}. Pass exactly one of them.")
     if decay is None:
-        return functools.partial(_fit.fit_power, g=exponent(check_sigma_rel(sigma_rel)))
-    return functools.partial(_fit.fit_decay, decay_at=as_decays(decay))
+        return functools.partial(fitting.fit_power, g=exponent(check_sigma_rel(sigma_rel)))
+    return functools.partial(fitting.fit_decay, decay_at=as_decays(decay))
 
 
 def list_snapshots(directory: Location) -> list[Snapshot]:
     """Every power average in a folder of snapshots or of checkpoints, by step."""
-    folder = _orbax.locate(directory)
+    folder = orbax.locate(directory)
     remedy = "Pass the folder of a SnapshotWriter, or of checkpoints that hold a power_ema."
     if not folder.exists():
         raise FileNotFoundError(f"{folder} does not exist. {remedy}")
     found: list[Snapshot] = []
-    if _folder.holds_snapshots(folder):
-        saves = _folder.list_saves(folder)[0].values()
-        found = [snapshot for save in saves for snapshot in _folder.snapshots_in(save)]
+    if folders.holds_snapshots(folder):
+        saves = folders.list_saves(folder)[0].values()
+        found = [snapshot for save in saves for snapshot in folders.snapshots_in(save)]
     elif folder.is_file() or any(
-        _orbax.is_step(p) and _orbax.is_finished(p) for p in folder.iterdir()
+        orbax.is_step(p) and orbax.is_finished(p) for p in folder.iterdir()
     ):
-        found = _power_averages.in_checkpoints(folder)
+        found = power_averages.in_checkpoints(folder)
     if not found:
         raise ValueError(
             f"{folder} holds no snapshots, and no power average after an update. {remedy}"
@@ -126,7 +127,7 @@ def rebuild(
     latest = max((i for i, s in enumerate(snapshots) if s.average.time <= time), default=0)
 
     widths, _, times = np.array([snapshot.average for snapshot in snapshots], np.float64).T
-    fits = [fit(_fit.Profiles(exponent(widths), times), time=time) for fit in targets]
+    fits = [fit(fitting.Profiles(exponent(widths), times), time=time) for fit in targets]
     if params is None and not keep_masked:
         refuse_masked(snapshots[latest].source.leaves)
     _warn(snapshots, fits, step)
@@ -138,18 +139,18 @@ def rebuild(
 
 def _step_and_time(directory: Location, snapshots: list[Snapshot], step: int) -> tuple[int, int]:
     """The step, and the averages' own time at it. Under `MultiSteps` the two differ."""
-    if _folder.holds_snapshots(_orbax.locate(directory)):
+    if folders.holds_snapshots(orbax.locate(directory)):
         time, last = int(checks.whole("step", step, 1)), snapshots[-1].step
         if time > last:
             raise ValueError(
                 f"step={step} is past the last snapshot. Pass a step from 1 to {last}."
             )
         return time, time
-    number = _checkpoints.checked_step(directory, step, sorted({s.step for s in snapshots}))
+    number = finding.checked_step(directory, step, sorted({s.step for s in snapshots}))
     return number, max(s.average.time for s in snapshots if s.step == number)
 
 
-def _warn(snapshots: list[Snapshot], fits: list[_fit.Fit], step: int) -> None:
+def _warn(snapshots: list[Snapshot], fits: list[fitting.Fit], step: int) -> None:
     if any(leaf.dtype == BFLOAT16 for s in snapshots for leaf in s.source.leaves.values()):
         warnings.warn(
             "The snapshots are bfloat16, whose rounding the fit amplifies. Use power_ema with "

@@ -16,11 +16,12 @@ from optax_ema._base.dtypes import bare
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Leaf, PyTree
 from optax_ema._ema.power import check_sigma_rel
-from optax_ema.posthoc import _layout, _orbax
-from optax_ema.posthoc._orbax import epath, ocp
-from optax_ema.posthoc._power_averages import Average, Snapshot
-from optax_ema.posthoc._stored import Stored, reading
-from optax_ema.posthoc._sums import Source
+from optax_ema.posthoc._formats import orbax
+from optax_ema.posthoc._formats.orbax import epath, ocp
+from optax_ema.posthoc._formats.stored import Stored, reading
+from optax_ema.posthoc._mixing.sums import Source
+from optax_ema.posthoc._snapshots import layout
+from optax_ema.posthoc._snapshots.power_averages import Average, Snapshot
 
 FORMAT = 1
 
@@ -33,7 +34,7 @@ def list_saves(folder: epath.Path) -> tuple[dict[int, epath.Path], list[epath.Pa
     pattern = rf"step_(\d{{10}})({re.escape(ocp.path.step.TMP_DIR_SUFFIX)}.*)?"
     for path in folder.iterdir() if folder.exists() else ():
         if (name := re.fullmatch(pattern, path.name)) and path.is_dir():
-            if _orbax.is_finished(path):
+            if orbax.is_finished(path):
                 finished[int(name[1])] = path
             else:
                 unfinished.append(path)
@@ -50,8 +51,8 @@ def write(folder: epath.Path, step: int, trees: dict[Average, PyTree], marks_abs
     """One checkpoint for all the averages, so that a save is whole or absent."""
     items, listed = {}, {}
     for index, (average, tree) in enumerate(trees.items()):
-        entries, arrays = _layout.encode(tree)
-        checksums = {key: _layout.checksum(array) for key, array in arrays.items()}
+        entries, arrays = layout.encode(tree)
+        checksums = {key: layout.checksum(array) for key, array in arrays.items()}
         listed[f"average_{index}"] = average._asdict() | {"leaves": entries, "checksums": checksums}
         items[f"average_{index}"] = ocp.args.PyTreeSave(jax.tree.map(_savable, arrays))
     manifest = ocp.args.JsonSave(
@@ -105,9 +106,7 @@ def _snapshot(item: "_Item", listed: Mapping[str, Any], marks_absent: bool) -> S
         float(check_sigma_rel(listed["sigma_rel"])),
         *(int(checks.whole(field, listed[field], 1)) for field in ("update_every", "time")),
     )
-    tree = _layout.decode(
-        listed["leaves"], lambda key, e: Stored(e["shape"], e["dtype"], item, key)
-    )
+    tree = layout.decode(listed["leaves"], lambda key, e: Stored(e["shape"], e["dtype"], item, key))
     source = Source(item.path, Leaves(tree, open_ended=not marks_absent))
     return Snapshot(average, source, average.time)
 
@@ -120,12 +119,12 @@ class _Item:
         self._entries, self._checksums = listed["leaves"], listed["checksums"]
 
     @functools.cached_property
-    def _arrays(self) -> _orbax.Item:
-        return _orbax.Item(self.path / self._name, named=self.path)
+    def _arrays(self) -> orbax.Item:
+        return orbax.Item(self.path / self._name, named=self.path)
 
     def matches(self, key: str, array: Leaf) -> bool:
         # JAX packs narrower numbers into bytes and NumPy does not, so their sums do not compare.
-        return _layout.is_packed(array.dtype) or _layout.checksum(array) == self._checksums[key]
+        return layout.is_packed(array.dtype) or layout.checksum(array) == self._checksums[key]
 
     def read(self, wanted: Mapping[str, Sharding | None]) -> dict[str, Leaf]:
         stored = self._arrays.tree
@@ -136,7 +135,7 @@ class _Item:
             if not all(self.matches(key, arrays[inner]) for key, inner in keys.items()):
                 raise ValueError("its arrays do not match their checksums")
 
-        def leaf(key: str, entry: _layout.Entry) -> Leaf:
+        def leaf(key: str, entry: layout.Entry) -> Leaf:
             array = arrays[keys[key]] if key in keys else np.zeros(entry["shape"], entry["dtype"])
             impl = entry.get("key_impl")
             return jax.random.wrap_key_data(jnp.array(array), impl=impl) if impl else array

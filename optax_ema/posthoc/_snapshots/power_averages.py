@@ -12,10 +12,10 @@ from optax_ema._ema import ParamsEmaState
 from optax_ema._state.order import warn_if_misplaced
 from optax_ema._state.search import find_all, merged
 from optax_ema._state.walk import FoundState
-from optax_ema.posthoc import _checkpoints, _items
-from optax_ema.posthoc._orbax import epath
-from optax_ema.posthoc._stored import Stored, read
-from optax_ema.posthoc._sums import Source
+from optax_ema.posthoc._formats import finding, items
+from optax_ema.posthoc._formats.orbax import epath
+from optax_ema.posthoc._formats.stored import Stored, read
+from optax_ema.posthoc._mixing.sums import Source
 
 
 class Average(NamedTuple):
@@ -79,8 +79,8 @@ def trees_of(opt_state: OptState, parts: list[FoundState], count: int) -> dict[A
 def in_checkpoints(folder: epath.Path) -> list[Snapshot]:
     """The power averages in a trainer's checkpoints, since they last started again."""
     snapshots, later = list[Snapshot](), list[tuple[int, int]]()
-    for path, step in reversed(_checkpoints.find(folder)):
-        if step is None or not (parts := parts_in(whole := _items.whole(path))):
+    for path, step in reversed(finding.find(folder)):
+        if step is None or not (parts := parts_in(whole := items.whole(path))):
             continue
         try:
             count = count_of(parts)

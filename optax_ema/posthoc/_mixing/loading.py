@@ -12,7 +12,7 @@ from optax_ema._base.types import Leaf, Params, Path
 from optax_ema._state import flattened
 from optax_ema._state.read import averaged_leaves, filled
 from optax_ema._storage import placed_like
-from optax_ema.posthoc._sums import Progress, Source, no_progress, weighted_sums
+from optax_ema.posthoc._mixing.sums import Progress, Source, no_progress, weighted_sums
 
 
 def load(

@@ -10,36 +10,37 @@ from optax_ema._base.trees import Leaves, is_vector
 from optax_ema._base.types import Name, PyTree, Unchecked
 from optax_ema._ema import ParamsEmaState
 from optax_ema._state.search import find_all
-from optax_ema.posthoc import _checkpoints, _folder, _items, _orbax, _output, _rebuild, _stored
-from optax_ema.posthoc._extract import average_in
-from optax_ema.posthoc._loading import load
-from optax_ema.posthoc._merge import merge_sources
-from optax_ema.posthoc._sums import Progress
+from optax_ema.posthoc._formats import finding, items, orbax, output, stored
+from optax_ema.posthoc._mixing.extract import average_in
+from optax_ema.posthoc._mixing.loading import load
+from optax_ema.posthoc._mixing.merge import merge_sources
+from optax_ema.posthoc._mixing.sums import Progress
+from optax_ema.posthoc._snapshots import folders, rebuilding
 
 
 def show(path: str) -> None:
-    if _folder.holds_snapshots(_orbax.locate(path)):
+    if folders.holds_snapshots(orbax.locate(path)):
         show_snapshots(path)
         return
-    checkpoints = _checkpoints.find(path)
+    checkpoints = finding.find(path)
     steps = ", ".join(str(c.step) for c in checkpoints if c.step is not None)
     count = f"{len(checkpoints)} checkpoint{'s' * (len(checkpoints) > 1)}"
     print(f"{count}: steps {steps}" if steps else count)
-    tree = _items.whole(checkpoints[-1].path)
+    tree = items.whole(checkpoints[-1].path)
     print(f"{checkpoints[-1].path.name} holds {_size(tree)}")
-    for name, item in _items.choices(tree):
+    for name, item in items.choices(tree):
         print(f"item {name}: {_size(item)}")
     for part in find_all(tree, ParamsEmaState):
         scalars = Leaves({"count": part.scalar("ema_count"), **(part.field("ema_profile") or {})})
         facts = ", ".join(
-            f"{key}={np.asarray(x)!s}" for (key, *_), x in _stored.read(scalars).items()
+            f"{key}={np.asarray(x)!s}" for (key, *_), x in stored.read(scalars).items()
         )
         place, size = "/".join(part.path) or "the root", _size(part.field("ema_params"))
         print(f"average at {place} ({facts}): {size}")
 
 
 def show_snapshots(directory: str) -> None:
-    snapshots = _rebuild.list_snapshots(directory)
+    snapshots = rebuilding.list_snapshots(directory)
     times = collections.defaultdict(list)
     for snapshot in snapshots:
         times[snapshot.average[:2]].append(snapshot.step)
@@ -49,10 +50,10 @@ def show_snapshots(directory: str) -> None:
 
 
 def merge(paths: list[str], out: str, **options: Unchecked) -> None:
-    place = _output.check(out)
+    place = output.check(out)
     merged, sources = merge_sources(paths[0] if len(paths) == 1 else paths, **options)
     stores = (leaf.store for leaf in sources[-1].leaves.values())
-    _output.write(place, merged.params, getattr(next(stores, None), "metadata", None))
+    output.write(place, merged.params, getattr(next(stores, None), "metadata", None))
     print(f"Wrote the mean of {len(merged.steps)} checkpoints to {place}.")
     for source, coefficient in zip(sources, merged.coefficients, strict=True):
         print(f"{coefficient:.4f}  {source.location}")
@@ -61,13 +62,13 @@ def merge(paths: list[str], out: str, **options: Unchecked) -> None:
 def extract(
     path: str, out: str, step: int | None, name: Name, item: str | None, progress: Progress
 ) -> None:
-    place, checkpoint = _output.check(out), _checkpoints.at_step(path, step).path
+    place, checkpoint = output.check(out), finding.at_step(path, step).path
     average, params = average_in(checkpoint, name), None
     if item is not None:  # The live weights give the form, and are read only where they fill in.
-        live = Leaves(_items.weights(checkpoint, item))
+        live = Leaves(items.weights(checkpoint, item))
         averaged = live if is_vector(average.leaves.get(())) else average.leaves
         needed = {p: x for p, x in live.items() if p not in averaged or x.dtype == np.uint32}
-        params = live.rebuild(_stored.read(needed))
+        params = live.rebuild(stored.read(needed))
     elif average.leaves.absent:
         names = [average.leaves.name(place) for place in average.leaves.absent]
         warnings.warn(
@@ -75,7 +76,7 @@ def extract(
             "to fill in what is masked out.",
             stacklevel=1,
         )
-    _output.write(place, load([average], np.ones((1, 1)), params, progress=progress)[0])
+    output.write(place, load([average], np.ones((1, 1)), params, progress=progress)[0])
     print(f"Wrote the average in {checkpoint} to {place}.")
 
 
@@ -87,9 +88,9 @@ def rebuild(
     step: int | None,
     progress: Progress,
 ) -> None:
-    place, target = _output.check(out), _rebuild.target(sigma_rel, decay)
-    (result,) = _rebuild.rebuild(path, [target], step, keep_masked=True, progress=progress)
-    _output.write(place, result.params)
+    place, target = output.check(out), rebuilding.target(sigma_rel, decay)
+    (result,) = rebuilding.rebuild(path, [target], step, keep_masked=True, progress=progress)
+    output.write(place, result.params)
     print(f"Wrote the average at step {result.step} to {place}. Fit error: {result.error:.2g}")
 
 

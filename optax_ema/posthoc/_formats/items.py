@@ -9,8 +9,8 @@ from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Path, PyTree
 from optax_ema._state.walk import children, is_plain, states_in
 from optax_ema._storage import is_coded
-from optax_ema.posthoc import _orbax, _safetensors
-from optax_ema.posthoc._orbax import epath
+from optax_ema.posthoc._formats import orbax, safetensors
+from optax_ema.posthoc._formats.orbax import epath
 
 # What Orbax calls an item that its user did not name: before its v1, and in it.
 _UNNAMED = ("default", "state", "pytree")
@@ -19,14 +19,14 @@ _OPTIMIZER_KEYS = {"opt_state", "optimizer", "optimizer_state"}
 
 def whole(path: epath.Path) -> PyTree:
     """All of a checkpoint, as a tree of `Stored` leaves."""
-    if not _orbax.is_step(path):
-        return _safetensors.tree_of(_safetensors.weights_in(path))
-    if _orbax.is_item(path):
-        return _orbax.Item(path).tree
+    if not orbax.is_step(path):
+        return safetensors.tree_of(safetensors.weights_in(path))
+    if orbax.is_item(path):
+        return orbax.Item(path).tree
     items = _items(path)
     if len(items) == 1 and (lone := next(iter(items))) in _UNNAMED:
-        return _orbax.Item(items[lone]).tree
-    trees = {name: _orbax.Item(item).tree for name, item in items.items() if _orbax.is_item(item)}
+        return orbax.Item(items[lone]).tree
+    trees = {name: orbax.Item(item).tree for name, item in items.items() if orbax.is_item(item)}
     if not trees:
         raise ValueError(
             f"{path} is damaged: none of its items {list(items)} is a tree. Restore it from a copy."
@@ -48,7 +48,7 @@ def weights(path: epath.Path, item: str | None) -> PyTree:
 def _at(path: epath.Path, item: str | None) -> PyTree:
     if item is None:
         tree = whole(path)
-        if _orbax.is_step(path) and _holds_optimizer(tree):
+        if orbax.is_step(path) and _holds_optimizer(tree):
             raise ValueError(
                 f"{path} holds an optimizer's state too. Say where the weights are, with item "
                 f"(--item): {_listed(tree)}."
@@ -57,10 +57,10 @@ def _at(path: epath.Path, item: str | None) -> PyTree:
     if not isinstance(item, str):
         raise TypeError(f'item is {item!r}. Pass a path such as "state/params".')
     keys = [key for key in item.split("/") if key]
-    items = _items(path) if _orbax.is_step(path) and not _orbax.is_item(path) else {}
+    items = _items(path) if orbax.is_step(path) and not orbax.is_item(path) else {}
     found = None
-    if keys and keys[0] in items and _orbax.is_item(items[keys[0]]):  # The others are not opened.
-        found = _descend(_orbax.Item(items[keys[0]]).tree, keys[1:])
+    if keys and keys[0] in items and orbax.is_item(items[keys[0]]):  # The others are not opened.
+        found = _descend(orbax.Item(items[keys[0]]).tree, keys[1:])
     if found is None:
         found = _descend(tree := whole(path), keys)
         if not jax.tree.leaves(found):

@@ -5,11 +5,11 @@ import numpy as np
 from optax_ema._base.types import Name, Params
 from optax_ema._state.order import warn_if_misplaced
 from optax_ema._state.search import find_average, leaves_of
-from optax_ema.posthoc import _checkpoints, _items
-from optax_ema.posthoc._loading import load
-from optax_ema.posthoc._orbax import epath
-from optax_ema.posthoc._stored import Location
-from optax_ema.posthoc._sums import Source
+from optax_ema.posthoc._formats import finding, items
+from optax_ema.posthoc._formats.orbax import epath
+from optax_ema.posthoc._formats.stored import Location
+from optax_ema.posthoc._mixing.loading import load
+from optax_ema.posthoc._mixing.sums import Source
 
 
 def read_average(
@@ -24,12 +24,12 @@ def read_average(
         params: As in `merge`. Without them, the result is nested dicts and lists of NumPy arrays,
             with None for masked-out leaves.
     """
-    source = average_in(_checkpoints.at_step(checkpoint, step).path, name)
+    source = average_in(finding.at_step(checkpoint, step).path, name)
     return load([source], np.ones((1, 1)), params)[0]
 
 
 def average_in(path: epath.Path, name: Name) -> Source:
-    tree = _items.whole(path)
+    tree = items.whole(path)
     try:
         parts = find_average(tree, name)
     except ValueError as error:

@@ -8,14 +8,14 @@ import numpy as np
 from optax_ema._base.dtypes import bare
 from optax_ema._base.trees import Leaves, is_numeric
 from optax_ema._base.types import Params
-from optax_ema.posthoc import _orbax, _safetensors
-from optax_ema.posthoc._orbax import epath, ocp
-from optax_ema.posthoc._stored import Location, failing_as
+from optax_ema.posthoc._formats import orbax, safetensors
+from optax_ema.posthoc._formats.orbax import epath, ocp
+from optax_ema.posthoc._formats.stored import Location, failing_as
 
 
 def check(out: Location) -> epath.Path:
     """Refuses a place that could not be written, before any work is done."""
-    path = _orbax.locate(out)
+    path = orbax.locate(out)
     if path.exists():
         raise FileExistsError(f"{path} already exists. Pass a new path as --out.")
     if not (above := next((parent for parent in path.parents if parent.exists()), None)):
@@ -24,15 +24,15 @@ def check(out: Location) -> epath.Path:
         raise NotADirectoryError(
             f"{above} is a file, so nothing can be written under it. Pass another --out."
         )
-    if path.suffix != _safetensors.SUFFIX:
-        _orbax.check_writable(path)
+    if path.suffix != safetensors.SUFFIX:
+        orbax.check_writable(path)
     return path
 
 
 def write(out: epath.Path, params: Params, metadata: dict[str, str] | None = None) -> None:
     # Both formats want a container, which a lone array or the vector of optax.flatten is not.
     leaves = Leaves(params if isinstance(params, dict | list) else {"params": params})
-    is_flat = out.suffix == _safetensors.SUFFIX
+    is_flat = out.suffix == safetensors.SUFFIX
     with failing_as(lambda cause: OSError(f"{out} was not written ({cause}).")):
         if "://" in str(out) and not is_flat:
             left_out = _write_orbax(out, leaves)  # In a bucket, Orbax's own marker ends the save.
@@ -60,5 +60,5 @@ def _write_flat(path: epath.Path, leaves: Leaves, metadata: dict[str, str] | Non
     arrays = {leaves.name(place): bare(leaf) for place, leaf in numeric.items()}
     if len(arrays) < len(numeric):
         raise ValueError("two leaves have the same name once their keys are joined by '/'")
-    _safetensors.write(path, jax.device_get(arrays), metadata)
+    safetensors.write(path, jax.device_get(arrays), metadata)
     return len(leaves.spellings) - len(numeric)

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from optax_ema._base import checks
-from optax_ema.posthoc import _orbax, _safetensors
-from optax_ema.posthoc._orbax import epath
-from optax_ema.posthoc._stored import Location
+from optax_ema.posthoc._formats import orbax, safetensors
+from optax_ema.posthoc._formats.orbax import epath
+from optax_ema.posthoc._formats.stored import Location
 
 _KINDS = (
     "Pass an Orbax checkpoint, a .safetensors file, a Hugging Face checkpoint with safetensors, or "
@@ -26,7 +26,7 @@ def find(checkpoints: Location | Iterable[Location]) -> list[Checkpoint]:
     """Those in a folder by step, or those in a list as given."""
     if isinstance(checkpoints, str | os.PathLike):
         path = _existing(checkpoints)
-        return ([] if _orbax.is_step(path) else _in_folder(path)) or _listed([path])
+        return ([] if orbax.is_step(path) else _in_folder(path)) or _listed([path])
     paths = [_existing(location) for location in checkpoints]
     if not paths:
         raise ValueError(f"checkpoints is empty. {_KINDS}")
@@ -51,22 +51,22 @@ def checked_step(location: Location, step: int, steps: Sequence[int | None]) -> 
 
 
 def _existing(location: Location) -> epath.Path:
-    path = _orbax.locate(location)
+    path = orbax.locate(location)
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. {_KINDS}")
     return path
 
 
 def _is_checkpoint(path: epath.Path) -> bool:
-    if _orbax.is_step(path):
-        return _orbax.is_finished(path)
-    return _safetensors.weights_in(path) is not None
+    if orbax.is_step(path):
+        return orbax.is_finished(path)
+    return safetensors.weights_in(path) is not None
 
 
 def _in_folder(folder: epath.Path) -> list[Checkpoint]:
     series = collections.defaultdict(list)
     for path in sorted(folder.iterdir()) if folder.is_dir() else ():
-        hidden = path.name.startswith((".", "tmp-checkpoint-")) or _safetensors.is_shard(path)
+        hidden = path.name.startswith((".", "tmp-checkpoint-")) or safetensors.is_shard(path)
         if _numbers(path.name) and not hidden and _is_checkpoint(path):
             series[re.sub(r"\d+", "#", path.name)].append(path)
     # A name that no other resembles is a stray one, unless there is nothing else.

@@ -1,12 +1,7 @@
-"""The `optax-ema` command: its arguments, its progress bar and its messages."""
+"""The command's arguments."""
 
 import argparse
-import contextlib
-import logging
-import sys
-import warnings
-from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 _EXAMPLES = {
     "show": "optax-ema show checkpoints",
@@ -21,50 +16,9 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}\n")
 
 
-def main(arguments: list[str] | None = None) -> None:
-    options = vars(_parser().parse_args(arguments))
-    with one_line_messages():
-        # Imported late, so that --help is quick and a missing package is one line too.
-        from optax_ema.posthoc import _verbs
-
-        verb = getattr(_verbs, options.pop("verb"))
-        if "out" not in options:
-            verb(**options)
-            return
-        with _progress_bar() as progress:
-            verb(**options, progress=progress)
-
-
-@contextlib.contextmanager
-def one_line_messages() -> Iterator[None]:
-    """Each warning is a line on stderr, and so is a bad input, which also ends the program."""
-    format_warning, unraisable_hook = warnings.formatwarning, sys.unraisablehook
-    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
-    # After one array has failed, Orbax's reads of the others report to an event loop that is gone.
-    # That can happen until the program ends, so these are restored only after a success.
-    sys.unraisablehook = lambda unraisable: None
-    logging.disable(logging.ERROR)
-    try:
-        yield
-    except (ModuleNotFoundError, OSError, ValueError) as error:
-        sys.exit("error: " + " ".join(str(error).splitlines()))
-    warnings.formatwarning, sys.unraisablehook = format_warning, unraisable_hook
-    logging.disable(logging.NOTSET)
-
-
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[float, int], None]]:
-    from tqdm import tqdm
-
-    form = "reading {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
-    with tqdm(total=1, disable=None, leave=False, bar_format=form) as bar:
-
-        def progress(done: float, total: int) -> None:
-            bar.update(done / total - bar.n)
-            if done == total:
-                bar.close()
-
-        yield progress
+def parse(arguments: list[str] | None) -> dict[str, Any]:
+    """The verb under `verb`, and its arguments."""
+    return vars(_parser().parse_args(arguments))
 
 
 def add_widths(group: argparse._MutuallyExclusiveGroup) -> None:

@@ -12,7 +12,7 @@ from jax.sharding import Sharding
 
 from optax_ema._base.dtypes import is_key
 from optax_ema._base.types import KeyPath, Leaf
-from optax_ema.posthoc._stored import Location, Stored, reading
+from optax_ema.posthoc._formats.stored import Location, Stored, reading
 
 try:
     import orbax.checkpoint as ocp

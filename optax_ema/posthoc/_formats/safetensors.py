@@ -9,8 +9,8 @@ from types import ModuleType
 import numpy as np
 from jax.sharding import Sharding
 
-from optax_ema.posthoc._orbax import epath
-from optax_ema.posthoc._stored import Stored, reading
+from optax_ema.posthoc._formats.orbax import epath
+from optax_ema.posthoc._formats.stored import Stored, reading
 
 SUFFIX, _INDEX = ".safetensors", ".safetensors.index.json"
 # What Hugging Face's libraries call a model's weights, in the order of preference.

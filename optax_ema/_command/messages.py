@@ -1,0 +1,39 @@
+"""What the command writes on stderr: warnings, errors and a progress bar."""
+
+import contextlib
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def one_line_messages() -> Iterator[None]:
+    """Each warning is a line on stderr, and so is a bad input, which also ends the program."""
+    format_warning, unraisable_hook = warnings.formatwarning, sys.unraisablehook
+    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
+    # After one array has failed, Orbax's reads of the others report to an event loop that is gone.
+    # That can happen until the program ends, so these are restored only after a success.
+    sys.unraisablehook = lambda unraisable: None
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    except (ModuleNotFoundError, OSError, ValueError) as error:
+        sys.exit("error: " + " ".join(str(error).splitlines()))
+    warnings.formatwarning, sys.unraisablehook = format_warning, unraisable_hook
+    logging.disable(logging.NOTSET)
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[float, int], None]]:
+    from tqdm import tqdm
+
+    form = "reading {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+    with tqdm(total=1, disable=None, leave=False, bar_format=form) as bar:
+
+        def progress(done: float, total: int) -> None:
+            bar.update(done / total - bar.n)
+            if done == total:
+                bar.close()
+
+        yield progress

@@ -1,0 +1,1 @@
+"""What lies on disk: Orbax, safetensors, and how checkpoints are found and written."""

@@ -1,0 +1,1 @@
+"""Weighted sums of trees on disk, for `merge`, `read_average` and the snapshots."""

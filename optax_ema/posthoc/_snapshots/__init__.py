@@ -1,0 +1,1 @@
+"""Power averages that were saved during a run, and other averages rebuilt from them."""
