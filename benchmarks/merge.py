@@ -1,9 +1,13 @@
-"""The memory and the time of `merge` on checkpoints of 1 GB, beside those of only reading them.
+"""The memory and the time of `merge`, beside those of only reading the same checkpoints.
 
-It writes 20 GB at a time to a temporary folder. Each run has a process of its own. The times are
+It writes 12 GB at a time to a temporary folder. Each run has a process of its own. The times are
 medians, and the memory is the most that any run took.
 """
 
+import contextlib
+import io
+import json
+import math
 import multiprocessing
 import resource
 import sys
@@ -14,42 +18,69 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import transformer
-from safetensors import safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
-import optax_ema as oe
+from optax_ema import _command, posthoc
+from optax_ema._command import verbs  # noqa: F401  # An idle process has imported it too.
 
-SHAPES, MOST = transformer.shapes(1024, 17, 35_000), 20
-ROUNDS = {2: 7, MOST: 3}  # For each number of checkpoints.
-SIZE = 4 * sum(int(np.prod(shape)) for shape in SHAPES.values())
+# Transformers of about 320M parameters, with 300 leaves and with 3,000.
+MODELS = (transformer.shapes(960, 25, 35_000), transformer.shapes(320, 250, 35_000))
+FORMS = {"Orbax": np.float32, "safetensors": np.float32, "float8": jnp.float8_e4m3fn}
+COUNTS, ROUNDS = (2, 8), 3
+SHARD = 2**26  # Bytes.
 
 
-def write(folder: Path, form: str) -> None:
+def write(folder: Path, form: str, shapes: dict[str, tuple[int, ...]]) -> None:
     rng = np.random.default_rng(0)
-    params = {name: rng.standard_normal(shape, np.float32) for name, shape in SHAPES.items()}
-    for step in range(MOST):
+    params = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    for step in range(max(COUNTS)):
         for array in params.values():
-            array *= 1.01
+            array *= 1.1
         if form == "Orbax":
             ocp.PyTreeCheckpointer().save(folder / str(step), params)
         else:
-            save_file(params, folder / f"{step}.safetensors")
+            arrays = {name: x.astype(FORMS[form], copy=False) for name, x in params.items()}
+            save_file(arrays, folder / f"{step}.safetensors")
 
 
-def only_read(folder: Path, count: int) -> None:
+def only_read(folder: Path, form: str, count: int) -> None:
     for path in sorted(folder.iterdir(), key=lambda path: int(path.stem))[-count:]:
-        if path.is_dir():
+        if form == "Orbax":
             ocp.PyTreeCheckpointer().restore(path)
-        else:
-            with safe_open(path, "numpy") as file:
-                dict(zip(SHAPES, map(file.get_tensor, SHAPES), strict=True))
+        elif form == "safetensors":
+            load_file(path)
+        else:  # The safetensors package gives NumPy no float8.
+            context = ocp.v1.Context()
+            context.checkpoint_layout = ocp.v1.options.CheckpointLayout.SAFETENSORS
+            with context:
+                ocp.v1.load(path)
 
 
-def merge(folder: Path, count: int) -> None:
-    oe.posthoc.merge(folder, last=count)
+def merge(folder: Path, form: str, count: int) -> None:
+    posthoc.merge(folder, last=count)
+
+
+def write_run(run: Path, shards: int, tensors: int) -> None:
+    """Three Hugging Face checkpoints in bfloat16, with that many tensors in each shard."""
+    values = np.random.default_rng(0).standard_normal((SHARD // 2 // 4096 // tensors, 4096))
+    files = [f"model-{index + 1:05}-of-{shards:05}.safetensors" for index in range(shards)]
+    for step in (1, 2, 3):
+        (folder := run / f"checkpoint-{step}").mkdir(parents=True)
+        array, weight_map = (step * values).astype(jnp.bfloat16), {}
+        for index, file in enumerate(files):
+            names = [f"layers.{index}.{number}.weight" for number in range(tensors)]
+            save_file(dict.fromkeys(names, array), folder / file)
+            weight_map |= dict.fromkeys(names, file)
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+
+
+def merge_like(run: Path) -> None:
+    with contextlib.redirect_stdout(io.StringIO()):
+        _command.main(["merge", str(run), "--like", str(run), "--out", str(run.parent / "best")])
 
 
 def measured(function: Callable[..., None], *arguments: Any) -> tuple[float, float]:
@@ -59,7 +90,7 @@ def measured(function: Callable[..., None], *arguments: Any) -> tuple[float, flo
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
-    jax.devices(), oe.posthoc
+    jax.devices()
     idle, start = peak(), time.perf_counter()
     function(*arguments)
     return time.perf_counter() - start, peak() - idle
@@ -73,23 +104,39 @@ def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> tuple[flo
     return result
 
 
-def main() -> None:
-    print(f"\n| Checkpoints of {SIZE / 1e9:.2f} GB | `merge` | Over reading | Memory |")
+def compare_with_reading(form: str, shapes: dict[str, tuple[int, ...]]) -> None:
+    size = np.dtype(FORMS[form]).itemsize * sum(map(math.prod, shapes.values()))
+    with tempfile.TemporaryDirectory() as name:
+        in_a_new_process(write, Path(name), form, shapes)
+        for count in COUNTS:
+            rounds = [
+                [in_a_new_process(each, Path(name), form, count) for each in (only_read, merge)]
+                for _ in range(ROUNDS)
+            ]
+            (reading, _), (seconds, memory) = np.transpose(rounds, (1, 2, 0))
+            ratio, peak = np.median(seconds / reading), memory.max() / size
+            case = f"{count} of {size / 1e9:.2f} GB, {form} | {len(shapes):,}"
+            print(f"| {case} | {np.median(seconds):.1f} s | {ratio:.2f} | {peak:.2f} |", flush=True)
+
+
+def measure_like(shards: int, tensors: int) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        in_a_new_process(write_run, Path(name) / "run", shards, tensors)
+        seconds, memory = in_a_new_process(merge_like, Path(name) / "run")
+    print(f"| {shards} | {tensors} | {seconds:.1f} s | {memory / SHARD:.2f} |", flush=True)
+
+
+def main(forms: list[str]) -> None:
+    print(f"\n| Shards of {SHARD / 1e6:.0f} MB | Tensors in each | `merge --like` | Memory |")
     print("|---|---|---|---|")
-    for form in ("Orbax", "safetensors"):
-        with tempfile.TemporaryDirectory() as name:
-            in_a_new_process(write, Path(name), form)
-            for count in ROUNDS:
-                in_a_new_process(only_read, Path(name), count)  # Both then find the same cache.
-                rounds = [
-                    [in_a_new_process(each, Path(name), count) for each in (only_read, merge)]
-                    for _ in range(ROUNDS[count])
-                ]
-                (reading, _), (seconds, memory) = np.transpose(rounds, (1, 2, 0))
-                ratio, peak = np.median(seconds / reading), memory.max() / SIZE
-                cells = f"{np.median(seconds):.1f} s | {ratio:.2f} | {peak:.2f}"
-                print(f"| {count}, {form} | {cells} |", flush=True)
+    for tensors in (1, 16):
+        for shards in (4, 40):
+            measure_like(shards, tensors)
+    print("\n| Checkpoints | Leaves | `merge` | Over reading | Memory |\n|---|---|---|---|---|")
+    for form in forms or FORMS:
+        for shapes in MODELS:
+            compare_with_reading(form, shapes)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

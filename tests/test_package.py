@@ -20,7 +20,9 @@ PUBLIC = {
     "nnx": "EMA average_parameters copy_to ema_model recompute_batch_stats teacher",
     "linen": "recompute_batch_stats",
     "posthoc": "Merged Reconstruction SnapshotWriter merge read_average reconstruct sweep",
-    "pytorch": "by_name export_adam export_ema export_nadam inverse load_adam load_ema load_nadam",
+    "pytorch": """
+        by_name export_adam export_ema export_nadam inverse load_adam load_ema load_nadam save_like
+    """,
 }
 
 

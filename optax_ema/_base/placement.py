@@ -16,6 +16,14 @@ from optax_ema._base.resharding import tied_to
 from optax_ema._base.types import DType, Leaf, Scalar
 
 
+def host_device() -> jax.Device:
+    """This process's CPU or, if JAX was told to start without it, its first device."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return jax.local_devices()[0]
+
+
 def zeros_like(leaf: Leaf, dtype: DType) -> Leaf:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return copy_of(leaf, dtype)

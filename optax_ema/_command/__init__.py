@@ -8,11 +8,10 @@ def main(arguments: list[str] | None = None) -> None:
     options = parse(arguments)
     with one_line_messages():
         # Imported late, so that --help is quick and a missing package is one line too.
-        from optax_ema._command import verbs
+        from optax_ema._command import listing, verbs
 
-        verb = getattr(verbs, options.pop("verb"))
-        if "out" not in options:
-            verb(**options)
+        if (verb := options.pop("verb")) == "show":
+            listing.show(**options)
             return
         with progress_bar() as progress:
-            verb(**options, progress=progress)
+            getattr(verbs, verb)(**options, progress=progress)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,8 +19,11 @@ def one_line_messages() -> Iterator[None]:
     logging.disable(logging.ERROR)
     try:
         yield
-    except (ModuleNotFoundError, OSError, ValueError) as error:
-        sys.exit("error: " + " ".join(str(error).splitlines()))
+    except KeyboardInterrupt:
+        print("error: interrupted by Ctrl-C", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+    except (MemoryError, ModuleNotFoundError, OSError, ValueError) as error:
+        sys.exit("error: " + (" ".join(str(error).splitlines()) or type(error).__name__))
     warnings.formatwarning, sys.unraisablehook = format_warning, unraisable_hook
     logging.disable(logging.NOTSET)
 

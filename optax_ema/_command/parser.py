@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 _EXAMPLES = {
     "show": "optax-ema show checkpoints",
     "merge": "optax-ema merge checkpoints --item params --last 5 --out mean.safetensors",
-    "extract": "optax-ema extract checkpoints --item params --out average.safetensors",
+    "extract": "optax-ema extract checkpoints --item params --like base-model --out average",
     "rebuild": "optax-ema rebuild checkpoints --sigma-rel 0.075 --out best",
 }
 
@@ -57,14 +57,25 @@ def _parser() -> Parser:
         )
         if writes:
             sub.add_argument(
-                "--out", required=True, help="a new .safetensors file, or else a new Orbax folder"
+                "--out", required=True, help="a new .safetensors file, or else a new folder"
+            )
+            sub.add_argument(
+                "--like",
+                metavar="FOLDER",
+                help="a Hugging Face model or run: --out becomes such a folder, and not Orbax's",
             )
         return sub
 
-    verb("show", "list the steps, items, averages and sizes", writes=False)
+    verb(
+        "show",
+        "list the steps, items, averages and sizes, and what merge would pass over",
+        writes=False,
+    )
 
     merge = verb("merge", "write a weighted mean of checkpoints", "paths")
-    merge.add_argument("--item", help="the weights' path in a checkpoint, such as state/params")
+    merge.add_argument(
+        "--item", help="the weights in a checkpoint, such as state/params or unet_ema"
+    )
     merge.add_argument("--last", type=int, help="keep only this many of the latest")
     weighting = merge.add_mutually_exclusive_group()
     weighting.add_argument(

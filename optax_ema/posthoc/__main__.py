@@ -2,7 +2,7 @@
 
 import argparse
 
-from optax_ema._command import verbs
+from optax_ema._command import listing, verbs
 from optax_ema._command.messages import one_line_messages
 from optax_ema._command.parser import Parser, add_widths
 
@@ -31,10 +31,16 @@ def _main() -> None:
     with one_line_messages():
         if args.out:
             verbs.rebuild(
-                args.directory, args.out, args.sigma_rel, args.decay, args.step, _show_progress
+                args.directory,
+                args.out,
+                None,
+                args.sigma_rel,
+                args.decay,
+                args.step,
+                _show_progress,
             )
         else:
-            verbs.show_snapshots(args.directory)
+            listing.show_snapshots(args.directory)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""Moving a running job between PyTorch and JAX: the optimizer's state and the average."""
+"""Moving a running job between PyTorch and JAX: the optimizer's state, the average, the model."""
 
 from optax_ema.pytorch._average import export_ema, load_ema
 from optax_ema.pytorch._by_name import by_name
 from optax_ema.pytorch._inverse import inverse
 from optax_ema.pytorch._optimizer import export_adam, export_nadam, load_adam, load_nadam
+from optax_ema.pytorch._save_like import save_like
 
 __all__ = [
     "by_name",
@@ -14,4 +15,5 @@ __all__ = [
     "load_adam",
     "load_ema",
     "load_nadam",
+    "save_like",
 ]

@@ -16,9 +16,10 @@ import numpy as np
 from optax_ema._base import checks, layouts
 from optax_ema._base.trees import Leaves, is_array, show
 from optax_ema._base.types import Leaf, Params, Path
+from optax_ema._base.warn import some
 from optax_ema.pytorch import _convert, _tensors
 from optax_ema.pytorch._convert import LackError, MisfitError, random_streams
-from optax_ema.pytorch._tensors import Arrays, StateDict, some
+from optax_ema.pytorch._tensors import Arrays, StateDict
 
 _Name = TypeVar("_Name")
 _Shape: TypeAlias = tuple[int, ...]
@@ -96,7 +97,7 @@ def by_name(
         )
         names = {p: [name] for p, name in alone.items()} | {p: groups[k] for p, k in layers.items()}
 
-        values, misfits = {}, []
+        fitting, misfits = {}, []
         for path, own in names.items():
             shape, axis = shapes[path], None
             if path in layers:
@@ -108,11 +109,11 @@ def by_name(
                     "{!r} gives {} for {} {}".format(*wrong[0], leaves.show(path), shape)
                 )
             else:
-                values[path] = _copy(parts[0] if axis is None else np.stack(parts, axis))
+                fitting[path] = parts, axis
 
         used = set(itertools.chain(*names.values()))
         spare = [name for name in spelled if name not in used and not name.endswith(_BUFFERS)]
-        if len(values) < len(keys):
+        if len(fitting) < len(keys):
             lacking = [leaves.name(path) for path in keys if path not in names]
             raise (MisfitError if misfits else LackError)(
                 f"The names or shapes do not mirror. Leaves without a tensor: {some(lacking)}. "
@@ -127,7 +128,8 @@ def by_name(
                 "as for a tied weight, let a function as rename give None for them.",
                 stacklevel=3,
             )
-        return leaves.rebuild(values)
+        whole = ((p, xs[0] if i is None else np.stack(xs, i)) for p, (xs, i) in fitting.items())
+        return leaves.rebuild({path: _copy(array) for path, array in whole})
 
     return convert
 

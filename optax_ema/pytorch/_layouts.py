@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optax_ema._base.warn import some
 from optax_ema.pytorch import _tensors
-from optax_ema.pytorch._tensors import StateDict, Tensor, some
+from optax_ema.pytorch._tensors import StateDict, Tensor
 
 _KNOWN = (
     "ema-pytorch and DALLE2 (ema_model.*, step, initted), torch-ema (shadow_params, num_updates), "

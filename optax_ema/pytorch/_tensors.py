@@ -31,12 +31,6 @@ def check_mapping(name: str, value: object) -> None:
         )
 
 
-def some(names: Iterable[str]) -> str:
-    """The first few, for a message."""
-    found = list(names)
-    return (", ".join(found[:10]) or "none") + f" and {len(found) - 10} more" * (len(found) > 10)
-
-
 def is_tensor(value: Tensor) -> bool:
     return hasattr(value, "detach") and hasattr(value, "dtype")
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 import jax
 
+from optax_ema._base.layouts import split
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Path, PyTree
 from optax_ema._state.walk import children, is_plain, states_in
 from optax_ema._storage import is_coded
-from optax_ema.posthoc._formats import orbax, safetensors
+from optax_ema.posthoc._formats import models, orbax, safetensors
 from optax_ema.posthoc._formats.orbax import epath
 
 # What Orbax calls an item that its user did not name: before its v1, and in it.
@@ -20,7 +21,7 @@ _OPTIMIZER_KEYS = {"opt_state", "optimizer", "optimizer_state"}
 def whole(path: epath.Path) -> PyTree:
     """All of a checkpoint, as a tree of `Stored` leaves."""
     if not orbax.is_step(path):
-        return safetensors.tree_of(safetensors.weights_in(path))
+        return safetensors.tree_of(models.choose(path).file)
     if orbax.is_item(path):
         return orbax.Item(path).tree
     items = _items(path)
@@ -46,25 +47,28 @@ def weights(path: epath.Path, item: str | None) -> PyTree:
 
 
 def _at(path: epath.Path, item: str | None) -> PyTree:
-    if item is None:
+    if not isinstance(item, str | None):
+        raise TypeError(f'item is {item!r}. Pass a path such as "state/params".')
+    if not orbax.is_step(path):
+        model = models.choose(path, item)
+        tree, keys = safetensors.tree_of(model.file), model.keys
+    else:
+        keys = list(split(item or ""))
+        named = _items(path).get(keys[0]) if keys and not orbax.is_item(path) else None
+        is_named = named is not None and orbax.is_item(named)  # The others are then not opened.
+        if is_named and (found := _descend(orbax.Item(named).tree, keys[1:])) is not None:
+            return found
         tree = whole(path)
-        if orbax.is_step(path) and _holds_optimizer(tree):
+        if item is None and _holds_optimizer(tree):
             raise ValueError(
                 f"{path} holds an optimizer's state too. Say where the weights are, with item "
-                f"(--item): {_listed(tree)}."
+                f"(--item): {_listed(tree, path)}."
             )
-        return tree
-    if not isinstance(item, str):
-        raise TypeError(f'item is {item!r}. Pass a path such as "state/params".')
-    keys = [key for key in item.split("/") if key]
-    items = _items(path) if orbax.is_step(path) and not orbax.is_item(path) else {}
-    found = None
-    if keys and keys[0] in items and orbax.is_item(items[keys[0]]):  # The others are not opened.
-        found = _descend(orbax.Item(items[keys[0]]).tree, keys[1:])
-    if found is None:
-        found = _descend(tree := whole(path), keys)
-        if not jax.tree.leaves(found):
-            raise ValueError(f"{path} has no arrays at item={item!r}. Choose from {_listed(tree)}.")
+    found = _descend(tree, keys)
+    if item is not None and not jax.tree.leaves(found):
+        raise ValueError(
+            f"{path} has no arrays at item={item!r}. Choose from {_listed(tree, path)}."
+        )
     return found
 
 
@@ -81,8 +85,8 @@ def choices(tree: PyTree, path: Path = ()) -> Iterator[tuple[str, PyTree]]:
             yield "/".join((*path, key)), child
 
 
-def _listed(tree: PyTree) -> str:
-    names = [name for name, _ in choices(tree)] or [key for key, _ in children(tree)]
+def _listed(tree: PyTree, path: epath.Path) -> str:
+    names = [*models.subfolders(path), *dict(choices(tree))] or [key for key, _ in children(tree)]
     return ", ".join(map(repr, names[:12]))
 
 

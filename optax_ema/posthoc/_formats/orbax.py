@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pathlib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from jax.sharding import Sharding
 
 from optax_ema._base.dtypes import is_key
 from optax_ema._base.types import KeyPath, Leaf
-from optax_ema.posthoc._formats.stored import Location, Stored, reading
+from optax_ema.posthoc._formats.stored import BATCH, Location, Part, Stored, reading
 
 try:
     import orbax.checkpoint as ocp
@@ -22,10 +23,17 @@ except ModuleNotFoundError as error:
         "optax_ema.posthoc needs Orbax. Run: pip install orbax-checkpoint", name=error.name
     ) from error
 
+_BYTES_PER_LEAF = 2**16
+
 
 def locate(location: Location) -> epath.Path:
-    path = os.fspath(location)  # Orbax refuses relative paths.
-    return epath.Path(path if "://" in path else os.path.abspath(os.path.expanduser(path)))
+    """An absolute path with no `..`, as Orbax needs. Links keep their names, which hold steps."""
+    if "://" in (text := os.fspath(location)):
+        return epath.Path(text)
+    path = pathlib.Path()
+    for part in pathlib.Path(os.path.expanduser(text)).absolute().parts:
+        path = path.resolve().parent if part == ".." else path / part
+    return epath.Path(path)
 
 
 def check_writable(path: epath.Path) -> None:
@@ -48,11 +56,23 @@ def is_step(path: epath.Path) -> bool:
     return path.is_dir() and any((path / mark).exists() for mark in marks)
 
 
+def is_temporary(path: epath.Path) -> bool:
+    return ocp.path.step.TMP_DIR_SUFFIX in path.name
+
+
 def is_finished(path: epath.Path) -> bool:
-    # Orbax ends a save by a rename on a file system, but by a marker in a bucket.
-    if ocp.path.step.TMP_DIR_SUFFIX in path.name:
+    """Orbax ends a save by a rename, or else by a marker file, as it must in a bucket."""
+    if is_temporary(path):
         return False
-    return "://" not in str(path) or ocp.path.step.is_path_finalized(path)
+    by_marker = ocp.path.atomicity.CommitFileTemporaryPath
+    is_marked = ocp.path.step.is_path_finalized(path, temporary_path_cls=by_marker)
+    if is_marked or "://" in str(path):
+        return is_marked
+    # An older Orbax left no marker after a rename, but it has noted the time of its commit.
+    try:
+        return ocp.metadata.get_step_metadata(path).commit_timestamp_nsecs is not None
+    except ValueError:  # The oldest kept no such metadata, and neither does an item.
+        return True
 
 
 class Item:
@@ -69,7 +89,11 @@ class Item:
 
         self.tree = jax.tree.map_with_path(stored, self._metadata)
 
-    def read(self, wanted: Mapping[str, Sharding | None]) -> dict[str, Leaf]:
+    def batch(self, total: int) -> int:
+        # In each read, Orbax works through the metadata of all leaves, wanted or not.
+        return max(BATCH, _BYTES_PER_LEAF * len(jax.tree.leaves(self.tree)))
+
+    def read(self, wanted: Mapping[str, Part]) -> dict[str, Leaf]:
         def arguments(leaf: Stored, metadata: Leaf) -> Any:
             sharding = wanted.get(leaf.key)
             # Only as a JAX array does a PRNG key, whose metadata says uint32, come back as one.
@@ -86,7 +110,7 @@ class Item:
         restore = ocp.args.PyTreeRestore(
             *(jax.tree.map(f, self.tree, self._metadata) for f in (item, arguments))
         )
-        alone = all(s is None or s.is_fully_addressable for s in wanted.values())
+        alone = all(s.is_fully_addressable for s in wanted.values() if isinstance(s, Sharding))
         with reading(self.path), contextlib.closing(_handler(alone)) as handler:
             restored = handler.restore(self._folder, args=restore)
         pairs = zip(jax.tree.leaves(self.tree), jax.tree.leaves(restored), strict=True)

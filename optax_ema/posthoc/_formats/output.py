@@ -1,6 +1,10 @@
 """Writing a result whole or not at all, and never over anything."""
 
+import contextlib
+import os
+import shutil
 import tempfile
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -13,39 +17,60 @@ from optax_ema.posthoc._formats.orbax import epath, ocp
 from optax_ema.posthoc._formats.stored import Location, failing_as
 
 
-def check(out: Location) -> epath.Path:
+def check(out: Location, *, is_like: bool = False) -> epath.Path:
     """Refuses a place that could not be written, before any work is done."""
     path = orbax.locate(out)
-    if path.exists():
-        raise FileExistsError(f"{path} already exists. Pass a new path as --out.")
-    if not (above := next((parent for parent in path.parents if parent.exists()), None)):
-        return path
-    if not above.is_dir():
-        raise NotADirectoryError(
-            f"{above} is a file, so nothing can be written under it. Pass another --out."
+    if is_like and (path.suffix == safetensors.SUFFIX or "://" in str(path)):
+        raise ValueError(
+            f"A Hugging Face model is a local folder, which {path} would not be. Pass the path of "
+            "a new folder."
         )
-    if path.suffix != safetensors.SUFFIX:
+    _check_free(path)
+    if not is_like and path.suffix != safetensors.SUFFIX:
         orbax.check_writable(path)
     return path
 
 
-def write(out: epath.Path, params: Params, metadata: dict[str, str] | None = None) -> None:
+def writing(out: epath.Path) -> contextlib.AbstractContextManager[None]:
+    return failing_as(lambda cause: OSError(f"{out} was not written ({cause})."))
+
+
+@contextlib.contextmanager
+def drafted(out: epath.Path) -> Iterator[epath.Path]:
+    """A hidden place to write in, which becomes `out` if the block ends well."""
+    with writing(out):
+        hidden = tempfile.mkdtemp(prefix=".unfinished-", dir=_nearest_above(out))
+    try:
+        yield (draft := epath.Path(hidden) / out.name)
+        _check_free(out)
+        with writing(out):
+            out.parent.mkdir(parents=True, exist_ok=True)
+            draft.rename(out)
+    finally:
+        shutil.rmtree(hidden, ignore_errors=True)
+
+
+def write(out: epath.Path, params: Params, metadata: dict[str, str] | None = None) -> int:
+    """Returns how many leaves were masked out or empty, and so are None or missing."""
     # Both formats want a container, which a lone array or the vector of optax.flatten is not.
     leaves = Leaves(params if isinstance(params, dict | list) else {"params": params})
     is_flat = out.suffix == safetensors.SUFFIX
-    with failing_as(lambda cause: OSError(f"{out} was not written ({cause}).")):
-        if "://" in str(out) and not is_flat:
-            left_out = _write_orbax(out, leaves)  # In a bucket, Orbax's own marker ends the save.
-        else:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=out.parent) as folder:
-                draft = epath.Path(folder) / out.name
-                left_out = (
-                    _write_flat(draft, leaves, metadata) if is_flat else _write_orbax(draft, leaves)
-                )
-                draft.rename(check(out))
-    if left_out:
-        print(f"Masked-out or empty leaves, written as None or not at all: {left_out}")
+    in_place = "://" in str(out) and not is_flat  # In a bucket, Orbax's own marker ends the save.
+    with contextlib.nullcontext(out) if in_place else drafted(out) as path, writing(out):
+        return _write_flat(path, leaves, metadata) if is_flat else _write_orbax(path, leaves)
+
+
+def _nearest_above(path: epath.Path) -> epath.Path | None:
+    return next((parent for parent in path.parents if parent.exists()), None)
+
+
+def _check_free(path: epath.Path) -> None:
+    if path.exists() or os.path.islink(path):
+        raise FileExistsError(f"{path} already exists. Pass a new path to write to.")
+    if (above := _nearest_above(path)) and not above.is_dir():
+        raise NotADirectoryError(
+            f"{above} is a file, so nothing can be written under it. Pass another path."
+        )
 
 
 def _write_orbax(path: epath.Path, leaves: Leaves) -> int:

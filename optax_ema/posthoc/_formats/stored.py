@@ -4,7 +4,7 @@ import collections
 import contextlib
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Literal, Protocol, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -13,7 +13,14 @@ from jax.sharding import Sharding
 from optax_ema._base.types import DType, Leaf
 
 Location: TypeAlias = str | os.PathLike[str]
+# What is wanted of an array: the shards of this host, some of its rows, or all of it.
+Part: TypeAlias = Sharding | slice | None
+# The least that a store can read at once.
+Least: TypeAlias = Literal["rows", "array", "store"]
 _Key = TypeVar("_Key", bound=Hashable)
+
+# The bytes that are read at once. With more, the threads that Orbax reads on keep much of it.
+BATCH = 2**25
 
 
 class Store(Protocol):
@@ -21,7 +28,10 @@ class Store(Protocol):
 
     path: os.PathLike[str]
 
-    def read(self, wanted: Mapping[str, Sharding | None]) -> Mapping[str, Leaf]:
+    def batch(self, total: int) -> int:
+        """How many of `total` bytes are best read at once."""
+
+    def read(self, wanted: Mapping[str, Part]) -> Mapping[str, Leaf]:
         """Each as a NumPy array or, if the format allows, with the sharding asked for."""
 
 
@@ -30,18 +40,13 @@ class Stored(jax.ShapeDtypeStruct):
 
     store: Store
     key: str
-    reads_whole_store: bool
+    least: Least
 
     def __init__(
-        self,
-        shape: tuple[int, ...],
-        dtype: DType,
-        store: Store,
-        key: str,
-        reads_whole_store: bool = False,
+        self, shape: tuple[int, ...], dtype: DType, store: Store, key: str, least: Least = "array"
     ) -> None:
         super().__init__(tuple(shape), np.dtype(dtype))
-        vars(self).update(store=store, key=key, reads_whole_store=reads_whole_store)
+        vars(self).update(store=store, key=key, least=least)
 
     @property
     def nbytes(self) -> int:
@@ -49,11 +54,11 @@ class Stored(jax.ShapeDtypeStruct):
 
 
 def read(
-    leaves: Mapping[_Key, Stored], shardings: Mapping[_Key, Sharding] | None = None
+    leaves: Mapping[_Key, Stored], parts: Mapping[_Key, Part] | None = None
 ) -> dict[_Key, Leaf]:
-    wanted = collections.defaultdict[Store, dict[str, Sharding | None]](dict)
+    wanted = collections.defaultdict[Store, dict[str, Part]](dict)
     for name, leaf in leaves.items():
-        wanted[leaf.store][leaf.key] = (shardings or {}).get(name)
+        wanted[leaf.store][leaf.key] = (parts or {}).get(name)
     arrays = {store: store.read(keys) for store, keys in wanted.items()}
     return {name: arrays[leaf.store][leaf.key] for name, leaf in leaves.items()}
 

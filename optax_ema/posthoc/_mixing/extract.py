@@ -9,7 +9,7 @@ from optax_ema.posthoc._formats import finding, items
 from optax_ema.posthoc._formats.orbax import epath
 from optax_ema.posthoc._formats.stored import Location
 from optax_ema.posthoc._mixing.loading import load
-from optax_ema.posthoc._mixing.sums import Source
+from optax_ema.posthoc._mixing.sums import Mix, Source
 
 
 def read_average(
@@ -25,7 +25,7 @@ def read_average(
             with None for masked-out leaves.
     """
     source = average_in(finding.at_step(checkpoint, step).path, name)
-    return load([source], np.ones((1, 1)), params)[0]
+    return load(Mix([source], np.ones((1, 1))), params)[0]
 
 
 def average_in(path: epath.Path, name: Name) -> Source:

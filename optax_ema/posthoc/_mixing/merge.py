@@ -1,6 +1,6 @@
 """A weighted mean of ordinary checkpoints."""
 
-import warnings
+import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -9,12 +9,14 @@ import numpy as np
 from optax_ema._base import checks
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Params, Unchecked
+from optax_ema._base.warn import some, warn
 from optax_ema._ema.power import check_sigma_rel
 from optax_ema._math import merging, power
-from optax_ema.posthoc._formats import finding, items
+from optax_ema.posthoc._formats import finding, items, models, steps
+from optax_ema.posthoc._formats.finding import Checkpoint
 from optax_ema.posthoc._formats.stored import Location
-from optax_ema.posthoc._mixing.loading import load
-from optax_ema.posthoc._mixing.sums import Progress, Source, no_progress
+from optax_ema.posthoc._mixing.loading import load, unfilled
+from optax_ema.posthoc._mixing.sums import Mix, Progress, Source, no_progress
 
 
 class Merged(NamedTuple):
@@ -49,8 +51,10 @@ def merge(
 
     Args:
         checkpoints: The folder of an Orbax `CheckpointManager`, a folder of `.safetensors` files
-            or of Hugging Face `checkpoint-N` folders, or a list of single ones, oldest first.
-        item: The path to the weights inside a checkpoint, such as `"state/params"`.
+            or of Hugging Face `checkpoint-N` folders, or a list of single ones, oldest first. A
+            glob of names that state their steps is put in order, unless `coefficients` is a list.
+        item: The path to the weights inside a checkpoint, such as `"state/params"`, or the
+            subfolder of one model, such as `"unet_ema"`.
         last: Keeps only this many of the latest.
         coefficients: `"uniform"`, which is the default, `"1-sqrt"`, or a number for each.
         decay: Weighs them as an `ema` with this decay for each training step would.
@@ -58,34 +62,68 @@ def merge(
         params: As in `ema_params`. They may be `ShapeDtypeStruct`s. Where they are sharded, each
             host reads only its own shards of an Orbax checkpoint.
     """
-    return merge_sources(checkpoints, item, last, coefficients, decay, sigma_rel, params)[0]
+    mix, numbers = plan(checkpoints, item, last, coefficients, decay, sigma_rel)
+    (mean,) = load(mix, params)
+    live = Leaves(params)
+    if kept := unfilled(mix.latest.leaves, live):
+        warn(
+            f"No checkpoint has {some(map(live.show, kept))}, so the result has the values of "
+            "params there. For a tied weight, copy the merged one into its place. For a frozen "
+            "one, params must hold its real values."
+        )
+    return Merged(mean, numbers, tuple(mix.coefficients[0].tolist()))
 
 
-def merge_sources(
+def plan(
     checkpoints: Location | Iterable[Location],
     item: str | None,
     last: int | None,
     coefficients: str | Iterable[float] | None,
     decay: float | None,
     sigma_rel: float | None,
-    params: Params = None,
     progress: Progress = no_progress,
-) -> tuple[Merged, list[Source]]:
+) -> tuple[Mix, tuple[int | None, ...]]:
+    """The mean, of which nothing is read yet, and the steps of its checkpoints."""
     if sum(given is not None for given in (coefficients, decay, sigma_rel)) > 1:
         raise ValueError(
             f"Got coefficients={coefficients}, decay={decay} and sigma_rel={sigma_rel}. "
             "Pass at most one of them."
         )
-    found = finding.find(checkpoints)
-    found = found if last is None else found[-int(checks.whole("last", last, 1)) :]
-    steps = tuple(checkpoint.step for checkpoint in found)
+    count = None if last is None else int(checks.whole("last", last, 1))
+    is_list = not isinstance(coefficients, str | None)
+    is_uniform = not is_list and coefficients in (None, "uniform")
+    found = finding.find(
+        checkpoints, keep_order=is_list, order_matters=count is not None or not is_uniform
+    )
+    if count and count > len(found):
+        warn(f"last is {count}, but the checkpoints found are only {_names(found)}. All are used.")
+    found = found[-count:] if count else found
+    numbers = tuple(checkpoint.step for checkpoint in found)
     if decay is None and sigma_rel is None:
         shares = _given_coefficients(coefficients, len(found))
     else:
-        shares = _coefficients_by_step(steps, decay, sigma_rel)
+        shares = _coefficients_by_step(found, decay, sigma_rel)
     sources = [Source(c.path, Leaves(items.weights(c.path, item), open_ended=True)) for c in found]
-    (mean,) = load(sources, shares[None], params, progress=progress)
-    return Merged(mean, steps, tuple(shares.tolist())), sources
+    mix = Mix(sources, shares[None], progress=progress)
+    models.warn_of_others((checkpoint.path for checkpoint in found), item)
+    _warn_of_dtypes(sources)
+    return mix, numbers
+
+
+def _names(found: list[Checkpoint]) -> str:
+    return f"{len(found)}: {some(checkpoint.path.name for checkpoint in found)}"
+
+
+def _warn_of_dtypes(sources: list[Source]) -> None:
+    *earlier, latest = sources
+    for source, (path, leaf) in itertools.product(earlier, latest.leaves.items()):
+        if (dtype := source.leaves[path].dtype) != leaf.dtype:
+            warn(
+                f"The dtypes differ: {latest.leaves.show(path)} is {dtype} in {source.location}, "
+                f"and {leaf.dtype} in {latest.location}. The mean has those of the latest, unless "
+                "params or --like gives others."
+            )
+            return
 
 
 def _given_coefficients(coefficients: Unchecked, count: int) -> np.ndarray:
@@ -108,13 +146,15 @@ def _given_coefficients(coefficients: Unchecked, count: int) -> np.ndarray:
 
 
 def _coefficients_by_step(
-    steps: tuple[int | None, ...], decay: Unchecked, sigma_rel: Unchecked
+    found: list[Checkpoint], decay: Unchecked, sigma_rel: Unchecked
 ) -> np.ndarray:
-    times = np.array(steps, np.float64)  # None becomes NaN, which is not above anything.
+    numbers = [checkpoint.step for checkpoint in found]
+    times = np.array(numbers, np.float64)  # None becomes NaN, which is not above anything.
+    times *= [steps.unit(checkpoint.path) for checkpoint in found]
     if not (np.all(np.diff(times) > 0) and times[-1] > 0):
         raise ValueError(
             f"decay and sigma_rel need rising steps, but the checkpoints' names give "
-            f"{list(steps)}. List them oldest first with the step in each name, or pass "
+            f"{numbers}. List them oldest first with the step in each name, or pass "
             "coefficients."
         )
     if decay is None:
@@ -124,10 +164,9 @@ def _coefficients_by_step(
         cumulative = merging.exponential(times, float(checks.fraction("decay", decay)))
     shares = merging.coefficients(cumulative)
     if shares[0] > shares[-1]:
-        warnings.warn(
-            f"The oldest checkpoint stands for all steps up to {steps[0]}, and its coefficient "
+        warn(
+            f"The oldest checkpoint stands for all steps up to {numbers[0]}, and its coefficient "
             f"of {shares[0]:.2f} is above the latest's {shares[-1]:.2f}. Include earlier "
-            "checkpoints, or ask for a shorter average.",
-            stacklevel=4,
+            "checkpoints, or ask for a shorter average."
         )
     return shares

@@ -1,26 +1,24 @@
 """Weighted sums of trees on disk, in memory that does not grow with their number."""
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
 from optax_ema._base.dtypes import working_dtype
-from optax_ema._base.tiles import bounds
 from optax_ema._base.trees import Leaves
-from optax_ema._base.types import Leaf, Path
-from optax_ema.posthoc._formats.stored import Location, Stored, read
+from optax_ema._base.types import DType, Leaf, Path
+from optax_ema._base.warn import some, warn
+from optax_ema.posthoc._formats.stored import Location, Part, Stored, read
+from optax_ema.posthoc._mixing import shards
+from optax_ema.posthoc._mixing.leaf_sum import LeafSum
 
 # Called with how many trees' worth has been read, and with their number.
 Progress: TypeAlias = Callable[[float, int], None]
-
-# The bytes that are read at once. With more, the threads that Orbax reads on keep much of it.
-_GROUP = 2**25
-_BLOCK = 2**16  # The elements that are summed at once, which stay in the cache meanwhile.
 
 
 class Source(NamedTuple):
@@ -32,77 +30,124 @@ def no_progress(done: float, total: int) -> None:
     """For callers that show none."""
 
 
-def weighted_sums(
-    sources: Sequence[Source],
-    coefficients: np.ndarray,
-    latest: int,
-    shardings: dict[Path, Sharding],
-    widened: bool,
-    progress: Progress,
-) -> Iterator[tuple[Path, list[Leaf]]]:
-    """Leaf by leaf, a sum for each row of `coefficients`. Each row adds up to 1.
+class Mix:
+    """A sum of the sources for each row of `coefficients`, which adds up to 1.
 
-    A sum is taken as one tree plus the others' differences from it. So float32 is exact enough, and
-    a leaf that is equal in all comes back bit for bit. What is not a float comes from `latest`. If
-    `widened`, sums keep the dtype that they were taken in.
+    What is not a float comes from the source `latest`.
     """
-    leaves = sources[latest].leaves
-    for source in sources:
-        _check_alike(source, sources[latest])
-    others = {path: leaf for path, leaf in leaves.items() if not _is_summed(leaf)}
-    for path, array in read(others, shardings).items():
-        yield path, [array] * len(coefficients)
 
-    counted = [index for index in range(len(sources)) if coefficients[:, index].any()]
-    origin = latest if latest in counted or not counted else counted[-1]
-    order = [origin, *(index for index in counted if index != origin)]
-    floats = {path: leaf for path, leaf in leaves.items() if _is_summed(leaf)}
-    done, everything = 0, len(order) * sum(leaf.nbytes for leaf in floats.values())
-    for group in _groups(floats):
-        sums: dict[Path, _Sum] = {}
-        for index in order:
-            arrays = read({path: sources[index].leaves[path] for path in group}, shardings)
-            for path in group:
-                local = _local_part(arrays.pop(path), shardings.get(path))
-                if index == origin:
-                    sums[path] = _Sum(local, len(coefficients))
-                else:
-                    sums[path].add(local, coefficients[:, index])
-                del local
-            done += sum(floats[path].nbytes for path in group)
-            progress(len(sources) * done / max(everything, 1), len(sources))
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        coefficients: np.ndarray,
+        latest: int = -1,
+        progress: Progress = no_progress,
+    ) -> None:
+        latest %= len(sources)
+        self.sources, self.coefficients, self.latest = sources, coefficients, sources[latest]
+        for source in sources:
+            _check_alike(source, self.latest)
+        counted = [index for index in range(len(sources)) if coefficients[:, index].any()]
+        self._origin = latest if latest in counted or not counted else counted[-1]
+        self._others = [index for index in counted if index != self._origin]
+        self._progress, self._has_warned, self._done = progress, False, 0
+        summed = sum(leaf.nbytes for leaf in self.latest.leaves.values() if _is_summed(leaf))
+        self._everything = summed * (1 + len(self._others))
+
+    def sums(
+        self, paths: Iterable[Path], shardings: Mapping[Path, Sharding], widened: Container[Path]
+    ) -> Iterator[tuple[Path, list[Leaf]]]:
+        """Leaf by leaf. Those in `widened` keep the dtype that their sums were taken in."""
+        leaves = {path: self.latest.leaves[path] for path in paths}
+        copies = read({path: x for path, x in leaves.items() if not _is_summed(x)}, shardings)
+        self._compare({path: x for path, x in leaves.items() if _is_codes(x)}, copies, shardings)
+        while copies:
+            path, array = copies.popitem()
+            yield path, [array] * len(self.coefficients)
+
+        floats = {path: leaf for path, leaf in leaves.items() if _is_summed(leaf)}
+        dtypes = {p: working_dtype(x.dtype) if p in widened else x.dtype for p, x in floats.items()}
+        batch = _batch(floats)
+        for group in _groups(floats, batch):
+            first = group[0]
+            by_rows = all(source.leaves[first].least == "rows" for source in self.sources)
+            if floats[first].nbytes > batch and by_rows and first not in shardings:
+                yield first, self._by_rows(first, batch, dtypes[first])
+                continue
+            for path, totals in self._totals(group, shardings, dtypes):
+                yield (
+                    path,
+                    [shards.whole(x, floats[path].shape, shardings.get(path)) for x in totals],
+                )
+
+    def _totals(
+        self, group: list[Path], parts: Mapping[Path, Part], dtypes: Mapping[Path, DType]
+    ) -> Iterator[tuple[Path, list[np.ndarray]]]:
+        """Flat, and only of the part that was read."""
+        sums = {
+            path: LeafSum(array, len(self.coefficients))
+            for path, array in self._read(self._origin, group, parts)
+        }
+        for index in self._others:
+            for path, array in self._read(index, group, parts):
+                sums[path].add(array, self.coefficients[:, index])
+                del array
         for path in group:
-            dtype = working_dtype(floats[path].dtype) if widened else floats[path].dtype
-            totals = [total.astype(dtype, copy=False) for total in sums.pop(path).totals()]
-            yield path, [_whole(total, floats[path].shape, shardings.get(path)) for total in totals]
+            yield path, sums.pop(path).totals(dtypes[path])
 
+    def _by_rows(self, path: Path, batch: int, dtype: DType) -> list[np.ndarray]:
+        leaf = self.latest.leaves[path]
+        wholes, count = [np.empty(leaf.shape, dtype) for _ in self.coefficients], leaf.shape[0]
+        ends = [*range(0, count, max(batch * count // leaf.nbytes, 1)), count]
+        for rows in itertools.starmap(slice, itertools.pairwise(ends)):
+            for _, totals in self._totals([path], {path: rows}, {path: dtype}):
+                for whole, total in zip(wholes, totals, strict=True):
+                    whole[rows] = total.reshape(-1, *leaf.shape[1:])
+        return wholes
 
-class _Sum:
-    """One leaf's sums, each as `origin - sum(coefficient * (origin - array))`."""
+    def _read(
+        self, index: int, group: list[Path], parts: Mapping[Path, Part]
+    ) -> Iterator[tuple[Path, np.ndarray]]:
+        arrays = read({path: self.sources[index].leaves[path] for path in group}, parts)
+        for path in group:
+            if _is_summed(leaf := self.latest.leaves[path]):
+                self._done += arrays[path].size * leaf.dtype.itemsize
+            part = parts.get(path)
+            yield path, shards.local_part(arrays.pop(path), None if type(part) is slice else part)
+        self._progress(len(self.sources) * self._done / max(self._everything, 1), len(self.sources))
 
-    def __init__(self, origin: np.ndarray, count: int) -> None:
-        self._origin, self._dtype = origin.reshape(-1), working_dtype(origin.dtype)
-        self._gaps = [np.zeros(origin.size, self._dtype) for _ in range(count)]
-        self._blocks = [slice(start, start + _BLOCK) for start in range(0, origin.size, _BLOCK)]
-        self._is_finite = all(np.isfinite(self._origin[block]).all() for block in self._blocks)
-
-    def add(self, array: np.ndarray, coefficients: np.ndarray) -> None:
-        array = array.reshape(-1)
-        with np.errstate(invalid="ignore"):
-            for block in self._blocks:
-                gap = np.subtract(self._origin[block], array[block], dtype=self._dtype)
-                if not self._is_finite:  # inf - inf
-                    gap[self._origin[block] == array[block]] = 0
-                for gaps, coefficient in zip(self._gaps, coefficients.tolist(), strict=True):
-                    gaps[block] += coefficient * gap
-
-    def totals(self) -> list[np.ndarray]:
-        with np.errstate(invalid="ignore"):
-            return [np.subtract(self._origin, x, out=x, dtype=self._dtype) for x in self._gaps]
+    def _compare(
+        self,
+        codes: dict[Path, Stored],
+        latest: dict[Path, Leaf],
+        shardings: Mapping[Path, Sharding],
+    ) -> None:
+        if self._has_warned:
+            return
+        earlier = [i for i in (self._origin, *self._others) if self.sources[i] is not self.latest]
+        differing = {
+            path
+            for group, index in itertools.product(_groups(codes, _batch(codes)), earlier)
+            for path, array in self._read(index, group, shardings)
+            if not np.array_equal(array, shards.local_part(latest[path], shardings.get(path)))
+        }
+        if differing:
+            self._has_warned = True
+            warn(
+                "Integer matrices differ between the checkpoints, and are taken from the latest: "
+                f"{some(map(self.latest.leaves.show, sorted(differing)))}. If they are quantised "
+                "weights, the result is no mean. Use checkpoints in floats, and quantise the mean."
+            )
 
 
 def _is_summed(leaf: Stored) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.size > 0
+
+
+def _is_codes(leaf: Stored) -> bool:
+    """Whether it could be a quantised weight. Stacked PRNG keys look much the same on disk."""
+    is_matrix = jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.ndim > 1
+    return is_matrix and not (leaf.dtype == np.uint32 and leaf.shape[-1] <= 4)
 
 
 def _check_alike(source: Source, latest: Source) -> None:
@@ -122,41 +167,22 @@ def _check_alike(source: Source, latest: Source) -> None:
             )
 
 
-def _groups(leaves: dict[Path, Stored]) -> list[list[Path]]:
+def _batch(leaves: dict[Path, Stored]) -> int:
+    total = sum(leaf.nbytes for leaf in leaves.values())
+    return max((store.batch(total) for store in {x.store for x in leaves.values()}), default=0)
+
+
+def _groups(leaves: dict[Path, Stored], batch: int) -> list[list[Path]]:
     """The largest leaves come first, while the result still takes little room."""
-    groups, size = list[list[Path]](), _GROUP
+    groups, size = list[list[Path]](), batch
     by_store = collections.defaultdict(list)
     for path in sorted(leaves, key=lambda path: (-leaves[path].nbytes, path)):
-        if leaves[path].reads_whole_store:
+        if leaves[path].least == "store":
             by_store[leaves[path].store].append(path)
             continue
-        if size + leaves[path].nbytes > _GROUP:
+        if size + leaves[path].nbytes > batch:
             groups.append([])
             size = 0
         groups[-1].append(path)
         size += leaves[path].nbytes
     return [*by_store.values(), *groups]
-
-
-def _local_shards(shape: tuple[int, ...], sharding: Sharding) -> list[tuple[tuple[int, int], ...]]:
-    indices = sharding.addressable_devices_indices_map(shape).values()
-    return sorted({bounds(index, shape) for index in indices})
-
-
-def _local_part(array: Leaf, sharding: Sharding | None) -> np.ndarray:
-    """The array or, if it is to be sharded, a stack of the distinct shards of this host."""
-    if sharding is None:
-        return np.asarray(array)
-    wanted = _local_shards(array.shape, sharding)
-    if isinstance(array, np.ndarray):
-        return np.stack([array[tuple(slice(*ends) for ends in shard)] for shard in wanted])
-    held = {bounds(shard.index, array.shape): shard.data for shard in array.addressable_shards}
-    return np.stack([held[shard] for shard in wanted])
-
-
-def _whole(local: np.ndarray, shape: tuple[int, ...], sharding: Sharding | None) -> Leaf:
-    if sharding is None:
-        return local.reshape(shape)
-    stack = local.reshape(-1, *sharding.shard_shape(shape))
-    shards = dict(zip(_local_shards(shape, sharding), stack, strict=True))
-    return jax.make_array_from_callback(shape, sharding, lambda index: shards[bounds(index, shape)])

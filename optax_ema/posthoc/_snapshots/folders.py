@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Sharding
 
 from optax_ema._base import checks
 from optax_ema._base.dtypes import bare
@@ -18,7 +17,7 @@ from optax_ema._base.types import Leaf, PyTree
 from optax_ema._ema.power import check_sigma_rel
 from optax_ema.posthoc._formats import orbax
 from optax_ema.posthoc._formats.orbax import epath, ocp
-from optax_ema.posthoc._formats.stored import Stored, reading
+from optax_ema.posthoc._formats.stored import Part, Stored, reading
 from optax_ema.posthoc._mixing.sums import Source
 from optax_ema.posthoc._snapshots import layout
 from optax_ema.posthoc._snapshots.power_averages import Average, Snapshot
@@ -126,7 +125,10 @@ class _Item:
         # JAX packs narrower numbers into bytes and NumPy does not, so their sums do not compare.
         return layout.is_packed(array.dtype) or layout.checksum(array) == self._checksums[key]
 
-    def read(self, wanted: Mapping[str, Sharding | None]) -> dict[str, Leaf]:
+    def batch(self, total: int) -> int:
+        return self._arrays.batch(total)
+
+    def read(self, wanted: Mapping[str, Part]) -> dict[str, Leaf]:
         stored = self._arrays.tree
         with reading(self.path):
             keys = {key: stored[key].key for key in wanted if key in self._checksums}

@@ -1,6 +1,5 @@
 """The power averages in a state, whether that is live or still on disk."""
 
-import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from optax_ema._base import checks
 from optax_ema._base.trees import Leaves, show
 from optax_ema._base.types import Leaf, OptState, PyTree
+from optax_ema._base.warn import warn
 from optax_ema._ema import ParamsEmaState
 from optax_ema._state.order import warn_if_misplaced
 from optax_ema._state.search import find_all, merged
@@ -85,10 +85,9 @@ def in_checkpoints(folder: epath.Path) -> list[Snapshot]:
         try:
             count = count_of(parts)
             if later and _is_before_a_restart(step, count, later):
-                warnings.warn(
+                warn(
                     f"The power averages started again after {path}, so it and all earlier "
-                    "checkpoints are left out.",
-                    stacklevel=5,
+                    "checkpoints are left out."
                 )
                 break
             trees = trees_of(whole, parts, count)

@@ -1,7 +1,6 @@
 """Mixing a folder's snapshots into the average that was asked for."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 from optax_ema._base import checks
 from optax_ema._base.dtypes import BFLOAT16
 from optax_ema._base.types import Params, Schedule, Unchecked
+from optax_ema._base.warn import warn
 from optax_ema._ema.power import check_sigma_rel
 from optax_ema._math.power import exponent
 from optax_ema._schedules.decay_pair import as_decays
@@ -17,7 +17,7 @@ from optax_ema._state.read import refuse_masked
 from optax_ema.posthoc._formats import finding, orbax
 from optax_ema.posthoc._formats.stored import Location
 from optax_ema.posthoc._mixing.loading import load
-from optax_ema.posthoc._mixing.sums import Progress, no_progress
+from optax_ema.posthoc._mixing.sums import Mix, Progress, no_progress
 from optax_ema.posthoc._snapshots import fitting, folders, power_averages
 from optax_ema.posthoc._snapshots.power_averages import Snapshot
 
@@ -133,7 +133,7 @@ def rebuild(
     _warn(snapshots, fits, step)
     coefficients = np.reshape([fit.coefficients for fit in fits], (len(fits), len(snapshots)))
     sources = [snapshot.source for snapshot in snapshots]
-    trees = load(sources, coefficients, params, latest=latest, widened=True, progress=progress)
+    trees = load(Mix(sources, coefficients, latest, progress), params, widened=True)
     return [Reconstruction(tree, fit.error, step) for tree, fit in zip(trees, fits, strict=True)]
 
 
@@ -152,16 +152,14 @@ def _step_and_time(directory: Location, snapshots: list[Snapshot], step: int) ->
 
 def _warn(snapshots: list[Snapshot], fits: list[fitting.Fit], step: int) -> None:
     if any(leaf.dtype == BFLOAT16 for s in snapshots for leaf in s.source.leaves.values()):
-        warnings.warn(
+        warn(
             "The snapshots are bfloat16, whose rounding the fit amplifies. Use power_ema with "
-            "state_dtype=None for post-hoc averaging.",
-            stacklevel=4,
+            "state_dtype=None for post-hoc averaging."
         )
     widths = ", ".join(map(str, sorted({snapshot.average.sigma_rel for snapshot in snapshots})))
     for fit in fits:
         if fit.error > _POOR_FIT:
-            warnings.warn(
+            warn(
                 f"The fit's error at step {step} is {fit.error:.2f}, above {_POOR_FIT}. Ask for a "
-                f"width nearer the saved ones ({widths}) at a saved step, or save more often.",
-                stacklevel=4,
+                f"width nearer the saved ones ({widths}) at a saved step, or save more often."
             )
