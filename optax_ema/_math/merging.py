@@ -1,5 +1,7 @@
 """The coefficients of checkpoints `i = 1..n`, from how much the first `i` count together."""
 
+from typing import Any
+
 import numpy as np
 
 
@@ -16,3 +18,8 @@ def exponential(steps: np.ndarray, decay: float) -> np.ndarray:
 def coefficients(cumulative: np.ndarray) -> np.ndarray:
     """F(i) - F(i-1), with F(0) = 0."""
     return np.diff(cumulative, prepend=0)
+
+
+def add_gap(gaps: Any, origin: Any, array: Any, coefficient: Any) -> Any:
+    """g + c * (x0 - x). Over all x, the mean is x0 - g, and exactly x0 where they are all equal."""
+    return gaps + coefficient * (origin - array)

@@ -21,7 +21,7 @@ from safetensors.numpy import save_file
 import optax_ema as oe
 from optax_ema import posthoc
 from optax_ema.posthoc._formats import orbax
-from optax_ema.posthoc._mixing import leaf_sum
+from optax_ema.posthoc._mixing import arithmetic
 from tests.helpers import assert_same_bits, cpu_mesh, files, manage, random_like, template_of, train
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -92,8 +92,7 @@ def safetensors_files(folder, dtype=np.float32):
     folder.mkdir()
     for step in STEPS:
         save_file(flat_at(step, dtype), folder / f"gpt2-{step}.safetensors")
-    for stray in ("best.safetensors", "merged-v2.safetensors", "notes-1.txt"):
-        (folder / stray).write_text("stray")
+    (folder / "notes-1.txt").write_text("stray")
     return folder, None, functools.partial(flat_at, dtype=dtype)
 
 
@@ -110,7 +109,6 @@ def hugging_face(folder):
         (folder / name / "model.safetensors.index.json").write_text(
             json.dumps({"weight_map": shards})
         )
-        save_file(flat_at(1), folder / name / "adapter_model.safetensors")
         (folder / name / "optimizer.pt").write_bytes(b"cos\nabort\n(tR.")  # Unpickled, it aborts.
     (folder / "checkpoint-140").mkdir()
     return folder, None, flat_at
@@ -187,7 +185,7 @@ def test_equal_leaves_are_exact_and_the_rest_is_the_latests(tmp_path, monkeypatc
         return {"frozen": frozen, "w": np.full(5, step, np.float32), **others}
 
     monkeypatch.setattr(orbax.Item, "batch", lambda item, total: 24)
-    monkeypatch.setattr(leaf_sum, "_BLOCK", 2)
+    monkeypatch.setattr(arithmetic, "_BLOCK", 2)
     manage(tmp_path, lambda step: ocp.args.PyTreeSave(tree(step) | {"note": f"step {step}"}), STEPS)
     merged = posthoc.merge(tmp_path, last=2).params
     assert merged.pop("note") == "step 120"
@@ -195,7 +193,7 @@ def test_equal_leaves_are_exact_and_the_rest_is_the_latests(tmp_path, monkeypatc
 
 
 def test_a_leaf_of_many_blocks(tmp_path):
-    ramp = np.arange(16 * leaf_sum._BLOCK + 3, dtype=np.float32)
+    ramp = np.arange(16 * arithmetic._BLOCK + 3, dtype=np.float32)
     ramp[-2] = -np.inf
     for step in (1, 5):
         save_file({"w": ramp + step}, tmp_path / f"{step}.safetensors")

@@ -78,6 +78,8 @@ def is_finished(path: epath.Path) -> bool:
 class Item:
     """One saved tree. `tree` has its structure, in dicts and lists."""
 
+    reads_rows = False
+
     def __init__(self, path: epath.Path, named: epath.Path | None = None) -> None:
         self.path, self._folder = named or path, path
         with reading(self.path), contextlib.closing(_handler(alone=True)) as handler:

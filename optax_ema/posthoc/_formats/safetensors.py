@@ -1,36 +1,32 @@
 """Safetensors files, through the safetensors package."""
 
 import json
+import math
 import os
 import pathlib
 import re
 from collections.abc import Mapping
 from types import ModuleType
 
-import jax
 import numpy as np
 
-from optax_ema._base.placement import host_device
-from optax_ema.posthoc._formats.orbax import epath, ocp
-from optax_ema.posthoc._formats.stored import BATCH, Least, Part, Stored, reading
+from optax_ema.posthoc._formats.orbax import epath
+from optax_ema.posthoc._formats.stored import BATCH, Part, Stored, reading
 
 SUFFIX = ".safetensors"
 _INDEX = re.compile(r"\.safetensors\.index(\.[\w-]+)?\.json$")
 _SHARD = re.compile(r"-\d+-of-\d+(\.[\w-]+)?\.safetensors$")
 
-# The package gives NumPy no float8, except as the bytes of a whole file. Orbax reads two kinds.
-_DTYPES: dict[str, tuple[str, Least]] = {
-    "F8_E4M3": ("float8_e4m3fn", "array"),
-    "F8_E5M2": ("float8_e5m2", "array"),
-    "F8_E8M0": ("float8_e8m0fnu", "store"),
-    "F8_E4M3FNUZ": ("float8_e4m3fnuz", "store"),
-    "F8_E5M2FNUZ": ("float8_e5m2fnuz", "store"),
-    "BOOL": ("bool", "rows"),
-    "BF16": ("bfloat16", "rows"),
-    "C64": ("complex64", "rows"),
+_FLOAT8 = {
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
 }
+_DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64", **_FLOAT8}
 _DTYPES |= {
-    f"{kind[0].upper()}{bits}": (f"{kind}{bits}", "rows")
+    f"{kind[0].upper()}{bits}": f"{kind}{bits}"
     for kind in ("float", "int", "uint")
     for bits in (8, 16, 32, 64)
 }
@@ -78,60 +74,52 @@ def _weight_map(index: epath.Path) -> dict[str, str]:
 
 
 class File:
+    reads_rows = True
+
     def __init__(self, path: epath.Path) -> None:
         self.path, self.tree, safetensors = path, dict[str, Stored](), _package()
         with reading(path), safetensors.safe_open(os.fspath(path), "numpy") as file:
-            self.metadata = file.metadata()
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            self.metadata, start = file.metadata(), os.path.getsize(path)
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
             headers = {name: (x.get_shape(), x.get_dtype()) for name, x in slices.items()}
-        for name, (shape, code) in headers.items():
+        self._float8_starts = {}
+        # The package has checked that the tensors lie end to end, up to the end of the file.
+        for name, (shape, code) in reversed(headers.items()):
             if code not in _DTYPES:
                 raise ValueError(
                     f"{path} holds {name!r} in the dtype {code}, which optax_ema cannot read. Use "
                     "the checkpoints from before they were quantised."
                 )
-            dtype, least = _DTYPES[code]
-            self.tree[name] = Stored(shape, dtype, self, name, least)
+            self.tree[name] = Stored(shape, _DTYPES[code], self, name)
+            start -= self.tree[name].nbytes
+            if code in _FLOAT8:
+                self._float8_starts[name] = start
 
     def batch(self, total: int) -> int:
-        # A read costs little, and a sum needs several times its batch.
-        return min(BATCH, max(total // 16, 2**20))
+        # A sum needs several times its batch.
+        return min(BATCH, max(total // 32, 2**20))
 
     def read(self, wanted: Mapping[str, Part]) -> dict[str, np.ndarray]:
-        def names(least: Least) -> list[str]:
-            return [name for name in wanted if self.tree[name].least == least]
-
-        def rows(name: str) -> np.ndarray:
-            is_slice = isinstance(wanted[name], slice)
-            return file.get_slice(name)[wanted[name]] if is_slice else file.get_tensor(name)
-
+        rows = {name: part for name, part in wanted.items() if isinstance(part, slice)}
+        float8 = [name for name in wanted if name in self._float8_starts]
         with reading(self.path):
-            # Opened anew each time, so that the pages that were read do not stay in memory.
-            with _package().safe_open(os.fspath(self.path), "numpy") as file:
-                arrays = {name: rows(name) for name in names("rows")}
-            return arrays | self._through_orbax(names("array")) | self._from_bytes(names("store"))
+            arrays = {name: self._float8(name, rows.get(name)) for name in float8}
+            if others := [name for name in wanted if name not in arrays]:
+                # Opened anew each time, so that the pages that were read do not stay in memory.
+                with _package().safe_open(os.fspath(self.path), "numpy") as file:
+                    arrays |= {
+                        n: file.get_slice(n)[rows[n]] if n in rows else file.get_tensor(n)
+                        for n in others
+                    }
+        return arrays
 
-    def _through_orbax(self, names: list[str]) -> dict[str, np.ndarray]:
-        if not names:
-            return {}
-        context = ocp.v1.Context()
-        context.checkpoint_layout = ocp.v1.options.CheckpointLayout.SAFETENSORS
-        context.multiprocessing.primary_host = jax.process_index()
-        context.multiprocessing.active_processes = {jax.process_index()}
-        host = jax.sharding.NamedSharding(jax.sharding.Mesh([host_device()], "host"), jax.P())
-        leaves = {name: self.tree[name] for name in names}
-        like = {n: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=host) for n, x in leaves.items()}
-        with context:
-            return jax.device_get(ocp.v1.load(self.path, like))
-
-    def _from_bytes(self, names: list[str]) -> dict[str, np.ndarray]:
-        raw = dict(_package().deserialize(self.path.read_bytes())) if names else {}
-        return {
-            name: np.frombuffer(raw[name]["data"], self.tree[name].dtype).reshape(
-                raw[name]["shape"]
-            )
-            for name in names
-        }
+    def _float8(self, name: str, rows: slice | None) -> np.ndarray:
+        # The package gives NumPy no float8. Orbax's reader does, but it knows only two kinds, reads
+        # no rows, and takes several times as long when it reads a file in batches.
+        leaf, start = self.tree[name], self._float8_starts[name]
+        shape = leaf.shape if rows is None else (rows.stop - rows.start, *leaf.shape[1:])
+        start += 0 if rows is None else rows.start * math.prod(leaf.shape[1:])
+        return np.fromfile(self.path, leaf.dtype, math.prod(shape), offset=start).reshape(shape)
 
 
 def write(

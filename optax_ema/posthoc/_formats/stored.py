@@ -4,7 +4,7 @@ import collections
 import contextlib
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Literal, Protocol, TypeAlias, TypeVar
+from typing import Protocol, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -15,8 +15,6 @@ from optax_ema._base.types import DType, Leaf
 Location: TypeAlias = str | os.PathLike[str]
 # What is wanted of an array: the shards of this host, some of its rows, or all of it.
 Part: TypeAlias = Sharding | slice | None
-# The least that a store can read at once.
-Least: TypeAlias = Literal["rows", "array", "store"]
 _Key = TypeVar("_Key", bound=Hashable)
 
 # The bytes that are read at once. With more, the threads that Orbax reads on keep much of it.
@@ -27,6 +25,7 @@ class Store(Protocol):
     """A file or a folder that holds arrays under keys of its own."""
 
     path: os.PathLike[str]
+    reads_rows: bool  # Whether a `Part` may be a slice.
 
     def batch(self, total: int) -> int:
         """How many of `total` bytes are best read at once."""
@@ -40,13 +39,10 @@ class Stored(jax.ShapeDtypeStruct):
 
     store: Store
     key: str
-    least: Least
 
-    def __init__(
-        self, shape: tuple[int, ...], dtype: DType, store: Store, key: str, least: Least = "array"
-    ) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: DType, store: Store, key: str) -> None:
         super().__init__(tuple(shape), np.dtype(dtype))
-        vars(self).update(store=store, key=key, least=least)
+        vars(self).update(store=store, key=key)
 
     @property
     def nbytes(self) -> int:

@@ -6,11 +6,12 @@ from jax.sharding import Sharding
 
 from optax_ema._base.tiles import bounds
 from optax_ema._base.types import Leaf
+from optax_ema.posthoc._formats.stored import Part
 
 
-def local_part(array: Leaf, sharding: Sharding | None) -> np.ndarray:
+def local_part(array: Leaf, sharding: Part) -> np.ndarray:
     """The array or, if it is to be sharded, a stack of the distinct shards of this host."""
-    if sharding is None:
+    if not isinstance(sharding, Sharding):
         return np.asarray(array)
     wanted = _local_shards(array.shape, sharding)
     if isinstance(array, np.ndarray):

@@ -1,6 +1,7 @@
 """Weighted sums of trees on disk, in memory that does not grow with their number."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -15,7 +16,7 @@ from optax_ema._base.types import DType, Leaf, Path
 from optax_ema._base.warn import some, warn
 from optax_ema.posthoc._formats.stored import Location, Part, Stored, read
 from optax_ema.posthoc._mixing import shards
-from optax_ema.posthoc._mixing.leaf_sum import LeafSum
+from optax_ema.posthoc._mixing.arithmetic import weighted_sums
 
 # Called with how many trees' worth has been read, and with their number.
 Progress: TypeAlias = Callable[[float, int], None]
@@ -66,55 +67,55 @@ class Mix:
             yield path, [array] * len(self.coefficients)
 
         floats = {path: leaf for path, leaf in leaves.items() if _is_summed(leaf)}
-        dtypes = {p: working_dtype(x.dtype) if p in widened else x.dtype for p, x in floats.items()}
-        batch = _batch(floats)
-        for group in _groups(floats, batch):
-            first = group[0]
-            by_rows = all(source.leaves[first].least == "rows" for source in self.sources)
-            if floats[first].nbytes > batch and by_rows and first not in shardings:
-                yield first, self._by_rows(first, batch, dtypes[first])
-                continue
-            for path, totals in self._totals(group, shardings, dtypes):
-                yield (
-                    path,
-                    [shards.whole(x, floats[path].shape, shardings.get(path)) for x in totals],
-                )
+        batch, alike = _batch(floats), collections.defaultdict[tuple, dict[Path, Stored]](dict)
+        for path, leaf in floats.items():
+            dtype = working_dtype(leaf.dtype) if path in widened else leaf.dtype
+            alike[dtype, *(source.leaves[path].dtype for source in self.sources)][path] = leaf
+        for (dtype, *_), members in alike.items():
+            for group in _groups(members, batch):
+                yield from self._of_group(group, shardings, dtype, batch)
+
+    def _of_group(
+        self, group: list[Path], shardings: Mapping[Path, Sharding], dtype: DType, batch: int
+    ) -> Iterator[tuple[Path, list[Leaf]]]:
+        leaves, first = self.latest.leaves, group[0]
+        reads_rows = all(source.leaves[first].store.reads_rows for source in self.sources)
+        if leaves[first].nbytes > batch and reads_rows and first not in shardings:
+            yield first, self._by_rows(first, batch, dtype)
+            return
+        totals = self._totals(group, shardings, dtype)
+        for path in group:
+            shape, sharding = leaves[path].shape, shardings.get(path)
+            yield path, [shards.whole(total, shape, sharding) for total in totals.pop(0)]
 
     def _totals(
-        self, group: list[Path], parts: Mapping[Path, Part], dtypes: Mapping[Path, DType]
-    ) -> Iterator[tuple[Path, list[np.ndarray]]]:
-        """Flat, and only of the part that was read."""
-        sums = {
-            path: LeafSum(array, len(self.coefficients))
-            for path, array in self._read(self._origin, group, parts)
-        }
-        for index in self._others:
-            for path, array in self._read(index, group, parts):
-                sums[path].add(array, self.coefficients[:, index])
-                del array
-        for path in group:
-            yield path, sums.pop(path).totals(dtypes[path])
+        self, group: list[Path], parts: Mapping[Path, Part], dtype: DType
+    ) -> list[list[np.ndarray]]:
+        others = [
+            (functools.partial(self._read, i, group, parts), self.coefficients[:, i].tolist())
+            for i in self._others
+        ]
+        origins = self._read(self._origin, group, parts)
+        return weighted_sums(origins, others, len(self.coefficients), dtype)
 
     def _by_rows(self, path: Path, batch: int, dtype: DType) -> list[np.ndarray]:
         leaf = self.latest.leaves[path]
         wholes, count = [np.empty(leaf.shape, dtype) for _ in self.coefficients], leaf.shape[0]
         ends = [*range(0, count, max(batch * count // leaf.nbytes, 1)), count]
         for rows in itertools.starmap(slice, itertools.pairwise(ends)):
-            for _, totals in self._totals([path], {path: rows}, {path: dtype}):
-                for whole, total in zip(wholes, totals, strict=True):
-                    whole[rows] = total.reshape(-1, *leaf.shape[1:])
+            for whole, total in zip(
+                wholes, *self._totals([path], {path: rows}, dtype), strict=True
+            ):
+                whole[rows] = total.reshape(-1, *leaf.shape[1:])
         return wholes
 
-    def _read(
-        self, index: int, group: list[Path], parts: Mapping[Path, Part]
-    ) -> Iterator[tuple[Path, np.ndarray]]:
+    def _read(self, index: int, group: list[Path], parts: Mapping[Path, Part]) -> list[np.ndarray]:
+        """Of a sharded leaf, only this host's part."""
         arrays = read({path: self.sources[index].leaves[path] for path in group}, parts)
-        for path in group:
-            if _is_summed(leaf := self.latest.leaves[path]):
-                self._done += arrays[path].size * leaf.dtype.itemsize
-            part = parts.get(path)
-            yield path, shards.local_part(arrays.pop(path), None if type(part) is slice else part)
-        self._progress(len(self.sources) * self._done / max(self._everything, 1), len(self.sources))
+        if _is_summed(leaf := self.latest.leaves[group[0]]):
+            self._done += leaf.dtype.itemsize * sum(array.size for array in arrays.values())
+            self._progress(len(self.sources) * self._done / self._everything, len(self.sources))
+        return [shards.local_part(arrays.pop(path), parts.get(path)) for path in group]
 
     def _compare(
         self,
@@ -128,7 +129,7 @@ class Mix:
         differing = {
             path
             for group, index in itertools.product(_groups(codes, _batch(codes)), earlier)
-            for path, array in self._read(index, group, shardings)
+            for path, array in zip(group, self._read(index, group, shardings), strict=True)
             if not np.array_equal(array, shards.local_part(latest[path], shardings.get(path)))
         }
         if differing:
@@ -175,14 +176,10 @@ def _batch(leaves: dict[Path, Stored]) -> int:
 def _groups(leaves: dict[Path, Stored], batch: int) -> list[list[Path]]:
     """The largest leaves come first, while the result still takes little room."""
     groups, size = list[list[Path]](), batch
-    by_store = collections.defaultdict(list)
     for path in sorted(leaves, key=lambda path: (-leaves[path].nbytes, path)):
-        if leaves[path].least == "store":
-            by_store[leaves[path].store].append(path)
-            continue
         if size + leaves[path].nbytes > batch:
             groups.append([])
             size = 0
         groups[-1].append(path)
         size += leaves[path].nbytes
-    return [*by_store.values(), *groups]
+    return groups
