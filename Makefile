@@ -15,9 +15,9 @@ BACK_END := $(if $(filter-out jax,$(JAX)),parity-$(shell printf %s '$(JAX)' | tr
 PARITY = $(VENV)/$(or $(BACK_END),$(SHARED),parity)
 
 NEEDS_demo = -e '.[examples]'
-NEEDS_test = -e '.[test,hugging-face-oracles]'
+NEEDS_test = -e '.[test,oracles]'
 NEEDS_tools = -e '.[lint,notebooks,docs]'
-NEEDS_all = -e '.[test,hugging-face-oracles,lint,notebooks,docs]'
+NEEDS_all = -e '.[test,oracles,lint,notebooks,docs]'
 # The core is tested on the newest JAX, and NNX on the newest that the `flax` extra allows.
 NEEDS_newest = -e '.[posthoc]' flax chex equinox pytest pytest-xdist
 NEEDS_newest-nnx = -e '.[flax,posthoc]' pytest

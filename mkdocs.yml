@@ -14,6 +14,7 @@ nav:
   - Training with the average: training.md
   - Changing a run: changing.md
   - Saving memory: memory.md
+  - Shipping the average: shipping.md
   - Averages from checkpoints: checkpoints.md
   - Choosing the width after training: posthoc.md
   - Moving from and to PyTorch: pytorch.md

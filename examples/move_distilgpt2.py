@@ -1,21 +1,27 @@
 """Moves a distilgpt2 run (82M parameters, tied embeddings) from PyTorch to NNX and back.
 
-An unbroken PyTorch run supplies the gradients, and is the reference at the end. It downloads
-distilbert/distilgpt2 from Hugging Face, and needs the `real-size` extra and 10 GB of memory.
+An unbroken PyTorch run supplies the gradients, and is the reference at the end. Last, the average
+that JAX holds is shipped as a Hugging Face folder. It downloads distilbert/distilgpt2 from Hugging
+Face, and needs the `real-size` extra and 10 GB of memory.
 """
 
 import pydoc_data.topics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
 import psutil
 import torch
 from ema_pytorch import EMA
 from flax import nnx
+from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
@@ -53,12 +59,45 @@ def flax_mirror(module: torch.nn.Module) -> nnx.Module:
     if isinstance(module, torch.nn.Embedding):
         return nnx.Embed(*module.weight.shape, rngs=rngs)
     if isinstance(module, torch.nn.LayerNorm):
-        return nnx.LayerNorm(*module.weight.shape, rngs=rngs)
+        return nnx.LayerNorm(*module.weight.shape, epsilon=module.eps, rngs=rngs)
     if isinstance(module, Conv1D):
         return nnx.Linear(*module.weight.shape, rngs=rngs)
     if isinstance(module, torch.nn.ModuleList):
         return nnx.List(map(flax_mirror, module))
     return nnx.Dict({name: flax_mirror(child) for name, child in module.named_children()})
+
+
+def logits_in_jax(model: Any, tokens: np.ndarray, heads: int) -> jax.Array:
+    """GPT-2's forward pass, through the layers of `flax_mirror`."""
+    x = model.wte(tokens) + model.wpe(np.arange(tokens.shape[1]))
+    for block in model.h:
+        qkv = jnp.split(block.attn.c_attn(block.ln_1(x)), 3, axis=-1)
+        q, k, v = (each.reshape(*tokens.shape, heads, -1) for each in qkv)
+        attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        x += block.attn.c_proj(attended.reshape(x.shape))
+        x += block.mlp.c_proj(nnx.gelu(block.mlp.c_fc(block.ln_2(x))))
+    return model.wte.attend(model.ln_f(x))
+
+
+def ship(model: nnx.Module, average: nnx.State, convert: Callable[..., Any], text: str) -> None:
+    """Writes the average as a folder, from which transformers must give the logits that JAX does."""
+    like = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, start = f"{scratch}/average", time.perf_counter()
+        oe.pytorch.save_like(folder, average, like=like, convert=convert)
+        print(f"save_like took {time.perf_counter() - start:.1f} s")
+        shipped = AutoModelForCausalLM.from_pretrained(folder)
+        tokens = np.array([AutoTokenizer.from_pretrained(folder)(text).input_ids])
+        logits = shipped(torch.tensor(tokens)).logits.numpy(force=True)
+
+    def distance(params: nnx.State) -> float:
+        ours = logits_in_jax(nnx.merge(nnx.graphdef(model), params), tokens, shipped.config.n_head)
+        return float(np.linalg.norm(ours - logits) / np.linalg.norm(logits))
+
+    error, to_live = distance(average), distance(nnx.state(model))
+    print(f"logits: {error:.1e} from the average's in JAX, {to_live:.1e} from the live weights'")
+    if not error < 1e-5:
+        sys.exit("That is over 1e-5.")
 
 
 def timed_inverse(
@@ -143,6 +182,9 @@ def main() -> None:
         print(f"{what}: the largest relative L2 error of a tensor is {error:.1e}")
         if not error < 1e-5:
             sys.exit("That is over 1e-5.")
+
+    del unbroken, after, live, pairs
+    ship(model, oe.ema_params(state, nnx.state(model)), convert, text[:500])
 
 
 if __name__ == "__main__":

@@ -1,9 +1,14 @@
+import logging
+import sys
+import warnings
+
 import jax.numpy as jnp
 import optax
 import orbax.checkpoint as ocp
 import pytest
 
 import optax_ema as oe
+from optax_ema import _command
 from tests.helpers import manage
 
 
@@ -21,3 +26,24 @@ def trainer_run(tmp_path_factory):
     return manage(
         tmp_path_factory.mktemp("run"), save, saved, step_prefix="step", step_format_fixed_length=10
     )
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, tmp_path):
+    """Runs it in a folder of its own, and gives its output or, if it fails, its one line."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+
+    def call(*arguments):
+        capsys.readouterr()
+        try:
+            _command.main(list(map(str, arguments)))
+        except SystemExit as exit:
+            if exit.code:
+                (line,) = (capsys.readouterr().err or exit.code).splitlines()
+                return line
+        return capsys.readouterr().out
+
+    yield call
+    logging.disable(logging.NOTSET)

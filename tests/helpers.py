@@ -23,6 +23,7 @@ from optax_ema import _command
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
+MODEL = "model.safetensors"
 COLLECTIVE = re.compile("all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute")
 
 
@@ -228,6 +229,20 @@ def manage(folder, save, steps, **options):
 
 def files(folder):
     return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def lay_out(folder, values):
+    """Files by their paths. A safetensors file holds its value as `w`, and any other is empty."""
+    from safetensors.numpy import save_file  # The oldest versions are tested without it.
+
+    for name, value in values.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".safetensors"):
+            tensors = value if isinstance(value, dict) else {"w": np.float32([value])}
+            save_file(tensors, folder / name, {"format": "pt"})
+        else:
+            (folder / name).write_text(json.dumps(value) if name.endswith(".json") else "")
+    return folder
 
 
 def template_of(tree):

@@ -1,9 +1,11 @@
 """The `optax-ema` command. Most of these call its `main`, which saves starting Python."""
 
-import logging
+import os
+import re
+import shutil
 import signal
 import sys
-import warnings
+import time
 
 import jax
 import jax.numpy as jnp
@@ -14,28 +16,8 @@ from flax import nnx
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from optax_ema import _command
-from tests.helpers import DATA, files, manage, python, restored
-
-
-@pytest.fixture
-def command(capsys, monkeypatch, tmp_path):
-    """Runs it in a folder of its own, and gives its output or, if it fails, its one line."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
-    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
-
-    def call(*arguments):
-        try:
-            _command.main(list(map(str, arguments)))
-        except SystemExit as exit:
-            if exit.code:
-                (line,) = (capsys.readouterr().err or exit.code).splitlines()
-                return line
-        return capsys.readouterr().out
-
-    yield call
-    logging.disable(logging.NOTSET)
+from optax_ema._command import listing
+from tests.helpers import DATA, MODEL, files, lay_out, manage, python, restored
 
 
 @pytest.mark.parametrize("verb", ["show", "merge", "extract", "rebuild"])
@@ -122,33 +104,120 @@ def test_a_bad_input_is_one_line(command, trainer_run, tmp_path, arguments, mess
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("file", "mine")]
 
 
-MAIN = """
-import os, resource, signal, sys
+def test_show_tells_what_merge_would_take_and_pass_over(command, tmp_path):
+    lay_out(tmp_path / "run", {f"checkpoint-{n}/{MODEL}": n for n in (500, 1000)})
+    others = [MODEL, "mean2.safetensors", "checkpoint-9/pytorch_model.bin", "notes.txt"]
+    others += [f"tmp-checkpoint-1500/{MODEL}", "checkpoint-1000/model_1.safetensors"]
+    lay_out(tmp_path / "run", dict.fromkeys(others, 0))
+    assert command("show", "run").splitlines() == [
+        "2 checkpoints: steps 500, 1000",
+        "merge would take checkpoint-500, checkpoint-1000",
+        "passed over, as a pickle, or weights in another format: checkpoint-9",
+        "passed over, as a numbered checkpoint: mean2.safetensors",
+        "passed over, as the run's final model: model.safetensors",
+        "passed over, as an unfinished save: tmp-checkpoint-1500",
+        "checkpoint-1000 holds 1 parameters in 1 arrays, 0.0 MB",
+        "merge would read model.safetensors",
+        "passed over, as another model: model_1.safetensors",
+    ]
+    lay_out(tmp_path / "pipe", {f"checkpoint-1/{part}/{MODEL}": 1 for part in ("unet", "unet_ema")})
+    assert "needs --item\nitem unet: 1 parameters in 1 arrays, 0.0 MB\nitem unet_ema: " in command(
+        "show", "pipe"
+    )
+
+
+def test_safetensors_that_come_out_as_orbax_name_the_remedy(command, trainer_run, tmp_path):
+    lay_out(tmp_path, {MODEL: 1})
+    assert "--like" in command("merge", MODEL, "--out=orbax")
+    assert "--like" not in command("merge", MODEL, "--out=flat.safetensors")
+    assert "--like" not in command("merge", trainer_run, "--item=params", "--out=mean")
+
+
+def test_two_dots_after_a_link_mean_what_they_mean_to_the_system(command, tmp_path):
+    lay_out(tmp_path, {f"far/run/{MODEL}": 1, f"run/{MODEL}": 2, "far/inner/notes.txt": 0})
+    (tmp_path / "link").symlink_to("far/inner")
+    command("merge", "link/../run", "--like=link/../run", "--out=link/../best")
+    assert load_file(tmp_path / "far/best" / MODEL)["w"] == 1
+    (tmp_path / "dangling.safetensors").symlink_to("nowhere")
+    assert "already exists" in command("merge", "run", "--out=dangling.safetensors")
+
+
+TROUBLED = """
+import os, resource, signal, sys, time
 from optax_ema import _command
-from optax_ema.posthoc._formats import orbax
-from optax_ema.posthoc._formats import safetensors
-{}
-_command.main(sys.argv[1:])
-"""
-# No file may pass 1,000 bytes, which is what a full disk looks like to a writer.
-FULL = "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"
-KILL = """
-def fatal(write):
-    return lambda *arguments: (write(*arguments), os.kill(os.getpid(), signal.SIGKILL))
-orbax.ocp.PyTreeCheckpointer.save = fatal(orbax.ocp.PyTreeCheckpointer.save)
-safetensors.write = fatal(safetensors.write)
+from optax_ema.posthoc._formats import orbax, safetensors
+
+def fatal(write, number):
+    return lambda *arguments: (write(*arguments), os.kill(os.getpid(), number), time.sleep(60))
+
+trouble, *arguments = sys.argv[1:]
+if trouble == "full":  # No file may pass 1,000 bytes, which is what a full disk looks like.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+else:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    number = getattr(signal, trouble)
+    orbax.ocp.PyTreeCheckpointer.save = fatal(orbax.ocp.PyTreeCheckpointer.save, number)
+    safetensors.write = fatal(safetensors.write, number)
+_command.main(arguments)
 """
 
 
-@pytest.mark.parametrize("out", ["out", "out.safetensors"])
-def test_a_full_disk_or_a_kill_leaves_no_out(tmp_path, out):
-    save_file({"w": np.random.default_rng(0).random(1000)}, tmp_path / "1.safetensors")
-    arguments = ["merge", tmp_path / "1.safetensors", "--out", tmp_path / out]
-    (line,) = python("-B", "-c", MAIN.format(FULL), *arguments).stderr.splitlines()
-    assert f"{out} was not written" in line
-    assert len(list(tmp_path.iterdir())) == 1
-    assert python("-c", MAIN.format(KILL), *arguments).returncode == -signal.SIGKILL
-    assert not (tmp_path / out).exists()
+@pytest.mark.parametrize("out", ["out", "out.safetensors", "out --like=run"])
+def test_a_full_disk_ctrl_c_or_a_kill_leaves_no_out(tmp_path, out):
+    (tmp_path / "run").mkdir()
+    noise = np.random.default_rng(0).random((40, 1000))
+    save_file({f"w{index}": row for index, row in enumerate(noise)}, tmp_path / "run" / MODEL)
+    before, arguments = files(tmp_path), ["merge", "run", *f"--out=new/{out}".split()]
+
+    def run(trouble):
+        return python("-B", "-c", TROUBLED, trouble, *arguments, cwd=tmp_path)
+
+    for trouble, code, cause in [
+        ("full", 1, "was not written.*File too large"),
+        ("SIGINT", 130, "Ctrl-C"),
+    ]:
+        result = run(trouble)
+        (line,) = result.stderr.splitlines()
+        assert re.match(f"error: .*{cause}", line)
+        assert (result.returncode, os.listdir(tmp_path), files(tmp_path)) == (code, ["run"], before)
+    assert run("SIGKILL").returncode == -signal.SIGKILL
+    assert not (tmp_path / "new").exists()
+
+
+def test_what_orbax_still_writes_after_a_failure_is_removed(command, tmp_path, monkeypatch):
+    remove, late = shutil.rmtree, []
+
+    def fail(checkpointer, path, tree):
+        late.extend([path / "first", path / "second"])
+        raise ValueError("No space left on device")
+
+    def remove_and_write_on(*arguments, **options):
+        remove(*arguments, **options)
+        if late:
+            late.pop().mkdir(parents=True)
+
+    monkeypatch.setattr(ocp.PyTreeCheckpointer, "save", fail)
+    monkeypatch.setattr(shutil, "rmtree", remove_and_write_on)
+    assert "No space left" in command("merge", lay_out(tmp_path, {MODEL: 1}), "--out=out")
+    assert (late, os.listdir(tmp_path)) == ([], [MODEL])
+
+
+def test_ctrl_c_in_a_finalizer_is_not_lost(command, monkeypatch):
+    class Interrupted:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def show(path):
+        Interrupted()
+        for _ in range(1000):
+            time.sleep(0.01)
+
+    monkeypatch.setattr(listing, "show", show)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert command("show", ".") == "error: interrupted by Ctrl-C"
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def test_a_terminal_gets_a_progress_bar(trainer_run, command, capsys, monkeypatch):

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -15,7 +16,7 @@ def one_line_messages() -> Iterator[None]:
     warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
     # After one array has failed, Orbax's reads of the others report to an event loop that is gone.
     # That can happen until the program ends, so these are restored only after a success.
-    sys.unraisablehook = lambda unraisable: None
+    sys.unraisablehook = _keep_only_ctrl_c
     logging.disable(logging.ERROR)
     try:
         yield
@@ -26,6 +27,12 @@ def one_line_messages() -> Iterator[None]:
         sys.exit("error: " + (" ".join(str(error).splitlines()) or type(error).__name__))
     warnings.formatwarning, sys.unraisablehook = format_warning, unraisable_hook
     logging.disable(logging.NOTSET)
+
+
+def _keep_only_ctrl_c(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python drops one that lands in a callback of the garbage collector, such as JAX's."""
+    if unraisable.exc_type is KeyboardInterrupt:
+        threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
 
 
 @contextlib.contextmanager

@@ -1,7 +1,12 @@
 """Live comparisons with PyTorch. Without it they fail; they never skip."""
 
+import os
+
 import pytest
 import torch
+
+# Otherwise a folder that is missing is taken for the name of a model on the hub.
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 @pytest.fixture

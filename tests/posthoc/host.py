@@ -57,6 +57,9 @@ def run(folder, stop_at=None):
     )
     one_copy = jax.tree.map(lambda x: x[0], stacked)
     oe.posthoc.SnapshotWriter(folder / "pmap", one_copy).save(one_copy)
+    if jax.process_count() > 1:
+        oe.pytorch.save_like(folder / "model", {"w": merged}, like=folder.parent / "like")
+        assert (folder / "model/model.safetensors").exists()
     if jax.process_index() == 0:  # One host can read while the other has gone on.
         oe.posthoc.reconstruct(folder / "snapshots", sigma_rel=0.1)
 

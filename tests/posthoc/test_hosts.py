@@ -5,9 +5,10 @@ import socket
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import optax_ema as oe
-from tests.helpers import assert_same_bits, background, restored, wait_for
+from tests.helpers import MODEL, assert_same_bits, background, lay_out, restored, wait_for
 from tests.posthoc import host
 
 
@@ -25,6 +26,7 @@ def two_hosts(folder, stop_at):
 @pytest.mark.usefixtures("on_the_cpu")
 def test_two_hosts_are_killed_resume_and_match_one_process(tmp_path):
     one, two = tmp_path / "one", tmp_path / "two"
+    lay_out(tmp_path / "like", {MODEL: {"w": np.zeros((8, 3), np.float32)}})
     with two_hosts(two, stop_at=12) as processes:
         host.run(one)
         for index, process in enumerate(processes):
@@ -40,4 +42,5 @@ def test_two_hosts_are_killed_resume_and_match_one_process(tmp_path):
     saved = [restored(two / f"checkpoints/{step}/default")[0]["w"] for step in (8, 16)]
     halves = [np.vstack(list(np.load(two / f"merged {index}.npz").values())) for index in (0, 1)]
     np.testing.assert_allclose(halves, np.split(np.mean(saved, 0), 2), atol=2e-7)
+    np.testing.assert_array_equal(load_file(two / "model" / MODEL)["w"], np.vstack(halves))
     assert oe.posthoc.reconstruct(two / "pmap", sigma_rel=12**-0.5).params == 1

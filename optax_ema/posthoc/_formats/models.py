@@ -49,7 +49,8 @@ def has_librarys_name(name: str) -> bool:
 
 def at_top(folder: epath.Path) -> list[epath.Path]:
     """The preferred comes first: no variant, and a single file before an index."""
-    matches = (match for path in entries(folder) if (match := _NAME.fullmatch(path.name)))
+    wholes = filter(safetensors.is_whole, entries(folder))
+    matches = (match for path in wholes if (match := _NAME.fullmatch(path.name)))
     ordered = sorted(
         matches, key=lambda m: (bool(m["variant"]), _STEMS.index(m["stem"]), bool(m["index"]))
     )
@@ -74,7 +75,7 @@ def choose(path: epath.Path, item: str | None = None) -> Model:
     if keys and keys[0] in parts and not (top and _is_prefix(keys[0], top[0])):
         return _in_folder(parts[keys[0]], keys[1:], [])
     if top:
-        return _in_folder(path, keys, list(parts.values()))
+        return _in_folder(path, keys, [] if keys else list(parts.values()))
     if len(parts) > 1:
         raise ValueError(
             f"{path} holds several models, in the subfolders {some(map(repr, parts))}. Name one "

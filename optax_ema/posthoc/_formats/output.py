@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 
 import jax
@@ -15,6 +16,8 @@ from optax_ema._base.types import Params
 from optax_ema.posthoc._formats import orbax, safetensors
 from optax_ema.posthoc._formats.orbax import epath, ocp
 from optax_ema.posthoc._formats.stored import Location, failing_as
+
+_QUIET_SECONDS, _MOST_REMOVALS = 0.5, 60
 
 
 def check(out: Location, *, is_like: bool = False) -> epath.Path:
@@ -46,8 +49,15 @@ def drafted(out: epath.Path) -> Iterator[epath.Path]:
         with writing(out):
             out.parent.mkdir(parents=True, exist_ok=True)
             draft.rename(out)
-    finally:
-        shutil.rmtree(hidden, ignore_errors=True)
+    except BaseException:
+        # Orbax's threads cannot be joined, and those that still write make their folders anew.
+        for _ in range(_MOST_REMOVALS):
+            shutil.rmtree(hidden, ignore_errors=True)
+            time.sleep(_QUIET_SECONDS)
+            if not os.path.exists(hidden):
+                break
+        raise
+    shutil.rmtree(hidden, ignore_errors=True)
 
 
 def write(out: epath.Path, params: Params, metadata: dict[str, str] | None = None) -> int:

@@ -67,7 +67,9 @@ def failing_as(replacement: Callable[[str], Exception]) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:
-        cause = str(error.__cause__ or error).partition("\n")[0][:400]
+        cause = str(error.__cause__ or error).partition("\n")[0]
+        if len(cause) > 400:  # Orbax says what went wrong only after several long paths.
+            cause = f"{cause[:150]} ... {cause[-250:]}"
         raise replacement(f"{type(error).__name__}: {cause}") from error
 
 

@@ -1,0 +1,92 @@
+"""`merge` on narrow, packed, quantised and mixed weights, and on leaves that it reads in parts."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from optax_ema import posthoc
+from optax_ema.posthoc._formats import safetensors
+from optax_ema.posthoc._mixing import arithmetic
+from tests.helpers import assert_same_bits, lay_out
+
+FLOAT8 = ["e4m3fn", "e5m2", "e8m0fnu", "e4m3fnuz", "e5m2fnuz"]
+
+
+def run_of(folder, *trees):
+    return lay_out(folder, {f"{step}.safetensors": tree for step, tree in enumerate(trees)})
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", *(f"float8_{kind}" for kind in FLOAT8)])
+def test_every_pattern_of_bits_survives_where_all_are_equal(tmp_path, dtype):
+    tree = {"w": np.arange(2**16, dtype=np.uint16).view(dtype)}
+    tree["signalling"] = np.uint32([0x7F80_0001, 0xFFA0_0000]).view(np.float32)
+    for count in (1, 2, 3):
+        assert_same_bits(posthoc.merge(run_of(tmp_path, *[tree] * count)).params, tree)
+
+
+@pytest.mark.parametrize("kind", FLOAT8[:2])
+@pytest.mark.parametrize("block", [2**14, 2**21], ids=["XLA", "NumPy"])
+def test_every_pair_of_finite_float8_has_the_nearest_mean(tmp_path, monkeypatch, kind, block):
+    monkeypatch.setattr(arithmetic, "_XLA_BLOCK", block)
+    values = np.arange(256, dtype=np.uint8).view(f"float8_{kind}")
+    # Further apart than this, float32 does not hold their sum exactly.
+    values = values[
+        abs(values.astype(np.float64)) <= 2**20 * float(jnp.finfo(values.dtype).smallest_subnormal)
+    ]
+    first, second = (x.ravel() for x in np.meshgrid(values, values))
+
+    def tree(x):
+        return dict(zip("abc", np.split(x, [5, 20_001]), strict=True))
+
+    run_of(tmp_path, tree(first), tree(second), tree(first))
+    exact = 0.75 * first.astype(np.float64) + 0.25 * second.astype(np.float64)
+    merged = posthoc.merge(tmp_path, coefficients=[1, 1, 2]).params
+    for name, expected in tree(exact.astype(values.dtype)).items():
+        assert merged[name].dtype == values.dtype
+        np.testing.assert_array_equal(np.float32(merged[name]), np.float32(expected))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn", "float8_e5m2fnuz"])
+def test_a_large_leaf_is_read_by_rows(tmp_path, monkeypatch, dtype):
+    read, sizes = safetensors.File.read, []
+
+    def noted(file, wanted):
+        arrays = read(file, wanted)
+        sizes.append(sum(array.nbytes for array in arrays.values()))
+        return arrays
+
+    def tree(offset):
+        ramp = np.arange(77).reshape(11, 7) % 5 + offset
+        odd = {"scalar": np.array(offset), "empty": np.zeros((0, 3))}
+        return {name: x.astype(dtype) for name, x in (odd | {"w": ramp}).items()} | {
+            "scale": np.float32([offset])
+        }
+
+    monkeypatch.setattr(safetensors.File, "batch", lambda file, total: 60)
+    monkeypatch.setattr(safetensors.File, "read", noted)
+    assert_same_bits(posthoc.merge(run_of(tmp_path, tree(0), tree(2))).params, tree(1))
+    assert max(sizes) <= 60
+
+
+def test_quantised_weights_that_differ_warn(tmp_path):
+    def tree(code, step):
+        counters = {"step": np.int32([step]), "keys": np.full((3, 2), step, np.uint32)}
+        return {"w": np.full((2, 2), code, np.int8), "scale": np.float32([step]), **counters}
+
+    assert posthoc.merge(run_of(tmp_path, tree(5, 1), tree(5, 3))).params["scale"] == 2
+    with pytest.warns(UserWarning, match="Integer matrices differ.*latest: 'w'. If they are quant"):
+        merged = posthoc.merge(run_of(tmp_path, tree(7, 1), tree(5, 2), tree(5, 3)))
+    assert_same_bits(merged.params, tree(5, 3) | {"scale": np.float32([2])})
+
+
+def test_mixed_dtypes_warn(tmp_path):
+    run_of(tmp_path, {"w": np.float32([1])}, {"w": np.array([3], jnp.bfloat16)})
+    with pytest.warns(UserWarning, match="'w' is float32 in .*0.safetensors, and bfloat16 in"):
+        assert_same_bits(posthoc.merge(tmp_path).params, {"w": np.array([2], jnp.bfloat16)})
+
+
+def test_a_leaf_that_no_checkpoint_has_warns(tmp_path):
+    params = {"w": jnp.zeros(1), "lm_head": {"kernel": jnp.zeros(1)}}
+    with pytest.warns(UserWarning, match="No checkpoint has 'lm_head/kernel'.*tied") as seen:
+        assert posthoc.merge(run_of(tmp_path, 1, 3), params=params).params["w"] == 2
+    assert seen[0].filename == __file__
