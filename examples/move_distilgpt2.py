@@ -80,10 +80,11 @@ def logits_in_jax(model: Any, tokens: np.ndarray, heads: int) -> jax.Array:
 
 
 def ship(model: nnx.Module, average: nnx.State, convert: Callable[..., Any], text: str) -> None:
-    """Writes the average as a folder, from which transformers must give the logits that JAX does."""
+    """Writes the average as a folder, from which transformers must give the logits of JAX."""
     like = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     with tempfile.TemporaryDirectory() as scratch:
         folder, start = f"{scratch}/average", time.perf_counter()
+        # It warns that it copies attn.bias, which is the causal mask of this old checkpoint.
         oe.pytorch.save_like(folder, average, like=like, convert=convert)
         print(f"save_like took {time.perf_counter() - start:.1f} s")
         shipped = AutoModelForCausalLM.from_pretrained(folder)
@@ -183,7 +184,6 @@ def main() -> None:
         if not error < 1e-5:
             sys.exit("That is over 1e-5.")
 
-    del unbroken, after, live, pairs
     ship(model, oe.ema_params(state, nnx.state(model)), convert, text[:500])
 
 

@@ -94,6 +94,7 @@ class File:
             start -= self.tree[name].nbytes
             if code in _FLOAT8:
                 self._float8_starts[name] = start
+        self.tree = dict(sorted(self.tree.items()))
 
     def batch(self, total: int) -> int:
         # A sum needs several times its batch.
