@@ -77,6 +77,8 @@ def _parser() -> Parser:
         "--item", help="the weights in a checkpoint, such as state/params or unet_ema"
     )
     merge.add_argument("--last", type=int, help="keep only this many of the latest")
+    # An abbreviation of --last, which --like would make ambiguous.
+    merge.add_argument("--l", dest="last", type=int, help=argparse.SUPPRESS)
     weighting = merge.add_mutually_exclusive_group()
     weighting.add_argument(
         "--coefficients",

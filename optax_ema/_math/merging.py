@@ -1,8 +1,11 @@
-"""The coefficients of checkpoints `i = 1..n`, from how much the first `i` count together."""
+"""The weighted mean of checkpoints `i = 1..n`. F(i) is how much the first `i` count together."""
 
-from typing import Any
+from typing import TypeAlias
 
+import jax
 import numpy as np
+
+_Array: TypeAlias = np.ndarray | jax.Array
 
 
 def one_minus_sqrt(n: int) -> np.ndarray:
@@ -20,6 +23,6 @@ def coefficients(cumulative: np.ndarray) -> np.ndarray:
     return np.diff(cumulative, prepend=0)
 
 
-def add_gap(gaps: Any, origin: Any, array: Any, coefficient: Any) -> Any:
+def add_gap(gaps: _Array, origin: _Array, array: _Array, coefficient: float) -> _Array:
     """g + c * (x0 - x). Over all x, the mean is x0 - g, and exactly x0 where they are all equal."""
     return gaps + coefficient * (origin - array)

@@ -71,6 +71,8 @@ def write(out: "epath.Path", params: Params, like: "Like", convert: Convert | No
         arrays = {_spelled(like)[name]: array for name, array in converted.items()}
 
     is_shared = not all(getattr(x, "is_fully_addressable", True) for x in leaves.values())
+    if is_shared:  # All have seen that `out` is free before the first one makes it.
+        multihost_utils.sync_global_devices("optax_ema: model gathered")
     try:
         if not is_shared or jax.process_index() == 0:
             shapes = {name: array.shape for name, array in arrays.items()}

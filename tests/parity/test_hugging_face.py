@@ -127,12 +127,13 @@ def test_a_diffusers_run(command, tmp_path, saving):
     unet = diffusers.UNet2DModel(
         4, block_out_channels=[4], norm_num_groups=2, attention_head_dim=2, **blocks
     )
-    average, accelerator, saved = diffusers.EMAModel(unet.parameters()), Accelerator(cpu=True), []
+    average = diffusers.EMAModel(unet.parameters(), model_cls=type(unet), model_config=unet.config)
+    accelerator, saved = Accelerator(cpu=True), []
 
     def hook(models, weights, folder):
         unet.save_pretrained(f"{folder}/unet", **saving)
         average.copy_to((copy := diffusers.UNet2DModel.from_config(unet.config)).parameters())
-        copy.save_pretrained(f"{folder}/unet_ema", **saving)
+        (copy if saving else average).save_pretrained(f"{folder}/unet_ema", **saving)
         saved.append(copy.state_dict())
 
     accelerator.register_save_state_pre_hook(hook)

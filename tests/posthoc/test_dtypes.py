@@ -79,6 +79,12 @@ def test_quantised_weights_that_differ_warn(tmp_path):
     assert_same_bits(merged.params, tree(5, 3) | {"scale": np.float32([2])})
 
 
+def test_a_bare_vector_and_an_empty_integer_matrix(tmp_path):
+    run_of(tmp_path, *({"w": np.float32([x]), "none": np.zeros((0, 2), np.int8)} for x in (1, 3)))
+    assert posthoc.merge(tmp_path, item="w").params == 2
+    assert posthoc.merge(tmp_path).params["none"].shape == (0, 2)
+
+
 def test_mixed_dtypes_warn(tmp_path):
     run_of(tmp_path, {"w": np.float32([1])}, {"w": np.array([3], jnp.bfloat16)})
     with pytest.warns(UserWarning, match="'w' is float32 in .*0.safetensors, and bfloat16 in"):

@@ -135,6 +135,7 @@ def test_a_final_pipeline_or_adapter_and_unfinished_saves_are_passed_over_quietl
         "checkpoint-5/rng_state.pth",
     ]
     rest += ["pytorch_model-00001-of-00002.bin", f".unfinished-1/best/{MODEL}", "train.bin"]
+    (tmp_path / "data2").symlink_to("nowhere")
     assert merged(lay_out(tmp_path, run | dict.fromkeys(rest, 99))) == ((1, 3), 2)
 
 
@@ -165,6 +166,7 @@ def test_the_digits_of_a_dtype_or_a_rank_are_no_step(tmp_path):
         ("pytorch_lora_weights.safetensors", None),
         ("my_adapter/adapter_model.safetensors", None),
         ("model.fp16.safetensors", None),
+        ("layers-0.safetensors", f"{MODEL}.index.json"),
         ("model.fp16-00001-of-00001.safetensors", f"{MODEL}.index.fp16.json"),
         ("diffusion_pytorch_model-00001-of-00001.fp16.safetensors", f"{UNET}.index.fp16.json"),
     ],

@@ -25,6 +25,7 @@ DESCRIBING = """
 NOT_DESCRIBING = """
     trainer_state.json optimizer.pt training_args.bin rng_state.pth pytorch_model.bin README.md
     pytorch_model.bin.index.json eval_results.json zero_to_fp32.py wandb/config.json tf_model.h5
+    adapter_config.json
 """.split()  # noqa: SIM905
 
 
@@ -127,6 +128,7 @@ def test_an_index_that_leads_outside_its_folder_is_refused(command, tmp_path, ab
         ("merge like --like=like --out=other", "other already exists"),
         ("merge like --like=like --out=out.safetensors", "is a local folder"),
         ("merge like --like=org/name --out=out", "snapshot_download"),
+        ("merge like --like=like/config.json --out=out", "no finished checkpoint. As like"),
         ("merge like --like=RUN --out=out", "is an Orbax checkpoint"),
         ("merge like --like=other --out=out", "Leaves without a tensor: fc.bias, fc.weight"),
         ("merge like --like=pipeline --out=out", "several models"),

@@ -12,7 +12,7 @@ from optax_ema.posthoc._formats.orbax import epath
 from optax_ema.posthoc._formats.rules import Rule
 from optax_ema.posthoc._formats.stored import Location
 
-_KINDS = (
+KINDS = (
     "Pass an Orbax checkpoint, a .safetensors file, a Hugging Face checkpoint with safetensors, or "
     "a folder of those. Pickles, such as .pt and .bin files, are never read."
 )
@@ -83,7 +83,7 @@ def checked_step(location: Location, step: int, known: Sequence[int | None]) -> 
 def _existing(location: Location) -> epath.Path:
     path = orbax.locate(location)
     if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist. {_KINDS}")
+        raise FileNotFoundError(f"{path} does not exist. {KINDS}")
     return path
 
 
@@ -129,7 +129,7 @@ def _likelihood(series: list[epath.Path]) -> tuple[bool, ...]:
 def _in_list(paths: list[epath.Path], keep_order: bool, order_matters: bool) -> list[Checkpoint]:
     """A shell's glob is put in the order of its steps, and any other list stays as it is."""
     if not paths:
-        raise ValueError(f"checkpoints is empty. {_KINDS}")
+        raise ValueError(f"checkpoints is empty. {KINDS}")
     found, named = _as_given(paths), list(map(_named_after, paths))
     names, stated = [path.name for path in named], list(map(steps.stated, named))
     is_glob = len({path.parent for path in named}) == 1 and names == sorted(set(names))
@@ -150,7 +150,7 @@ def _in_list(paths: list[epath.Path], keep_order: bool, order_matters: bool) -> 
 def _as_given(paths: list[epath.Path]) -> list[Checkpoint]:
     for path in paths:
         if not rules.is_checkpoint(path):
-            raise ValueError(f"{path} is no finished checkpoint. {_KINDS}")
+            raise ValueError(f"{path} is no finished checkpoint. {KINDS}")
     named = list(map(_named_after, paths))
     return list(map(Checkpoint, paths, steps.of_series(named) or map(steps.of_one, named)))
 

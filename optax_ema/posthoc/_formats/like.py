@@ -9,7 +9,7 @@ import numpy as np
 
 from optax_ema._base.dtypes import saturated
 from optax_ema._base.warn import some, warn
-from optax_ema.posthoc._formats import finding, models, orbax, output, safetensors
+from optax_ema.posthoc._formats import finding, models, orbax, output, safetensors, steps
 from optax_ema.posthoc._formats.orbax import epath
 from optax_ema.posthoc._formats.stored import Location, Stored, read
 
@@ -73,7 +73,11 @@ class Like:
         for entry in models.entries(self.path.parent):
             for file in models.entries(entry) if _SUBFOLDERS.fullmatch(entry.name) else [entry]:
                 describes = _DESCRIBES.fullmatch(file.name) and not _DOES_NOT.fullmatch(file.name)
-                if describes and not file.is_dir():
+                # With it, transformers would look for an adapter's weights beside the model's.
+                is_foreign = file.name == "adapter_config.json" and self.path.name.startswith(
+                    "model"
+                )
+                if describes and not is_foreign and not file.is_dir():
                     yield file
 
 
@@ -85,11 +89,16 @@ def _checkpoint(location: Location) -> epath.Path:
     )
     if not (given := orbax.locate(location)).exists():
         raise FileNotFoundError(f"{given} does not exist. {remedy}")
-    latest = finding.find(given)[-1].path
+    is_run = any(path.is_dir() and steps.is_trainers(path) for path in models.entries(given))
+    if models.at_top(given) and not is_run:
+        return given
+    try:
+        latest = finding.find(given)[-1].path
+    except ValueError as error:
+        raise ValueError(f"{str(error).removesuffix(finding.KINDS).rstrip()} {remedy}") from None
     if orbax.is_step(latest):
         raise ValueError(f"{latest} is an Orbax checkpoint. {remedy}")
-    # Numbered files beside a model are not what its library loads.
-    return given if not latest.is_dir() and models.at_top(given) else latest
+    return latest
 
 
 def _made(file: epath.Path) -> epath.Path:

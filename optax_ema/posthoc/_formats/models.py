@@ -38,9 +38,10 @@ class Model(NamedTuple):
 def entries(folder: epath.Path) -> list[epath.Path]:
     """Those that are not hidden. A file has none, and so has a folder such as lost+found."""
     try:
-        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    except (NotADirectoryError, PermissionError):
+        found = list(folder.iterdir()) if folder.is_dir() else []
+    except PermissionError:
         return []
+    return sorted(path for path in found if not path.name.startswith("."))
 
 
 def has_librarys_name(name: str) -> bool:
@@ -117,5 +118,6 @@ def _in_folder(folder: epath.Path, keys: list[str], others: list[epath.Path]) ->
             f"{folder} holds several variants: {some(path.name for path in named)}. Pass the path "
             "of one such file, for each checkpoint."
         )
-    beside = [path for path in entries(folder) if safetensors.is_whole(path) and path != first]
+    own = {first.name, *safetensors.weight_map(first).values()}
+    beside = [p for p in entries(folder) if safetensors.is_whole(p) and p.name not in own]
     return Model(first, keys, beside + others)

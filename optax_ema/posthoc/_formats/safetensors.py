@@ -42,14 +42,14 @@ def tree_of(path: epath.Path) -> dict[str, Stored]:
     files = files_of(path)
     if not _INDEX.search(path.name):
         return files[path.name].tree
-    return {name: files[shard].tree[name] for name, shard in _weight_map(path).items()}
+    return {name: files[shard].tree[name] for name, shard in weight_map(path).items()}
 
 
 def files_of(path: epath.Path) -> dict[str, "File"]:
     """A file itself, or the shards of an index, by their names."""
     if not _INDEX.search(path.name):
         return {path.name: File(path)}
-    shards = _weight_map(path)
+    shards = weight_map(path)
     files = {shard: File(path.parent / shard) for shard in dict.fromkeys(shards.values())}
     for name, shard in shards.items():
         if name not in files[shard].tree:
@@ -60,7 +60,10 @@ def files_of(path: epath.Path) -> dict[str, "File"]:
     return files
 
 
-def _weight_map(index: epath.Path) -> dict[str, str]:
+def weight_map(index: epath.Path) -> dict[str, str]:
+    """The shard of each tensor that an index lists. A file that is no index lists none."""
+    if not _INDEX.search(index.name):
+        return {}
     with reading(index):
         shards = dict(json.loads(index.read_bytes())["weight_map"])
         paths = set(map(pathlib.PurePath, set(shards.values())))

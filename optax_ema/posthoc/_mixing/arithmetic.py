@@ -54,8 +54,9 @@ def weighted_sums(
         for block, own in zip(blocks, added(*others[-1]) if others else gaps, strict=True):
             for row in range(count):
                 rest = np.asarray(total(own[row], gather(origins, block), np.dtype(dtype)))
+                rest = rest.view(np.uint8)  # NumPy copies bytes much faster than narrow floats.
                 for index, span in block:
-                    place = results[index][row][span]
+                    place = results[index][row][span].view(np.uint8)
                     place[:], rest = rest[: place.size], rest[place.size :]
     return results
 

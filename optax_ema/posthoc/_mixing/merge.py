@@ -65,7 +65,7 @@ def merge(
     mix, numbers = plan(checkpoints, item, last, coefficients, decay, sigma_rel)
     (mean,) = load(mix, params)
     live = Leaves(params)
-    if kept := unfilled(mix.latest.leaves, live):
+    if live and (kept := unfilled(mix.latest.leaves, live)):
         warn(
             f"No checkpoint has {some(map(live.show, kept))}, so the result has the values of "
             "params there. For a tied weight, copy the merged one into its place. For a frozen "
@@ -96,7 +96,8 @@ def plan(
         checkpoints, keep_order=is_list, order_matters=count is not None or not is_uniform
     )
     if count and count > len(found):
-        warn(f"last is {count}, but the checkpoints found are only {_names(found)}. All are used.")
+        names = some(checkpoint.path.name for checkpoint in found)
+        warn(f"last is {count}, but the checkpoints found are only {len(found)}: {names}.")
     found = found[-count:] if count else found
     numbers = tuple(checkpoint.step for checkpoint in found)
     if decay is None and sigma_rel is None:
@@ -108,10 +109,6 @@ def plan(
     models.warn_of_others((checkpoint.path for checkpoint in found), item)
     _warn_of_dtypes(sources)
     return mix, numbers
-
-
-def _names(found: list[Checkpoint]) -> str:
-    return f"{len(found)}: {some(checkpoint.path.name for checkpoint in found)}"
 
 
 def _warn_of_dtypes(sources: list[Source]) -> None:

@@ -67,6 +67,7 @@ class Mix:
             yield path, [array] * len(self.coefficients)
 
         floats = {path: leaf for path, leaf in leaves.items() if _is_summed(leaf)}
+        # The leaves of a group are summed together, so they must agree in every dtype.
         batch, alike = _batch(floats), collections.defaultdict[tuple, dict[Path, Stored]](dict)
         for path, leaf in floats.items():
             dtype = working_dtype(leaf.dtype) if path in widened else leaf.dtype
@@ -103,9 +104,8 @@ class Mix:
         wholes, count = [np.empty(leaf.shape, dtype) for _ in self.coefficients], leaf.shape[0]
         ends = [*range(0, count, max(batch * count // leaf.nbytes, 1)), count]
         for rows in itertools.starmap(slice, itertools.pairwise(ends)):
-            for whole, total in zip(
-                wholes, *self._totals([path], {path: rows}, dtype), strict=True
-            ):
+            (totals,) = self._totals([path], {path: rows}, dtype)
+            for whole, total in zip(wholes, totals, strict=True):
                 whole[rows] = total.reshape(-1, *leaf.shape[1:])
         return wholes
 
@@ -147,7 +147,7 @@ def _is_summed(leaf: Stored) -> bool:
 
 def _is_codes(leaf: Stored) -> bool:
     """Whether it could be a quantised weight. Stacked PRNG keys look much the same on disk."""
-    is_matrix = jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.ndim > 1
+    is_matrix = jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.ndim > 1 and leaf.size > 0
     return is_matrix and not (leaf.dtype == np.uint32 and leaf.shape[-1] <= 4)
 
 
