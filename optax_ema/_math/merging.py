@@ -25,4 +25,7 @@ def coefficients(cumulative: np.ndarray) -> np.ndarray:
 
 def add_gap(gaps: _Array, origin: _Array, array: _Array, coefficient: float) -> _Array:
     """g + c * (x0 - x). Over all x, the mean is x0 - g, and exactly x0 where they are all equal."""
-    return gaps + coefficient * (origin - array)
+    gap = origin - array
+    gap *= coefficient  # In place, NumPy needs no further arrays.
+    gap += gaps
+    return gap

@@ -21,7 +21,7 @@ from safetensors.numpy import save_file
 import optax_ema as oe
 from optax_ema import posthoc
 from optax_ema.posthoc._formats import orbax
-from optax_ema.posthoc._mixing import arithmetic
+from optax_ema.posthoc._mixing import arithmetic, sums
 from tests.helpers import assert_same_bits, cpu_mesh, files, manage, random_like, template_of, train
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -184,7 +184,7 @@ def test_equal_leaves_are_exact_and_the_rest_is_the_latests(tmp_path, monkeypatc
         }
         return {"frozen": frozen, "w": np.full(5, step, np.float32), **others}
 
-    monkeypatch.setattr(orbax.Item, "batch", lambda item, total: 24)
+    monkeypatch.setattr(sums, "_LARGEST_BATCH", 24)
     monkeypatch.setattr(arithmetic, "_BLOCK", 2)
     manage(tmp_path, lambda step: ocp.args.PyTreeSave(tree(step) | {"note": f"step {step}"}), STEPS)
     merged = posthoc.merge(tmp_path, last=2).params
@@ -370,7 +370,6 @@ SHARD = "checkpoint-90/model-00002-of-00002.safetensors"
         ),
     ],
 )
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_damage_is_named(tmp_path, form, damage, message):
     folder, item, _ = FORMS[form](tmp_path / "run")
     damage(folder)
@@ -378,7 +377,6 @@ def test_damage_is_named(tmp_path, form, damage, message):
         posthoc.merge(folder, item=item)
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(("use_ocdbt", "shard"), [(True, "ocdbt.process_0/d/*"), (False, "w/0")])
 def test_a_missing_orbax_shard_is_not_read_as_zeros(tmp_path, use_ocdbt, shard):
     large = {"w": np.random.default_rng(0).random(4096)}  # Orbax keeps small arrays in its index.

@@ -1,19 +1,22 @@
 """Orbax checkpoints, through Orbax."""
 
+import asyncio
+import collections
 import contextlib
+import functools
 import os
 import pathlib
 import re
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
 
 from optax_ema._base.dtypes import is_key
 from optax_ema._base.types import KeyPath, Leaf
-from optax_ema.posthoc._formats.stored import BATCH, Location, Part, Stored, reading
+from optax_ema.posthoc._formats.stored import Location, Part, Stored, reading
 
 try:
     import orbax.checkpoint as ocp
@@ -22,8 +25,6 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "optax_ema.posthoc needs Orbax. Run: pip install orbax-checkpoint", name=error.name
     ) from error
-
-_BYTES_PER_LEAF = 2**16
 
 
 def locate(location: Location) -> epath.Path:
@@ -82,7 +83,7 @@ class Item:
 
     def __init__(self, path: epath.Path, named: epath.Path | None = None) -> None:
         self.path, self._folder = named or path, path
-        with reading(self.path), contextlib.closing(_handler(alone=True)) as handler:
+        with reading(self.path), contextlib.closing(_handler()) as handler:
             self._metadata = handler.metadata(path).tree
 
         def stored(keys: KeyPath, leaf: Leaf) -> Stored:
@@ -90,33 +91,23 @@ class Item:
             return Stored(shape, dtype, self, jax.tree_util.keystr(keys))
 
         self.tree = jax.tree.map_with_path(stored, self._metadata)
-
-    def batch(self, total: int) -> int:
-        # In each read, Orbax works through the metadata of all leaves, wanted or not.
-        return max(BATCH, _BYTES_PER_LEAF * len(jax.tree.leaves(self.tree)))
+        keys = (leaf.key for leaf in jax.tree.leaves(self.tree))
+        self._leaves = dict(zip(keys, jax.tree.leaves(self._metadata), strict=True))
 
     def read(self, wanted: Mapping[str, Part]) -> dict[str, Leaf]:
-        def arguments(leaf: Stored, metadata: Leaf) -> Any:
-            sharding = wanted.get(leaf.key)
-            # Only as a JAX array does a PRNG key, whose metadata says uint32, come back as one.
-            if leaf.dtype == np.uint32 and getattr(metadata, "sharding", None) and not sharding:
-                sharding = jax.numpy.zeros((), device=jax.local_devices()[0]).sharding
-            if sharding:
-                return ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)
-            # NumPy arrays do not need the devices that wrote them.
-            return ocp.RestoreArgs(restore_type=str if leaf.dtype.kind == "U" else np.ndarray)
-
-        def item(leaf: Stored, metadata: Leaf) -> Leaf:
-            return metadata if leaf.key in wanted else ocp.PLACEHOLDER
-
-        restore = ocp.args.PyTreeRestore(
-            *(jax.tree.map(f, self.tree, self._metadata) for f in (item, arguments))
-        )
-        alone = all(s.is_fully_addressable for s in wanted.values() if isinstance(s, Sharding))
-        with reading(self.path), contextlib.closing(_handler(alone)) as handler:
-            restored = handler.restore(self._folder, args=restore)
-        pairs = zip(jax.tree.leaves(self.tree), jax.tree.leaves(restored), strict=True)
-        arrays = {leaf.key: array for leaf, array in pairs if leaf.key in wanted}
+        requests = collections.defaultdict[type, dict[str, Any]](dict)
+        for key, sharding in wanted.items():
+            arguments = _arguments(self._leaves[key], sharding)
+            requests[arguments.restore_type][key] = arguments
+        arrays = dict[str, Leaf]()
+        # On a thread, because a notebook has an event loop running already.
+        with reading(self.path), ThreadPoolExecutor(1) as thread:
+            for kind, request in requests.items():
+                places = [self._places[key].replace(byte_limiter=None) for key in request]
+                task = ocp.type_handlers.get_type_handler(kind).deserialize(
+                    places, list(request.values())
+                )
+                arrays |= zip(request, thread.submit(asyncio.run, task).result(), strict=True)
         plain = (
             k
             for k, x in arrays.items()
@@ -124,11 +115,43 @@ class Item:
         )
         return arrays | {key: np.asarray(arrays[key]) for key in plain}
 
+    @functools.cached_property
+    def _places(self) -> dict[str, Any]:
+        """Each leaf's ParamInfo. A restore works these out for all leaves, so it is done once."""
+        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), self._metadata)
+        registry = ocp.type_handlers.create_type_handler_registry(
+            (np.ndarray, _Locator()), (jax.Array, ocp.type_handlers.get_type_handler(jax.Array))
+        )
+        with contextlib.closing(_handler(type_handler_registry=registry)) as handler:
+            places = handler.restore(
+                self._folder, args=ocp.args.PyTreeRestore(self._metadata, as_numpy)
+            )
+        return dict(zip(self._leaves, jax.tree.leaves(places), strict=True))
 
-def _handler(alone: bool) -> Any:
-    """If `alone`, one that waits for no other process, so that one host of many can read."""
-    if not alone:
-        return ocp.PyTreeCheckpointHandler()
+
+class _Locator(ocp.type_handlers.NumpyHandler):
+    """Restores the place of an array, instead of its values."""
+
+    async def deserialize(self, infos: Any, args: Any = None) -> Any:
+        return infos
+
+    def memory_size(self, values: Any) -> list[tuple[int, int]]:
+        return [(0, 0)] * len(values)
+
+
+def _arguments(metadata: Leaf, sharding: Part) -> Any:
+    dtype = np.dtype(getattr(metadata, "dtype", str))
+    # Only as a JAX array does a PRNG key, whose metadata says uint32, come back as one.
+    if dtype == np.uint32 and getattr(metadata, "sharding", None) and not sharding:
+        sharding = jax.numpy.zeros((), device=jax.local_devices()[0]).sharding
+    if sharding:
+        return ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)
+    # NumPy arrays do not need the devices that wrote them.
+    return ocp.RestoreArgs(restore_type=str if dtype.kind == "U" else np.ndarray)
+
+
+def _handler(**options: Any) -> Any:
+    """One that waits for no other process, so that one host of many can read."""
     me = jax.process_index()
-    options = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    return ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    return ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, **options)

@@ -11,7 +11,7 @@ from types import ModuleType
 import numpy as np
 
 from optax_ema.posthoc._formats.orbax import epath
-from optax_ema.posthoc._formats.stored import BATCH, Part, Stored, reading
+from optax_ema.posthoc._formats.stored import Part, Stored, reading
 
 SUFFIX = ".safetensors"
 _INDEX = re.compile(r"\.safetensors\.index(\.[\w-]+)?\.json$")
@@ -98,10 +98,6 @@ class File:
             if code in _FLOAT8:
                 self._float8_starts[name] = start
         self.tree = dict(sorted(self.tree.items()))
-
-    def batch(self, total: int) -> int:
-        # A sum needs several times its batch.
-        return min(BATCH, max(total // 32, 2**20))
 
     def read(self, wanted: Mapping[str, Part]) -> dict[str, np.ndarray]:
         rows = {name: part for name, part in wanted.items() if isinstance(part, slice)}

@@ -17,18 +17,12 @@ Location: TypeAlias = str | os.PathLike[str]
 Part: TypeAlias = Sharding | slice | None
 _Key = TypeVar("_Key", bound=Hashable)
 
-# The bytes that are read at once. With more, the threads that Orbax reads on keep much of it.
-BATCH = 2**25
-
 
 class Store(Protocol):
     """A file or a folder that holds arrays under keys of its own."""
 
     path: os.PathLike[str]
     reads_rows: bool  # Whether a `Part` may be a slice.
-
-    def batch(self, total: int) -> int:
-        """How many of `total` bytes are best read at once."""
 
     def read(self, wanted: Mapping[str, Part]) -> Mapping[str, Leaf]:
         """Each as a NumPy array or, if the format allows, with the sharding asked for."""

@@ -21,6 +21,9 @@ from optax_ema.posthoc._mixing.arithmetic import weighted_sums
 # Called with how many trees' worth has been read, and with their number.
 Progress: TypeAlias = Callable[[float, int], None]
 
+# With more, the threads that Orbax reads on keep much of it.
+_LARGEST_BATCH = 2**25
+
 
 class Source(NamedTuple):
     location: Location
@@ -169,8 +172,8 @@ def _check_alike(source: Source, latest: Source) -> None:
 
 
 def _batch(leaves: dict[Path, Stored]) -> int:
-    total = sum(leaf.nbytes for leaf in leaves.values())
-    return max((store.batch(total) for store in {x.store for x in leaves.values()}), default=0)
+    """The bytes to read at once. A sum needs several times as many."""
+    return min(max(sum(leaf.nbytes for leaf in leaves.values()) // 32, 2**20), _LARGEST_BATCH)
 
 
 def _groups(leaves: dict[Path, Stored], batch: int) -> list[list[Path]]:

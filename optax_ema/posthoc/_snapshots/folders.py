@@ -127,9 +127,6 @@ class _Item:
         # JAX packs narrower numbers into bytes and NumPy does not, so their sums do not compare.
         return layout.is_packed(array.dtype) or layout.checksum(array) == self._checksums[key]
 
-    def batch(self, total: int) -> int:
-        return self._arrays.batch(total)
-
     def read(self, wanted: Mapping[str, Part]) -> dict[str, Leaf]:
         stored = self._arrays.tree
         with reading(self.path):
