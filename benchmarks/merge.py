@@ -1,6 +1,6 @@
 """The memory and the time of `merge`, beside those of only reading the same checkpoints.
 
-It writes 12 GB at a time to a temporary folder. Each run has a process of its own. The times are
+It writes 11 GB at a time to a temporary folder. Each run has a process of its own. The times are
 medians, and the memory is the most that any run took.
 """
 
@@ -9,6 +9,7 @@ import io
 import json
 import math
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
@@ -37,7 +38,7 @@ SHARD = 2**26  # Bytes.
 def write(folder: Path, form: str, shapes: dict[str, tuple[int, ...]]) -> None:
     rng = np.random.default_rng(0)
     params = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-    for step in range(max(COUNTS)):
+    for step in (0, 1):
         for array in params.values():
             array *= 1.1
         if form == "Orbax":
@@ -45,6 +46,10 @@ def write(folder: Path, form: str, shapes: dict[str, tuple[int, ...]]) -> None:
         else:
             arrays = {name: x.astype(FORMS[form], copy=False) for name, x in params.items()}
             save_file(arrays, folder / f"{step}.safetensors")
+    first_two = sorted(folder.iterdir())
+    for step in range(2, max(COUNTS)):  # Links are as slow to read, and much quicker to write.
+        first_two[0].with_stem(str(step)).symlink_to(first_two[step % 2])
+    os.sync()
 
 
 def only_read(folder: Path, form: str, count: int) -> None:

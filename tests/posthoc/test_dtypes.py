@@ -6,7 +6,7 @@ import pytest
 
 from optax_ema import posthoc
 from optax_ema.posthoc._formats import safetensors
-from optax_ema.posthoc._mixing import arithmetic, sums
+from optax_ema.posthoc._mixing import arithmetic
 from tests.helpers import assert_same_bits, lay_out
 
 FLOAT8 = ["e4m3fn", "e5m2", "e8m0fnu", "e4m3fnuz", "e5m2fnuz"]
@@ -62,7 +62,7 @@ def test_a_large_leaf_is_read_by_rows(tmp_path, monkeypatch, dtype):
             "scale": np.float32([offset])
         }
 
-    monkeypatch.setattr(sums, "_LARGEST_BATCH", 60)
+    monkeypatch.setattr(safetensors.File, "batch", 60)
     monkeypatch.setattr(safetensors.File, "read", noted)
     assert_same_bits(posthoc.merge(run_of(tmp_path, tree(0), tree(2))).params, tree(1))
     assert max(sizes) <= 60

@@ -183,7 +183,9 @@ def test_merge_writes_each_shard_before_it_reads_the_next(command, tmp_path, mon
 
 def test_a_damaged_shard_is_named_and_leaves_nothing(command, tmp_path, monkeypatch):
     write, shard = safetensors.write, model(tmp_path / "run") / SHARDS[1]
-    monkeypatch.setattr(safetensors, "write", lambda *a: write(*a) or shard.write_text("cut"))
+    monkeypatch.setattr(
+        safetensors, "write", lambda *a: write(*a) or shard.write_bytes(b"  " + shard.read_bytes())
+    )
     assert f"error: {shard} is damaged" in command("merge", "run", "--like=run", "--out=out")
     assert os.listdir(tmp_path) == ["run"]
 

@@ -21,7 +21,7 @@ from safetensors.numpy import save_file
 import optax_ema as oe
 from optax_ema import posthoc
 from optax_ema.posthoc._formats import orbax
-from optax_ema.posthoc._mixing import arithmetic, sums
+from optax_ema.posthoc._mixing import arithmetic
 from tests.helpers import assert_same_bits, cpu_mesh, files, manage, random_like, template_of, train
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -184,7 +184,7 @@ def test_equal_leaves_are_exact_and_the_rest_is_the_latests(tmp_path, monkeypatc
         }
         return {"frozen": frozen, "w": np.full(5, step, np.float32), **others}
 
-    monkeypatch.setattr(sums, "_LARGEST_BATCH", 24)
+    monkeypatch.setattr(orbax.Item, "batch", 24)
     monkeypatch.setattr(arithmetic, "_BLOCK", 2)
     manage(tmp_path, lambda step: ocp.args.PyTreeSave(tree(step) | {"note": f"step {step}"}), STEPS)
     merged = posthoc.merge(tmp_path, last=2).params

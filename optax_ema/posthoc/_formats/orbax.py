@@ -79,7 +79,7 @@ def is_finished(path: epath.Path) -> bool:
 class Item:
     """One saved tree. `tree` has its structure, in dicts and lists."""
 
-    reads_rows = False
+    batch, reads_rows = 2**25, False  # With more, Orbax's threads keep much of it.
 
     def __init__(self, path: epath.Path, named: epath.Path | None = None) -> None:
         self.path, self._folder = named or path, path

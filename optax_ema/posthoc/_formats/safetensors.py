@@ -7,6 +7,7 @@ import pathlib
 import re
 from collections.abc import Mapping
 from types import ModuleType
+from typing import BinaryIO
 
 import numpy as np
 
@@ -17,14 +18,16 @@ SUFFIX = ".safetensors"
 _INDEX = re.compile(r"\.safetensors\.index(\.[\w-]+)?\.json$")
 _SHARD = re.compile(r"-\d+-of-\d+(\.[\w-]+)?\.safetensors$")
 
-_FLOAT8 = {
+_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
     "F8_E8M0": "float8_e8m0fnu",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
 }
-_DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64", **_FLOAT8}
 _DTYPES |= {
     f"{kind[0].upper()}{bits}": f"{kind}{bits}"
     for kind in ("float", "int", "uint")
@@ -77,49 +80,47 @@ def weight_map(index: epath.Path) -> dict[str, str]:
 
 
 class File:
-    reads_rows = True
+    """The package reads and checks the header, and NumPy then reads the bytes that it describes.
+
+    The package's own reader has no float8 for NumPy, and keeps the pages that it has read until it
+    is opened anew. Orbax's reads no rows. In small batches, each takes twice as long or more.
+    """
+
+    batch, reads_rows = 2**22, True  # A sum is quickest while its arrays stay in the cache.
 
     def __init__(self, path: epath.Path) -> None:
-        self.path, self.tree, safetensors = path, dict[str, Stored](), _package()
+        self.path, safetensors = path, _package()
         with reading(path), safetensors.safe_open(os.fspath(path), "numpy") as file:
-            self.metadata, start = file.metadata(), os.path.getsize(path)
+            self.metadata, self._size = file.metadata(), os.path.getsize(path)
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
             headers = {name: (x.get_shape(), x.get_dtype()) for name, x in slices.items()}
-        self._float8_starts = {}
-        # The package has checked that the tensors lie end to end, up to the end of the file.
-        for name, (shape, code) in reversed(headers.items()):
-            if code not in _DTYPES:
-                raise ValueError(
-                    f"{path} holds {name!r} in the dtype {code}, which optax_ema cannot read. Use "
-                    "the checkpoints from before they were quantised."
-                )
-            self.tree[name] = Stored(shape, _DTYPES[code], self, name)
-            start -= self.tree[name].nbytes
-            if code in _FLOAT8:
-                self._float8_starts[name] = start
-        self.tree = dict(sorted(self.tree.items()))
+        self.tree = {name: self._stored(name, *headers[name]) for name in sorted(headers)}
+        # The tensors lie end to end, up to the end of the file.
+        starts = np.cumsum([0, *(self.tree[name].nbytes for name in headers)])
+        self._starts = dict(zip(headers, (starts + self._size - starts[-1]).tolist(), strict=False))
 
     def read(self, wanted: Mapping[str, Part]) -> dict[str, np.ndarray]:
-        rows = {name: part for name, part in wanted.items() if isinstance(part, slice)}
-        float8 = [name for name in wanted if name in self._float8_starts]
-        with reading(self.path):
-            arrays = {name: self._float8(name, rows.get(name)) for name in float8}
-            if others := [name for name in wanted if name not in arrays]:
-                # Opened anew each time, so that the pages that were read do not stay in memory.
-                with _package().safe_open(os.fspath(self.path), "numpy") as file:
-                    arrays |= {
-                        n: file.get_slice(n)[rows[n]] if n in rows else file.get_tensor(n)
-                        for n in others
-                    }
-        return arrays
+        with reading(self.path), open(self.path, "rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size != self._size:
+                raise ValueError("it has changed since it was opened")
+            return {name: self._array(file, name, part) for name, part in wanted.items()}
 
-    def _float8(self, name: str, rows: slice | None) -> np.ndarray:
-        # The package gives NumPy no float8. Orbax's reader does, but it knows only two kinds, reads
-        # no rows, and takes several times as long when it reads a file in batches.
-        leaf, start = self.tree[name], self._float8_starts[name]
-        shape = leaf.shape if rows is None else (rows.stop - rows.start, *leaf.shape[1:])
-        start += 0 if rows is None else rows.start * math.prod(leaf.shape[1:])
-        return np.fromfile(self.path, leaf.dtype, math.prod(shape), offset=start).reshape(shape)
+    def _stored(self, name: str, shape: tuple[int, ...], code: str) -> Stored:
+        if code not in _DTYPES:
+            raise ValueError(
+                f"{self.path} holds {name!r} in the dtype {code}, which optax_ema cannot read. Use "
+                "the checkpoints from before they were quantised."
+            )
+        return Stored(shape, _DTYPES[code], self, name)
+
+    def _array(self, file: BinaryIO, name: str, rows: Part) -> np.ndarray:
+        leaf, start = self.tree[name], self._starts[name]
+        shape = leaf.shape
+        if isinstance(rows, slice):
+            start += rows.start * (leaf.nbytes // shape[0])
+            shape = (rows.stop - rows.start, *shape[1:])
+        file.seek(start)
+        return np.fromfile(file, leaf.dtype, math.prod(shape)).reshape(shape)
 
 
 def write(

@@ -22,6 +22,7 @@ class Store(Protocol):
     """A file or a folder that holds arrays under keys of its own."""
 
     path: os.PathLike[str]
+    batch: int  # The bytes that are best read at once.
     reads_rows: bool  # Whether a `Part` may be a slice.
 
     def read(self, wanted: Mapping[str, Part]) -> Mapping[str, Leaf]:

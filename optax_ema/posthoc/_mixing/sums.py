@@ -21,9 +21,6 @@ from optax_ema.posthoc._mixing.arithmetic import weighted_sums
 # Called with how many trees' worth has been read, and with their number.
 Progress: TypeAlias = Callable[[float, int], None]
 
-# With more, the threads that Orbax reads on keep much of it.
-_LARGEST_BATCH = 2**25
-
 
 class Source(NamedTuple):
     location: Location
@@ -104,7 +101,9 @@ class Mix:
 
     def _by_rows(self, path: Path, batch: int, dtype: DType) -> list[np.ndarray]:
         leaf = self.latest.leaves[path]
-        wholes, count = [np.empty(leaf.shape, dtype) for _ in self.coefficients], leaf.shape[0]
+        count, size = leaf.shape[0], leaf.size * np.dtype(dtype).itemsize
+        # np.empty asks for huge pages, which a virtual machine can be several times slower to give.
+        wholes = [np.ndarray(leaf.shape, dtype, bytearray(size)) for _ in self.coefficients]
         ends = [*range(0, count, max(batch * count // leaf.nbytes, 1)), count]
         for rows in itertools.starmap(slice, itertools.pairwise(ends)):
             (totals,) = self._totals([path], {path: rows}, dtype)
@@ -172,8 +171,7 @@ def _check_alike(source: Source, latest: Source) -> None:
 
 
 def _batch(leaves: dict[Path, Stored]) -> int:
-    """The bytes to read at once. A sum needs several times as many."""
-    return min(max(sum(leaf.nbytes for leaf in leaves.values()) // 32, 2**20), _LARGEST_BATCH)
+    return max((leaf.store.batch for leaf in leaves.values()), default=0)
 
 
 def _groups(leaves: dict[Path, Stored], batch: int) -> list[list[Path]]:

@@ -113,7 +113,7 @@ def _snapshot(item: "_Item", listed: Mapping[str, Any], marks_absent: bool) -> S
 class _Item:
     """One average of a save, whose arrays are checked as they are read."""
 
-    reads_rows = False
+    batch, reads_rows = orbax.Item.batch, orbax.Item.reads_rows
 
     def __init__(self, save: epath.Path, name: str, listed: Mapping[str, Any]) -> None:
         self.path, self._name = save, name
