@@ -29,10 +29,8 @@ def merge(
     sigma_rel: float | None,
     progress: Progress,
 ) -> None:
-    place, checkpoints = (
-        output.check(out, is_like=like is not None),
-        paths[0] if len(paths) == 1 else paths,
-    )
+    place = output.check(out, is_like=like is not None)
+    checkpoints = paths[0] if len(paths) == 1 else paths
     mix, _ = plan(checkpoints, item, last, coefficients, decay, sigma_rel, progress)
     form, leaves = None if like is None else Like(like, item), mix.latest.leaves
     file = _safetensors_file(leaves)

@@ -1,5 +1,6 @@
 """`merge` and `read_average`, on checkpoints as users write them."""
 
+import asyncio
 import functools
 import json
 import shutil
@@ -320,6 +321,20 @@ def test_an_oldest_checkpoint_that_outweighs_the_latest_warns(trainer_run):
     with pytest.warns(UserWarning, match="oldest checkpoint stands for all steps up to 10") as seen:
         posthoc.merge(trainer_run, item="params", decay=0.99)
     assert seen[0].filename == __file__
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+def test_reading_keeps_the_callers_64_bit_mode_and_works_in_an_event_loop(tmp_path):
+    tree = {"w": np.full(4, 1 / 3)}
+    manage(tmp_path, lambda step: ocp.args.StandardSave(tree), (1, 2))
+
+    async def as_in_a_notebook():
+        return posthoc.merge(tmp_path).params
+
+    assert_same_bits(asyncio.run(as_in_a_notebook()), tree)
+    with jax.enable_x64(True):
+        params = jax.device_put(tree, NamedSharding(cpu_mesh(), P("x")))
+        assert_same_bits(posthoc.merge(tmp_path, params=params).params, tree)
 
 
 def test_unclear_folders(tmp_path):

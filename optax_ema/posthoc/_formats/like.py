@@ -70,14 +70,12 @@ class Like:
     def _other_files(self) -> Iterator[epath.Path]:
         if self.path.name not in self._shards:
             yield self.path  # The index holds as it is, since no name, shape or dtype changes.
+        # With this, transformers would look for an adapter's weights beside a model's.
+        foreign = "adapter_config.json" if self.path.name.startswith("model") else None
         for entry in models.entries(self.path.parent):
             for file in models.entries(entry) if _SUBFOLDERS.fullmatch(entry.name) else [entry]:
                 describes = _DESCRIBES.fullmatch(file.name) and not _DOES_NOT.fullmatch(file.name)
-                # With it, transformers would look for an adapter's weights beside the model's.
-                is_foreign = file.name == "adapter_config.json" and self.path.name.startswith(
-                    "model"
-                )
-                if describes and not is_foreign and not file.is_dir():
+                if describes and file.name != foreign and not file.is_dir():
                     yield file
 
 

@@ -7,7 +7,7 @@ import functools
 import os
 import pathlib
 import re
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -100,14 +100,12 @@ class Item:
             arguments = _arguments(self._leaves[key], sharding)
             requests[arguments.restore_type][key] = arguments
         arrays = dict[str, Leaf]()
-        # On a thread, because a notebook has an event loop running already.
-        with reading(self.path), ThreadPoolExecutor(1) as thread:
+        with reading(self.path):
             for kind, request in requests.items():
                 places = [self._places[key].replace(byte_limiter=None) for key in request]
-                task = ocp.type_handlers.get_type_handler(kind).deserialize(
-                    places, list(request.values())
-                )
-                arrays |= zip(request, thread.submit(asyncio.run, task).result(), strict=True)
+                handler = ocp.type_handlers.get_type_handler(kind)
+                values = _run(handler.deserialize(places, list(request.values())))
+                arrays |= zip(request, values, strict=True)
         plain = (
             k
             for k, x in arrays.items()
@@ -148,6 +146,17 @@ def _arguments(metadata: Leaf, sharding: Part) -> Any:
         return ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)
     # NumPy arrays do not need the devices that wrote them.
     return ocp.RestoreArgs(restore_type=str if dtype.kind == "U" else np.ndarray)
+
+
+def _run(task: Coroutine[Any, Any, Any]) -> Any:
+    """On this thread, whose JAX settings count, unless a notebook's event loop has taken it."""
+    is_taken = False
+    with contextlib.suppress(RuntimeError):
+        is_taken = asyncio.get_running_loop().is_running()
+    if not is_taken:
+        return asyncio.run(task)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, task).result()
 
 
 def _handler(**options: Any) -> Any:
