@@ -100,9 +100,11 @@ class Item:
             arguments = _arguments(self._leaves[key], sharding)
             requests[arguments.restore_type][key] = arguments
         arrays = dict[str, Leaf]()
+        # A context that is kept fills a cache of 100 MB, and each checkpoint would have its own.
+        anew = {"ts_context": ocp.type_handlers.get_ts_context(), "byte_limiter": None}
         with reading(self.path):
             for kind, request in requests.items():
-                places = [self._places[key].replace(byte_limiter=None) for key in request]
+                places = [self._places[key].replace(**anew) for key in request]
                 handler = ocp.type_handlers.get_type_handler(kind)
                 values = _run(handler.deserialize(places, list(request.values())))
                 arrays |= zip(request, values, strict=True)

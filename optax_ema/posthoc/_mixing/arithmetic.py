@@ -38,12 +38,13 @@ def weighted_sums(
     origins, by_xla = [x.reshape(-1) for x in origins], _suits_xla(origins)
     gather, add, total = (_packed, _xla_add, _xla_total) if by_xla else (_alone, _add, _total)
     blocks = _blocks(origins, _XLA_BLOCK if by_xla else _BLOCK, packed=by_xla)
+    starts = [gather(origins, block) for block in blocks]
     gaps = [[np.zeros((), working_dtype(origins[0].dtype))] * count for _ in blocks]
 
     def added(read: _Reader, shares: list[float]) -> Iterator[list[Any]]:
         arrays = [x.reshape(-1) for x in read()]
-        for block, own in zip(blocks, gaps, strict=True):
-            yield add(own, gather(origins, block), gather(arrays, block), shares)
+        for block, start, own in zip(blocks, starts, gaps, strict=True):
+            yield add(own, start, gather(arrays, block), shares)
 
     results = [[_room_for(x, count, dtype) for _ in range(count)] for x in origins]
     with jax.default_device(host_device()) if by_xla else contextlib.nullcontext():
@@ -51,9 +52,10 @@ def weighted_sums(
             for index, own in enumerate(added(read, shares)):
                 gaps[index] = own
         # The last gaps are used as they are made, and never stored.
-        for block, own in zip(blocks, added(*others[-1]) if others else gaps, strict=True):
+        last = added(*others[-1]) if others else gaps
+        for block, start, own in zip(blocks, starts, last, strict=True):
             for row in range(count):
-                rest = np.asarray(total(own[row], gather(origins, block), np.dtype(dtype)))
+                rest = np.asarray(total(own[row], start, np.dtype(dtype)))
                 rest = rest.view(np.uint8)  # NumPy copies bytes much faster than narrow floats.
                 for index, span in block:
                     place = results[index][row][span].view(np.uint8)

@@ -47,7 +47,7 @@ def merge(
 
     Give at most one of `coefficients`, `decay` and `sigma_rel`. The result has the checkpoints'
     dtypes. A leaf that is equal in all comes back bit for bit, and integers, bools and PRNG keys
-    are the latest's. Memory does not grow with their number.
+    are the latest's. It needs little more memory than the result.
 
     Args:
         checkpoints: The folder of an Orbax `CheckpointManager`, a folder of `.safetensors` files

@@ -1,4 +1,4 @@
-"""Weighted sums of trees on disk, in memory that does not grow with their number."""
+"""Weighted sums of trees on disk, of which only a few arrays are read at a time."""
 
 import collections
 import functools
