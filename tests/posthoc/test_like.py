@@ -64,6 +64,7 @@ def test_the_folder_has_the_form_of_like_and_only_what_describes_the_model(tmp_p
     ("params", "convert"),
     [
         (OWN, None),
+        (OWN | {"fc.weight": np.asfortranarray(WEIGHT + 1)}, None),
         ({f"module.{name}": x for name, x in OWN.items()}, None),
         ({"fc": {"weight": WEIGHT + 1, "bias": np.float64([1, 2])}}, None),
         ({"params": FLAX}, None),
@@ -76,6 +77,12 @@ def test_each_form_of_params_gives_the_same_tensors(tmp_path, params, convert, p
         tmp_path / "out", params, like=model(tmp_path / "like", prefix=prefix), convert=convert
     )
     assert_same_bits(tensors_in(tmp_path / "out"), {prefix + name: x for name, x in OWN.items()})
+
+
+def test_the_lowest_float32_of_a_mask_stays_finite_in_bfloat16(tmp_path):
+    params = OWN | {"fc.bias": np.float32([np.finfo(np.float32).min, -np.inf])}
+    save_like(tmp_path / "out", params, like=model(tmp_path / "like", dtype=jnp.bfloat16))
+    assert tensors_in(tmp_path / "out")["fc.bias"].tolist() == [-(2 - 2**-7) * 2**127, -np.inf]
 
 
 @pytest.mark.parametrize("params", [{"fc.weight": WEIGHT + 1}, {"fc": FLAX["fc"] | {"bias": None}}])
