@@ -216,7 +216,7 @@ with ocp.CheckpointManager(sys.argv[1], options=options) as manager:
 """
 
 
-def test_a_save_that_was_killed_in_place_is_unfinished(tmp_path):
+def test_a_save_that_was_killed_in_place_is_unfinished(tmp_path, caplog):
     assert python("-c", KILLED, tmp_path).returncode == -signal.SIGKILL
     assert (tmp_path / "3/default").exists()
     assert merged(tmp_path) == ((1, 2), 1.5)
@@ -224,6 +224,7 @@ def test_a_save_that_was_killed_in_place_is_unfinished(tmp_path):
         marker.unlink()
     (tmp_path / "1/_CHECKPOINT_METADATA").unlink()
     assert merged(tmp_path) == ((1, 2), 1.5)
+    assert "does not exist" not in caplog.text
 
 
 def test_a_dtype_that_cannot_be_read_is_named(tmp_path):

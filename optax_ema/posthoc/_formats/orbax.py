@@ -26,6 +26,8 @@ except ModuleNotFoundError as error:
         "optax_ema.posthoc needs Orbax. Run: pip install orbax-checkpoint", name=error.name
     ) from error
 
+_STEP_METADATA = "_CHECKPOINT_METADATA"
+
 
 def locate(location: Location) -> epath.Path:
     """An absolute path with no `..`, as Orbax needs. Links keep their names, which hold steps."""
@@ -53,7 +55,7 @@ def is_item(path: epath.Path) -> bool:
 def is_step(path: epath.Path) -> bool:
     """Whether a folder is one checkpoint: a tree, or several items that were saved together."""
     # Orbax's own is_orbax_checkpoint also says yes to a folder of PyTreeCheckpointer's saves.
-    marks = ("_CHECKPOINT_METADATA", "_METADATA", "default/_METADATA")
+    marks = (_STEP_METADATA, "_METADATA", "default/_METADATA")
     return path.is_dir() and any((path / mark).exists() for mark in marks)
 
 
@@ -69,10 +71,12 @@ def is_finished(path: epath.Path) -> bool:
     is_marked = ocp.path.step.is_path_finalized(path, temporary_path_cls=by_marker)
     if is_marked or "://" in str(path):
         return is_marked
+    if not (path / _STEP_METADATA).exists():  # An item has none, nor had the oldest Orbax.
+        return True
     # An older Orbax left no marker after a rename, but it has noted the time of its commit.
     try:
         return ocp.metadata.get_step_metadata(path).commit_timestamp_nsecs is not None
-    except ValueError:  # The oldest kept no such metadata, and neither does an item.
+    except ValueError:  # Some of its saves have left that file empty.
         return True
 
 
