@@ -193,7 +193,8 @@ def test_what_orbax_still_writes_after_a_failure_is_removed(command, tmp_path, m
 
     def fail(checkpointer, path, tree):
         late.extend([path / "first", path / "second"])
-        raise ValueError("No space left on device")
+        where, spec = f"Error writing {path} " * 9, '{"driver":"zarr"},' * 30
+        raise ValueError(f"{where}: No space left on device [tensorstore_spec='{spec}']")
 
     def remove_and_write_on(*arguments, **options):
         remove(*arguments, **options)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Protocol, TypeAlias, TypeVar
 
@@ -62,7 +63,8 @@ def failing_as(replacement: Callable[[str], Exception]) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:
-        cause = str(error.__cause__ or error).partition("\n")[0]
+        # TensorStore appends notes such as [tensorstore_spec='...'], which would hide the cause.
+        cause = re.split(r"\n| \[[\w ]+='", str(error.__cause__ or error))[0]
         if len(cause) > 400:  # Orbax says what went wrong only after several long paths.
             cause = f"{cause[:150]} ... {cause[-250:]}"
         raise replacement(f"{type(error).__name__}: {cause}") from error
