@@ -328,13 +328,14 @@ def test_reading_keeps_the_callers_64_bit_mode_and_works_in_an_event_loop(tmp_pa
     tree = {"w": np.full(4, 1 / 3)}
     manage(tmp_path, lambda step: ocp.args.StandardSave(tree), (1, 2))
 
-    async def as_in_a_notebook():
-        return posthoc.merge(tmp_path).params
+    async def as_in_a_notebook(params=None):
+        return posthoc.merge(tmp_path, params=params).params
 
     assert_same_bits(asyncio.run(as_in_a_notebook()), tree)
     with jax.enable_x64(True):
         params = jax.device_put(tree, NamedSharding(cpu_mesh(), P("x")))
         assert_same_bits(posthoc.merge(tmp_path, params=params).params, tree)
+        assert_same_bits(asyncio.run(as_in_a_notebook(params)), tree)
 
 
 def test_unclear_folders(tmp_path):

@@ -161,8 +161,13 @@ def _run(task: Coroutine[Any, Any, Any]) -> Any:
         is_taken = asyncio.get_running_loop().is_running()
     if not is_taken:
         return asyncio.run(task)
+
+    def run(is_x64: bool) -> Any:
+        with jax.enable_x64(is_x64):  # Without the caller's mode, float64 would be rounded.
+            return asyncio.run(task)
+
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, task).result()
+        return thread.submit(run, jax.enable_x64.value).result()
 
 
 def _handler(**options: Any) -> Any:
