@@ -325,7 +325,7 @@ def test_an_oldest_checkpoint_that_outweighs_the_latest_warns(trainer_run):
 
 @pytest.mark.usefixtures("on_the_cpu")
 def test_reading_keeps_the_callers_64_bit_mode_and_works_in_an_event_loop(tmp_path):
-    tree = {"w": np.full(4, 1 / 3)}
+    tree = {"w": np.full(4, 1 / 3), "tokens": np.full(4, 2**40)}
     manage(tmp_path, lambda step: ocp.args.StandardSave(tree), (1, 2))
 
     async def as_in_a_notebook(params=None):

@@ -148,26 +148,26 @@ def _arguments(metadata: Leaf, sharding: Part) -> Any:
     # Only as a JAX array does a PRNG key, whose metadata says uint32, come back as one.
     if dtype == np.uint32 and getattr(metadata, "sharding", None) and not sharding:
         sharding = jax.numpy.zeros((), device=jax.local_devices()[0]).sharding
-    if sharding:
+    # The other thread of _run lacks the caller's 64-bit mode, so NumPy reads such a leaf whole.
+    may_narrow = dtype in (np.float64, np.complex128, np.int64, np.uint64) and _in_event_loop()
+    if sharding and not may_narrow:
         return ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)
     # NumPy arrays do not need the devices that wrote them.
     return ocp.RestoreArgs(restore_type=str if dtype.kind == "U" else np.ndarray)
 
 
+def _in_event_loop() -> bool:
+    with contextlib.suppress(RuntimeError):
+        return asyncio.get_running_loop().is_running()
+    return False
+
+
 def _run(task: Coroutine[Any, Any, Any]) -> Any:
     """On this thread, whose JAX settings count, unless a notebook's event loop has taken it."""
-    is_taken = False
-    with contextlib.suppress(RuntimeError):
-        is_taken = asyncio.get_running_loop().is_running()
-    if not is_taken:
+    if not _in_event_loop():
         return asyncio.run(task)
-
-    def run(is_x64: bool) -> Any:
-        with jax.enable_x64(is_x64):  # Without the caller's mode, float64 would be rounded.
-            return asyncio.run(task)
-
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(run, jax.enable_x64.value).result()
+        return thread.submit(asyncio.run, task).result()
 
 
 def _handler(**options: Any) -> Any:
