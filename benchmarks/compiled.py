@@ -74,12 +74,12 @@ def low_memory(state_dtype: str) -> optax.GradientTransformation:
     optimizer = oe.low_memory(optax.adamw(1e-3, mask=oe.weight_decay_mask), state_dtype)
     if state_dtype == "float32":
         return optax.chain(optimizer, oe.ema())
-    return optax.chain(optimizer, oe.stochastic_rounding(), oe.ema(state_dtype="bfloat16"))
+    return optax.chain(optimizer, oe.ema(state_dtype="bfloat16"))
 
 
 def cases(tpu: bool = False) -> dict[str, Case]:
     half = {"state_dtype": "bfloat16"}
-    rounded = chain(oe.stochastic_rounding(), oe.ema(**half), **half)
+    rounded = chain(oe.ema(**half), **half)
     listed = [
         Case("float32", chain(oe.ema()), 36.1, 16),
         Case("cautious decay", chain(oe.ema(), cautious_weight_decay=True), 36.1, 16),

@@ -40,7 +40,7 @@ def choices() -> dict[str, Choice]:
     full, half = oe.nadamw(RATE), oe.nadamw(RATE, state_dtype="bfloat16")
     average = functools.partial(oe.ema, DECAY)
     half_average = average(state_dtype="bfloat16")
-    adamw, rounded = optax.adamw(RATE), (oe.stochastic_rounding(), half_average)
+    adamw = optax.adamw(RATE)
     return {
         "ema": Choice(optax.chain(full, average())),
         "optax": Choice(optax.chain(optax.nadamw(RATE), optax_average())),
@@ -48,10 +48,12 @@ def choices() -> dict[str, Choice]:
         "stride": Choice(optax.chain(full, average(update_every=STRIDE))),
         "primal": Choice(optax.chain(full, oe.primal_averaging(average()))),
         "bfloat16 state": Choice(optax.chain(half, half_average)),
-        "all bfloat16": Choice(optax.chain(half, *rounded), "bfloat16"),
+        "all bfloat16": Choice(optax.chain(half, half_average), "bfloat16"),
         "optax adamw": Choice(optax.chain(adamw, optax_average())),
-        "low_memory, 16": Choice(optax.chain(oe.low_memory(adamw), *rounded), "bfloat16"),
-        "low_memory, 8": Choice(optax.chain(oe.low_memory(adamw, "int8"), *rounded), "bfloat16"),
+        "low_memory, 16": Choice(optax.chain(oe.low_memory(adamw), half_average), "bfloat16"),
+        "low_memory, 8": Choice(
+            optax.chain(oe.low_memory(adamw, "int8"), half_average), "bfloat16"
+        ),
         "offload": Choice(optax.chain(full, average(offload=True))),
         "offload, stride": Choice(optax.chain(full, average(update_every=STRIDE, offload=True))),
         "offload, apart": Choice(full, apart=average(offload=True)),

@@ -1,4 +1,4 @@
-"""Fine-tunes SmolLM2 in NNX with scanned layers, under each recipe of `low_memory.py`.
+"""Fine-tunes SmolLM2 in NNX with scanned layers, in float32 and in less memory.
 
 It downloads HuggingFaceTB/SmolLM2-135M-Instruct from Hugging Face, and needs the `real-size` extra.
 The text is the language reference that comes with Python. The model is cut to its first layers,
@@ -160,6 +160,10 @@ def main() -> None:
     train, held_out = load_tokens()
     batches = np.resize(train, (args.steps, BATCH, CONTEXT + 1))
 
+    headline = optax.chain(oe.nadamw(args.rate, mask=oe.weight_decay_mask), oe.ema())
+    rows = {f"nadamw, {dtype}": (dtype, headline) for dtype in ("float32", "bfloat16")}
+    rows |= {f"adamw, {name}": recipe for name, recipe in recipes(adamw(args.rate)).items()}
+
     print(f"Run on {jax.devices()[0].device_kind}, with jax {jax.__version__}.")
     for is_tied in (True, False):
         structure, start = ported(original, is_tied, held_out[:1])
@@ -168,7 +172,7 @@ def main() -> None:
             "parameters | Held-out loss before | After | Averaged | Bytes a parameter | "
             "Seconds to compile | Seconds a step |\n|---|---|---|---|---|---|---|"
         )
-        for name, (dtype, tx) in recipes(adamw(args.rate)).items():
+        for name, (dtype, tx) in rows.items():
             params = jax.tree.map(functools.partial(jnp.array, dtype=dtype), start)
             print(f"| {name} | {fine_tune(structure, params, tx, batches, held_out)} |", flush=True)
 

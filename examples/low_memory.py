@@ -90,7 +90,7 @@ def recipes(
     average = oe.ema(state_dtype="bfloat16")
 
     def narrow(state_dtype: str) -> optax.GradientTransformation:
-        return optax.chain(oe.low_memory(tx, state_dtype), oe.stochastic_rounding(), average)
+        return optax.chain(oe.low_memory(tx, state_dtype), average)
 
     return {
         "float32": ("float32", optax.chain(tx, oe.ema())),

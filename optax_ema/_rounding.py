@@ -1,4 +1,4 @@
-"""Training bfloat16 weights without losing their small updates."""
+"""Training half-precision weights without losing their small updates."""
 
 from typing import NamedTuple
 
@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import optax
 
 from optax_ema import _storage as storage
-from optax_ema._base import checks, disagreement
-from optax_ema._base.dtypes import cast, dtype_of
+from optax_ema._base import checks
+from optax_ema._base.dtypes import dtype_of, is_half, is_real, widen
+from optax_ema._base.messages import check_class
 from optax_ema._base.placement import scalars_beside
 from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Leaf, Params, Updates
-from optax_ema._base.underflow import warn_of_narrow_updates
-from optax_ema._storage import Noise, Stream
+from optax_ema._base.underflow import refuse_float8_updates
+from optax_ema._storage import ByPath, Noise, Stream
 
 
 class StochasticRoundingState(NamedTuple):
@@ -28,12 +29,13 @@ class StochasticRoundingState(NamedTuple):
 
 
 def stochastic_rounding() -> optax.GradientTransformationExtraArgs:
-    """Makes the updates of bfloat16 parameters unbiased. It goes between optimizer and average.
+    """Lets bfloat16 and float16 weights train in a chain with no average. It goes last.
 
-    `optax.apply_updates` rounds to the nearest bfloat16, which drops every update below 1/512 of
-    the weight, and so all weight decay. This rewrites the update `u` of a parameter `p` as
+    `optax.apply_updates` rounds to nearest, which drops every update below 1/512 of a bfloat16
+    weight, and so all weight decay. This rewrites the update `u` of a parameter `p` as
     `round(p + u) - p`, where `round` goes up or down with the odds that make it right on average.
     Other leaves pass through. It needs no key, and repeats after a resume and on any sharding.
+    Every average does the same by itself.
 
     Examples:
         >>> tx, params = oe.stochastic_rounding(), jnp.ones(100_000, jnp.bfloat16)
@@ -52,28 +54,34 @@ def stochastic_rounding() -> optax.GradientTransformationExtraArgs:
         **extra_args: object,
     ) -> tuple[Updates, StochasticRoundingState]:
         checks.require_params(params, "stochastic_rounding")
-        disagreement.check_class(state, StochasticRoundingState._fields, "stochastic_rounding")
+        check_class(state, StochasticRoundingState._fields, "stochastic_rounding")
         weights, steps = Leaves(params), Leaves(updates)
-        matched = weights.match(steps, "updates", optional=True)
-        halves = {p: weights[p] for p in matched if storage.is_rounded(weights[p])}
-        warn_of_narrow_updates(steps, halves)
-        pairs, count = {p: (x, matched[p]) for p, x in halves.items()}, state.rounding_count
-        rounded = storage.map_leaves(_round_leaf, pairs, storage.seed_for(count))
+        weights.match(steps, "updates", optional=True)
+        refuse_float8_updates(steps, weights)
+        count = state.rounding_count
+        rounded = rounded_updates(weights, steps, count)
         return steps.rebuild(rounded), StochasticRoundingState(optax.safe_increment(count))
 
     return optax.GradientTransformationExtraArgs(init, storage.fetching_state(update))
 
 
+def rounded_updates(params: ByPath, updates: ByPath, count: jax.Array) -> ByPath:
+    """The new updates of those weights that are in half precision, on the call with this count."""
+    halves = (path for path, param in params.items() if is_half(param) and path in updates)
+    pairs = {path: (params[path], updates[path]) for path in halves if is_real(updates[path])}
+    return storage.map_leaves(rounded_update, pairs, storage.seed_for(count)) if pairs else {}
+
+
 @jax.jit  # Leaves of one shape are traced once.
-def _round_leaf(pair: tuple[Leaf, Leaf], noise: Noise, _: None) -> jax.Array:
-    param, update = sharded_like(*pair), pair[1]
-    rounded = rounded_update(param, cast(update, jnp.float32), noise)
-    # An infinite constant keeps its update, which would otherwise be inf - inf.
-    return jnp.where(jnp.isfinite(param), rounded.astype(dtype_of(update)), update)
-
-
-def rounded_update(param: Leaf, update: jax.Array, noise: Noise) -> jax.Array:
+def rounded_update(pair: tuple[Leaf, Leaf], noise: Noise, _: None = None) -> jax.Array:
     """round(p + u) - p, which `optax.apply_updates` adds without rounding again."""
-    p = storage.read(param).astype(update.dtype)
-    new = storage.write(p + update, param, noise, Stream.WEIGHT)
-    return storage.read(new).astype(update.dtype) - p
+    param, update = sharded_like(*pair), pair[1]
+    p, u = storage.read(param), widen(update, jnp.float32)
+    new = storage.write(p + u, param, noise.varied_by(u), Stream.WEIGHT)
+    # An infinite constant keeps its update, which would otherwise be inf - inf.
+    is_rounded = jnp.isfinite(p)
+    if is_half(update):
+        # One that is as large as its weight loses nothing to nearest. Its dtype cannot hold the
+        # difference, so a second rounding would change it again, behind the first average's back.
+        is_rounded &= abs(u) < abs(p)
+    return jnp.where(is_rounded, (storage.read(new) - p).astype(dtype_of(update)), update)

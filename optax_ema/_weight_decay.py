@@ -11,14 +11,15 @@ import optax
 from jax.tree_util import Partial
 
 from optax_ema import _storage as storage
-from optax_ema._base import checks, disagreement
+from optax_ema._base import checks
 from optax_ema._base.dtypes import cast, is_float
-from optax_ema._base.masks import check_fit, check_mask, selected
+from optax_ema._base.masks import check_fit, check_mask, refuse_flattened, selected
+from optax_ema._base.messages import check_class
 from optax_ema._base.placement import scalars_beside
 from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves, is_masked
 from optax_ema._base.types import Leaf, Mask, Params, Path, PyTree, Scalar, Schedule, Updates
-from optax_ema._base.underflow import warn_of_narrow_updates
+from optax_ema._base.underflow import refuse_float8_updates
 from optax_ema._math import weight_decay as formulas
 from optax_ema._storage import Noise, Stream
 
@@ -43,8 +44,8 @@ def add_decoupled_weight_decay(
 ) -> optax.GradientTransformationExtraArgs:
     """Adds `-learning_rate * weight_decay * params` to the updates of any optimizer.
 
-    It goes after the optimizer in the chain, and before an average. A bfloat16 update is rounded
-    stochastically, so that a decay far smaller than the update is not lost.
+    It goes after the optimizer in the chain, and before an average. A half-precision update is
+    rounded stochastically, so that a decay far smaller than the update is not lost.
 
     Args:
         weight_decay: A float or a schedule.
@@ -76,10 +77,10 @@ def add_decoupled_weight_decay(
         **extra_args: object,
     ) -> tuple[Updates, DecoupledWeightDecayState]:
         checks.require_params(params, "weight decay")
-        disagreement.check_class(state, ("decay_count",), "add_decoupled_weight_decay")
+        check_class(state, ("decay_count",), "add_decoupled_weight_decay")
         weights, steps, count = Leaves(params), Leaves(updates), state.decay_count
         matched = weights.match(steps, "updates", optional=True)
-        warn_of_narrow_updates(steps, weights)
+        refuse_float8_updates(steps, weights)
         decaying = {p: weight for p, weight in selected(mask, params).items() if p in matched}
         floats = {p: (matched[p], weight) for p, weight in decaying.items() if is_float(weight)}
         shrinkage = cast(learning_rate_at(count), float) * cast(weight_decay_at(count), float)
@@ -119,6 +120,7 @@ def weight_decay_mask(params: Params, *, exclude: str | Iterable[str] = ()) -> P
         >>> oe.weight_decay_mask(params, exclude="emb*")
         {'bias': False, 'embed': False, 'kernel': True}
     """
+    refuse_flattened(params)
     leaves, excluded = Leaves(params), set[Path]()
     is_whole = bool(leaves) and not any(map(is_masked, leaves.absent.values()))
     for pattern in checks.patterns("exclude", exclude):

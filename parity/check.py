@@ -5,6 +5,7 @@ It needs JAX and Optax, and no torch. `record.py` says where each value comes fr
 
 import argparse
 import importlib.metadata
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -21,7 +22,7 @@ sys.path.append(str(HERE.parent))  # The clone's package serves if none is insta
 import optax_ema as oe  # noqa: E402
 from optax_ema import presets  # noqa: E402
 
-STEPS = 1000
+STEPS, SLOW_STEPS = 1000, 50_000
 COMPARED = [0, 1, 2, 3, 5, 10, 20, 50, 110, 200, 500, 999]
 _TIME, _ELEMENT = np.ogrid[: STEPS + 1, 1:17]
 _WAVES = np.sin(_ELEMENT * (1 + _TIME**2 / 7)) * np.exp(np.sin(_TIME / 50))
@@ -95,25 +96,38 @@ def history(tx: optax.GradientTransformation) -> np.ndarray:
 
 
 def rounded_movements() -> dict[str, tuple[float, float]]:
-    """The mean movement of 4,096 elements by steps below their spacing, and its formula's."""
+    """The mean movement by steps that are below the spacing, and its formula's."""
     ones = jnp.ones((64, 64), jnp.bfloat16)
 
-    def after(tx: optax.GradientTransformation, value: float, carries: bool = False) -> Any:
+    def after(tx: Any, value: float, carries: bool = False, start: jax.Array = ones) -> Any:
         def step(_: int, carry: Any) -> Any:
-            updates, state = tx.update(jnp.full_like(ones, value), carry[1], carry[0])
+            updates, state = tx.update(jnp.full_like(start, value), carry[1], carry[0])
             return optax.apply_updates(carry[0], updates) if carries else carry[0], state
 
-        return jax.lax.fori_loop(0, STEPS, step, (ones, tx.init(ones)))
+        return jax.lax.fori_loop(0, STEPS, step, (start, tx.init(start)))
 
     moments = after(oe.nadam(b1=0.999, state_dtype="bfloat16"), 1.0)[1]
     average = after(oe.ema(0.999, state_dtype="bfloat16"), 1.0)[1].ema_params
-    weights = after(oe.stochastic_rounding(), 2.0**-10, carries=True)[0]
     movements = {
         "nadam, bfloat16 mu": (np.float64(moments.mu).mean(), 1 - 0.999**STEPS),
         "nadam, bfloat16 nu": (np.float64(moments.nu).mean(), 1 - 0.999**STEPS),
         "ema, bfloat16": (np.float64(average).mean() - 1, 1 - 0.999**STEPS),
-        "stochastic_rounding": (np.float64(weights).mean() - 1, STEPS * 2.0**-10),
     }
+    rounders = {
+        "stochastic_rounding": oe.stochastic_rounding(),
+        "ema": oe.ema(),
+        "primal_averaging": oe.primal_averaging(oe.ema(0.0), 0.25),  # With no memory, y is z.
+        "switch_ema": oe.switch_ema(oe.ema(0.0), every=2),
+    }
+    for (name, tx), dtype in itertools.product(rounders.items(), ("bfloat16", "float16")):
+        weights = after(tx, 2.0**-13, carries=True, start=ones.astype(dtype))[0]
+        movements[f"{name}, {dtype} weights"] = np.float64(weights).mean() - 1, STEPS * 2.0**-13
+    # One random number serves a whole step, so it takes many steps to average that out.
+    slow = oe.ema(0.999999)
+    state = jax.lax.fori_loop(
+        0, SLOW_STEPS, lambda _, x: oe.update_ema(slow, x, 1.05), slow.init(1.0)
+    )
+    movements["ema, slow"] = float(state.ema_params) - 1, 0.05 * (1 - 0.999999**SLOW_STEPS)
     adam = optax.scale_by_adam(0.999, 0.999)
     for dtype in ("bfloat16", "int8"):
         narrow = after(oe.low_memory(adam, dtype), -1.0)[1]
@@ -152,13 +166,13 @@ def main(arguments: list[str] | None = None) -> None:
 
     rows = results()
     missed = [name for name, (error, tolerance) in rows.items() if not error <= tolerance]
-    print(f"\n{'':28}{'worst error':>12}{'tolerance':>12}")
+    print(f"\n{'':40}{'worst error':>12}{'tolerance':>12}")
     for name, (error, tolerance) in rows.items():
-        print(f"{name:28}{error:12.1e}{tolerance:12.1e}  {'MISSED' if name in missed else 'ok'}")
+        print(f"{name:40}{error:12.1e}{tolerance:12.1e}  {'MISSED' if name in missed else 'ok'}")
     print(
         f"\nErrors are relative. In float32 the tolerance is {FLOAT32:.0e}, plus {DIVISION:.1e} "
-        "for each division on the way,\nwhich is what a TPU's division can be off. In fewer bits "
-        "it is for the mean movement of 4,096 elements."
+        "for each division on the way,\nwhich is what a TPU's division can be off. For rounding, "
+        "it is for the mean movement."
     )
     if missed:
         sys.exit(f"Missed on the {device.platform}: {'; '.join(missed)}")

@@ -50,8 +50,7 @@ def test_in_less_memory_it_learns_as_float32_does():
     result = python("examples/low_memory.py", *options)
     rows = re.findall(r"live ([\d.]+), averaged ([\d.]+).* ([\d.]+) bytes", result.stdout)
     assert len(rows) == 4, result.stderr
-    full, plain, *narrow = np.float64(rows)
-    assert [row[2] for row in (full, plain, *narrow)] == [16, 8, 8, 6.1]
+    full, *narrow = np.float64(rows)
+    assert [row[2] for row in (full, *narrow)] == [16, 8, 8, 6.1]
     assert full[0] < 0.75 * np.log(256)  # A guess scores the logarithm.
-    np.testing.assert_allclose([row[:2] for row in narrow], [full[:2]] * 2, rtol=0.005)
-    assert np.all(plain[:2] > 1.05 * full[:2])
+    np.testing.assert_allclose([row[:2] for row in narrow], [full[:2]] * 3, rtol=0.005)

@@ -51,8 +51,7 @@ def start(setup, sharded=False):
     )
     if setup == "eight bits":
         optimizer = oe.low_memory(optax.adamw(1e-3, mask=oe.weight_decay_mask), "int8")
-    rounding = [oe.stochastic_rounding()] if dtype else []
-    tx = optax.chain(optimizer, *rounding, oe.ema(**AVERAGES[setup]))
+    tx = optax.chain(optimizer, oe.ema(**AVERAGES[setup]))
     params = {name: jnp.ones(shape, dtype or "float32") for name, shape in SHAPES.items()}
     if sharded:
         params = jax.device_put(params, NamedSharding(cpu_mesh(), P("x")))
@@ -135,11 +134,11 @@ def test_a_stride_skips_its_work_and_nothing_else_branches(setup):
 HELD = {
     "float32": (12, 0, 4),
     "stride": (12, 0, 4),
-    "all bfloat16": (6, 0, 5),
+    "all bfloat16": (6, 0, 4),
     "eight bits": (
         4,
         0,
-        5 + (2 * 512 + 4 * (1024 + 512)) // 4,
+        4 + (2 * 512 + 4 * (1024 + 512)) // 4,
     ),  # Also the bias, and each row's top.
     "offload": (8, 4, 4),
     "offload, stride": (8, 4, 4),

@@ -58,4 +58,6 @@ def test_the_sum_is_right_on_average(tx, param, average, expected):
 def test_a_switch_keeps_its_share_of_an_update_that_is_too_small_for_the_weight():
     tx = oe.switch_ema(oe.ema(1.0), every=1, keep=0.75)
     state = tx.init(full(1))._replace(ema_count=jnp.int32(1))
-    assert set(tx.update(full(2**-12), state, full(1))[0].tolist()) == {0.75 * 2**-12}
+    updates = tx.update(full(2**-10), state, full(1))[0]
+    assert set(updates.tolist()) == {0, 2**-7}
+    assert mean_of(updates) == pytest.approx(0.75 * 2**-10, rel=0.1)

@@ -98,22 +98,6 @@ def test_every_finite_float8_is_averaged_unchanged(name, jit):
     np.testing.assert_array_equal(oe.update_ema(tx, state, params).ema_params, params.astype(float))
 
 
-@pytest.mark.parametrize("narrow", [jnp.float16, jnp.float8_e4m3fn])
-@pytest.mark.parametrize(
-    ("tx", "wide"),
-    [
-        (oe.nadamw(1e-4), jnp.float32),
-        (oe.add_decoupled_weight_decay(0.1, 0.1), jnp.float32),
-        (oe.stochastic_rounding(), jnp.bfloat16),
-    ],
-)
-def test_a_gradient_too_narrow_for_its_update_warns(tx, wide, narrow):
-    params = {"w": jnp.full(2, 0.01, wide)}
-    with pytest.warns(UserWarning, match="gradient at 'w' is float.*Cast the gradients up"):
-        tx.update({"w": jnp.zeros(2, narrow)}, tx.init(params), params)
-    tx.update({"w": jnp.zeros(2, jnp.bfloat16)}, tx.init(params), params)
-
-
 def test_the_average_follows_the_rounded_weights():
     tx = optax.chain(oe.nadam(), oe.stochastic_rounding(), oe.ema(0.0))
     params, state = train(tx, ONES, [ONES] * 3, jit=True)
@@ -147,7 +131,6 @@ def test_an_axis_that_is_too_long_for_a_constant_has_the_same_noise():
 def test_a_tpus_shifts_give_the_noise_of_the_other_devices_products(monkeypatch):
     tx = optax.chain(
         oe.nadamw(state_dtype="bfloat16"),
-        oe.stochastic_rounding(),
         oe.ema(0.5, state_dtype="bfloat16"),
     )
     grads, calls = gradients(ONES, 1), []

@@ -76,3 +76,22 @@ def test_a_pattern_that_matches_nothing_is_an_error_except_in_a_part():
     tx = optax.partition({0: nadamw, 1: nadamw}, {"blocks": 0, "embed": 1})
     new = train(tx, PARAMS, [optax.tree.zeros_like(PARAMS)])[0]
     assert [leaf.item() < 1 for leaf in jax.tree.leaves(new)] == [True, True, True, False]
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        oe.nadamw(mask=oe.weight_decay_mask),
+        optax.adamw(0.1, mask=oe.weight_decay_mask),
+        oe.add_decoupled_weight_decay(0.1, 0.1, mask=lambda x: x.ndim > 1),
+        oe.ema(mask=lambda x: jax.tree.map_with_path(lambda path, _: "bias" not in str(path), x)),
+    ],
+)
+def test_a_mask_inside_flatten_is_an_error(tx):
+    with pytest.raises(ValueError, match="inside optax.flatten.*outside optax.flatten"):
+        train(optax.flatten(tx), PARAMS, [PARAMS])
+
+
+@pytest.mark.parametrize("tx", [oe.nadamw(), oe.add_decoupled_weight_decay(1, 1, cautious=True)])
+def test_an_infinite_weight_stays_so_as_in_pytorch(tx):
+    assert train(tx, jnp.float32(-jnp.inf), [jnp.float32(0)])[0] == -jnp.inf

@@ -24,6 +24,11 @@ def is_real(leaf: Leaf) -> bool:
     return jnp.issubdtype(dtype_of(leaf), jnp.floating)
 
 
+def is_half(leaf: Leaf) -> bool:
+    """True for an array of bfloat16 or float16."""
+    return getattr(leaf, "dtype", None) in (BFLOAT16, np.dtype(np.float16))
+
+
 def is_key(leaf: Leaf) -> bool:
     return jnp.issubdtype(dtype_of(leaf), jax.dtypes.prng_key)
 

@@ -2,13 +2,15 @@
 
 import contextlib
 import inspect
+from collections.abc import Collection
 
 import jax
 import numpy as np
 
 from optax_ema._base.checks import is_traced
-from optax_ema._base.trees import Leaves, is_array, is_numeric
+from optax_ema._base.trees import Leaves, is_array, is_numeric, is_vector
 from optax_ema._base.types import Leaf, Mask, Params, Path, PyTree, Unchecked
+from optax_ema._base.variables import is_nnx_state
 
 _STATIC = 'Under optax.inject_hyperparams, pass static_args="mask".'
 _EXAMPLE = (
@@ -48,14 +50,14 @@ def selected(mask: Mask, params: Params) -> dict[Path, Leaf]:
     # optax.tree_map_params calls `init` on a placeholder without leaves, which no mask fits.
     if mask is None or not leaves:
         return leaves
+    refuse_flattened(params)
     flags = _flags(mask(params) if _is_function(mask) else mask)
     entries = _entries(flags, leaves)
     for path, leaf in leaves.items():
         if path not in entries and is_numeric(leaf):  # An Equinox model also holds functions.
             raise ValueError(
                 f"mask has no entry for the parameter at {leaves.show(path)}. Give it the "
-                "structure of the parameters, or of a prefix of them. No mask works inside "
-                "optax.flatten."
+                "structure of the parameters, or of a prefix of them."
             )
 
     used = set(entries.values())
@@ -68,14 +70,26 @@ def selected(mask: Mask, params: Params) -> dict[Path, Leaf]:
     return {path: leaves[path] for path, entry in entries.items() if flags[entry]}
 
 
-def known_flags(mask: Mask, leaves: Leaves) -> dict[Path, bool]:
-    """What the mask says of each leaf, as far as that is known without calling a function."""
+def refuse_flattened(params: Params) -> None:
+    if is_vector(params):
+        raise ValueError(
+            "The mask is given one bare vector, as inside optax.flatten, so it cannot tell the "
+            "parameters apart. Move what takes the mask outside optax.flatten, or leave mask out."
+        )
+
+
+def known_flags(mask: Mask, params: Params, asked: Collection[Path]) -> dict[Path, bool]:
+    """What an average's mask says inside a step. A function speaks only for the paths `asked`."""
     if mask is None:
-        return dict.fromkeys(leaves, True)
+        return dict.fromkeys(asked, True)
     if _is_function(mask):
+        # It was written for `init`, where NNX shows it Variables, and where values can be read.
+        with contextlib.suppress(Exception):
+            if asked and not is_nnx_state(params):
+                return dict.fromkeys(selected(mask, params).keys() & asked, True)
         return {}
     flags = Leaves(mask)
-    return {path: bool(flags[entry]) for path, entry in _entries(flags, leaves).items()}
+    return {path: bool(flags[entry]) for path, entry in _entries(flags, Leaves(params)).items()}
 
 
 def _entries(flags: Leaves, leaves: Leaves) -> dict[Path, Path]:

@@ -1,27 +1,19 @@
 """Updates keep the gradients' dtype, which may be too narrow for them."""
 
-import warnings
 from collections.abc import Mapping
 
-import jax.numpy as jnp
-
-from optax_ema._base.trees import Leaves
+from optax_ema._base.dtypes import dtype_of, is_float
+from optax_ema._base.trees import Leaves, is_array, is_numeric
 from optax_ema._base.types import Leaf, Path
 
 
-def warn_of_narrow_updates(updates: Leaves, params: Mapping[Path, Leaf]) -> None:
-    examples = {
-        (updates[path].dtype, getattr(param, "dtype", jnp.dtype("float32"))): path
-        for path, param in params.items()
-        if hasattr(updates.get(path), "dtype") and updates[path].dtype.itemsize <= 2
-    }
-    for (narrow, wide), path in examples.items():
-        floats = [dtype for dtype in (narrow, wide) if jnp.issubdtype(dtype, jnp.floating)]
-        smallest = [float(jnp.finfo(dtype).tiny) for dtype in floats]
-        if len(floats) == 2 and narrow != jnp.bfloat16 and smallest[0] > smallest[1]:
-            warnings.warn(
-                f"The gradient at {updates.show(path)} is {narrow} and its parameter {wide}. The "
-                "update keeps the gradient's dtype, where small steps and weight decay underflow. "
-                "Cast the gradients up to the parameters' dtype first.",
-                stacklevel=3,
+def refuse_float8_updates(updates: Leaves, params: Mapping[Path, Leaf]) -> None:
+    for path, param in params.items():
+        update: Leaf = updates.get(path)
+        is_float8 = is_array(update) and update.dtype.itemsize == 1 and is_float(update)
+        if is_float8 and is_numeric(param) and dtype_of(param).itemsize > 1:
+            raise ValueError(
+                f"The gradient at {updates.show(path)} is {update.dtype} and its parameter "
+                f"{dtype_of(param)}. An update keeps its gradient's dtype, which cannot hold such "
+                "a parameter's steps. Cast the gradients up to the parameters' dtype first."
             )

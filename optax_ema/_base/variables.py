@@ -43,6 +43,10 @@ def is_wrapper(node: PyTree) -> bool:
     return hasattr(node, "get_metadata") or hasattr(node, "unbox")
 
 
+def is_nnx_state(tree: PyTree) -> bool:
+    return hasattr(type(tree), "flat_state")
+
+
 def unsharded_along(wrapper: PyTree, axes: Container[int]) -> PyTree:
     """An NNX Variable or a Linen box, with no annotation that would split these axes."""
     if not hasattr(wrapper, "get_metadata"):

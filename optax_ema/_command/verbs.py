@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from optax_ema._base.messages import warn
 from optax_ema._base.trees import Leaves, is_vector
 from optax_ema._base.types import Name, Params, Path
-from optax_ema._base.warn import warn
 from optax_ema.posthoc._formats import finding, items, output, safetensors, stored
 from optax_ema.posthoc._formats.like import Like
 from optax_ema.posthoc._formats.orbax import epath

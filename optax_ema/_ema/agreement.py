@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ema._base import disagreement
 from optax_ema._base.dtypes import cast, is_float
 from optax_ema._base.masks import known_flags
+from optax_ema._base.messages import check_class, or_migrate, warn
 from optax_ema._base.trees import Leaves, contents, is_array, is_masked, is_numeric
-from optax_ema._base.types import Mask, Path, Scalar, Unchecked
+from optax_ema._base.types import Mask, Params, Path, Scalar, Unchecked
 from optax_ema._ema import ParamsEmaState
 
 
@@ -27,7 +27,7 @@ def check_is_classic_average(tx: Unchecked) -> None:
 
 
 def check_options(state: ParamsEmaState, debias: bool, compensated: bool, power: bool) -> None:
-    disagreement.check_class(state, ParamsEmaState._fields, "an average")
+    check_class(state, ParamsEmaState._fields, "an average")
     for option, asked, field in (
         ("debias=True", debias, "ema_weight"),
         ("compensated=True", compensated, "ema_residual"),
@@ -36,13 +36,14 @@ def check_options(state: ParamsEmaState, debias: bool, compensated: bool, power:
         has = getattr(state, field) is not None
         # An average of no leaves has no residual to show.
         if asked and not has and state.ema_params is not None:
-            raise disagreement.error(f"The state has no {field}, which {option} needs.")
+            raise ValueError(or_migrate(f"The state has no {field}, which {option} needs."))
         if has and not asked:
-            disagreement.warn(f"The state was made with {option}, which this average lacks.")
+            warn(or_migrate(f"The state was made with {option}, which this average lacks."))
 
 
-def check_leaves(averages: Leaves, live: Leaves, steps: Leaves | None, mask: Mask) -> None:
-    """Compares the averaged leaves with the mask. `steps` is None under `update_ema`."""
+def check_leaves(averages: Leaves, params: Params, steps: Leaves | None, mask: Mask) -> list[Path]:
+    """The state's leaves that the mask leaves out. `steps` is None under `update_ema`."""
+    live = Leaves(params)
 
     def needs_state(path: Path) -> bool:
         if steps is not None:
@@ -51,15 +52,15 @@ def check_leaves(averages: Leaves, live: Leaves, steps: Leaves | None, mask: Mas
         is_weight = is_array(live[path]) or is_masked(averages.absent.get(path))
         return is_weight and is_numeric(live[path]) and is_float(live[path])
 
-    for path, wanted in known_flags(mask, live).items():
-        if wanted and path not in averages and needs_state(path):
-            fault = "is not in the state, so it is not averaged, though mask does not leave it out"
-        elif path in averages and not wanted:
-            fault = "is in the state, so it is still averaged, though mask leaves it out"
-        else:
-            continue
-        disagreement.warn(f"The parameter at {live.show(path)} {fault}.")
-        return
+    holes = [path for path in live if path not in averages and needs_state(path)]
+    flags = known_flags(mask, params, asked=holes)
+    if lacking := [path for path in holes if flags.get(path)]:
+        fault = "has no place in the state to be averaged in, though mask does not leave it out"
+        raise ValueError(or_migrate(f"The parameter at {live.show(lacking[0])} {fault}."))
+    if unwanted := [path for path in averages if not flags.get(path, True)]:
+        fault = "is in the state, though mask leaves it out, so a copy of it takes memory there"
+        warn(or_migrate(f"The parameter at {live.show(unwanted[0])} {fault}."))
+    return unwanted
 
 
 def next_profile(

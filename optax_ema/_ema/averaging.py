@@ -1,5 +1,6 @@
 """The `init` and `update` of every average."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -7,17 +8,26 @@ import jax.numpy as jnp
 import optax
 
 from optax_ema._base import checks
-from optax_ema._base.dtypes import cast
+from optax_ema._base.dtypes import cast, is_half
 from optax_ema._base.masks import check_mask, selected
 from optax_ema._base.placement import copy_of, scalars_beside, zeros_like
 from optax_ema._base.trees import Leaves, check_numeric
 from optax_ema._base.types import Count, DType, Mask, Params, Scalar, Updates
+from optax_ema._base.underflow import refuse_float8_updates
 from optax_ema._ema import ParamsEmaState, agreement
-from optax_ema._ema.moving import Averaged, Pace, TowardParams
+from optax_ema._ema.moving import Averaged, Pace, Rate, TowardParams, updated
 from optax_ema._ema.rules import rule_of
 from optax_ema._math import average as formulas
 from optax_ema._schedules.decay_pair import Decay
-from optax_ema._storage import Storage, fetching_state, seed_for
+from optax_ema._storage import (
+    ByPath,
+    Storage,
+    centred,
+    fetching_state,
+    is_rounded,
+    placed_like,
+    seed_for,
+)
 
 
 def averaging(
@@ -63,21 +73,31 @@ def averaging(
     ) -> tuple[Updates, ParamsEmaState]:
         agreement.check_options(state, debias, compensated, profile is not None)
         averages, residuals = Leaves(state.ema_params), Leaves(state.ema_residual)
-        if averages:
-            checks.require_params(params, "an average")
         rule, live = rule_of(state), Leaves(params)
         steps = None if isinstance(rule, TowardParams) else Leaves(updates)
-        weights = averages.match(live, "params")
-        changes = {} if steps is None else averages.match(steps, "updates", optional=True)
-        agreement.check_leaves(averages, live, steps, mask)
+        if averages or steps:
+            checks.require_params(params, "an average")
+        weights, changes = averages.match(live, "params"), ByPath()
+        if steps is not None:
+            averages.match(steps, "updates", optional=True)
+            refuse_float8_updates(steps, live)
+            # A weight in half precision has its step rounded, whether or not it is averaged.
+            weights |= {path: leaf for path, leaf in live.items() if is_half(leaf)}
+            changes = {path: steps[path] for path in weights if path in steps}
+        unwanted = agreement.check_leaves(averages, params, steps, mask)
         storage.check(averages, weights)
 
         due, decay = on_call(state.ema_count)
         without_leaves = state._replace(ema_params=None, ema_residual=None)
-        new, rate, seed = _step_scalars(without_leaves, due, decay, profile)
+        is_narrow = any(map(is_rounded, averages.values()))
+        new, rate, seed = _step_scalars(without_leaves, due, decay, profile, is_narrow)
         held = {path: Averaged(leaf, residuals.get(path)) for path, leaf in averages.items()}
-        pace = Pace(rate, seed, due if strided else None)
+        copied = {path: held.pop(path) for path in unwanted}
+        pace = Pace(state.ema_count, rate, seed, due if strided else None)
         moved, replaced = rule.move(storage.placed(held), weights, changes, pace)
+        for path, (average, residual) in copied.items():
+            weight = updated(weights[path], replaced.get(path, changes.get(path)))
+            moved[path] = Averaged(placed_like(weight, average), residual)
         return steps.rebuild(replaced) if steps and replaced else updates, new._replace(
             ema_params=averages.rebuild({path: leaf.average for path, leaf in moved.items()}),
             ema_residual=residuals.rebuild({path: leaf.residual for path, leaf in moved.items()}),
@@ -87,15 +107,19 @@ def averaging(
     return optax.GradientTransformationExtraArgs(init, fetching)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="is_narrow")
 def _step_scalars(
-    state: ParamsEmaState, due: jax.Array, decay: Decay, profile: dict[str, Scalar] | None
-) -> tuple[ParamsEmaState, jax.Array, jax.Array]:
+    state: ParamsEmaState,
+    due: jax.Array,
+    decay: Decay,
+    profile: dict[str, Scalar] | None,
+    is_narrow: bool,
+) -> tuple[ParamsEmaState, Rate, jax.Array]:
     """The state's scalars after this call, and the rate and the seed that its leaves move by."""
     value, rate = cast(decay, state.ema_decay.dtype)
-    weight = state.ema_weight
+    weight, r = state.ema_weight, centred(seed_for(state.ema_count))
     if weight is not None:
-        total, rate = formulas.debias(weight, rate)
+        total, rate = formulas.debias(weight, rate, formulas.dither_for(rate, r))
         value, weight = 1 - rate, jnp.where(due, total, weight)
     new = state._replace(
         ema_count=optax.safe_increment(state.ema_count),
@@ -103,4 +127,7 @@ def _step_scalars(
         ema_weight=weight,
         ema_profile=agreement.next_profile(state, profile),
     )
-    return new, rate, seed_for(state.ema_count, rate)
+    seed = seed_for(state.ema_count, rate)
+    if is_narrow:
+        return new, Rate(formulas.coarse_rate(rate, r), None), seed
+    return new, Rate(rate, formulas.dither_for(rate, r)), seed

@@ -24,8 +24,9 @@ def ema(
 ) -> optax.GradientTransformationExtraArgs:
     """An exponential moving average of the parameters. It goes last in the chain.
 
-    Updates pass through unchanged. The average `a` starts as a copy of the parameters and follows
-    `x`, the parameters once updated. On call `n`, counted from 0:
+    The steps of bfloat16 and float16 weights are rounded as by `stochastic_rounding`, so that none
+    is lost. Other updates pass through unchanged. The average `a` starts as a copy of the
+    parameters and follows `x`, the parameters once updated. On call `n`, counted from 0:
 
         if n % update_every != 0:      nothing
         elif n < update_after_step:    a = x
@@ -44,8 +45,8 @@ def ema(
         state_dtype: Of the average. None is the parameters' dtype, but at least float32.
             `"bfloat16"` halves its memory, and rounds stochastically.
         debias: Gives the initial parameters no weight once there is an update.
-        compensated: Keeps what rounding leaves out in a second array, for decays of 0.99999 and
-            above.
+        compensated: Keeps what rounding leaves out in a second array. Without it, a slow average is
+            rounded without bias, and has a little noise in its last digits.
         offload: Keeps the average and its residual in the host's pinned memory, and brings them to
             the device a leaf at a time. The numbers are the same. It needs JAX 0.10 or later.
 

@@ -12,6 +12,7 @@ from optax_ema._base.dtypes import cast, dtype_of, is_float, is_key, widen
 from optax_ema._base.resharding import following, sharded_like
 from optax_ema._base.types import Leaf
 from optax_ema._math import average as formulas
+from optax_ema._rounding import rounded_updates
 from optax_ema._storage import ByPath, Noise, Stream
 
 # The moved leaves, and the updates that take the place of those that came in.
@@ -25,23 +26,34 @@ class Averaged(NamedTuple):
     residual: Leaf
 
 
+class Rate(NamedTuple):
+    """1 - decay, and the dither without which a slow average would stall."""
+
+    value: jax.Array
+    dither: jax.Array | None
+
+
 class Pace(NamedTuple):
     """The scalars that all leaves move by on one call. Without a stride, `due` is None."""
 
-    rate: jax.Array
+    count: jax.Array  # type: ignore[assignment]
+    rate: Rate
     seed: jax.Array
     due: jax.Array | None
 
 
 class TowardUpdated(NamedTuple):
-    """The usual rule: toward the parameters as the updates will leave them."""
+    """The usual rule: toward the parameters as the updates, once rounded, will leave them."""
 
     @jax.jit
     def move(self, held: ByPath, params: ByPath, updates: ByPath, pace: Pace) -> Moved:
         # These stand outside a stride's branch, so that XLA can share them with the caller.
-        targets = {path: updated(params[path], updates.get(path)) for path in held}
+        rounded = rounded_updates(params, updates, pace.count)
+        targets = {
+            path: updated(params[path], rounded.get(path, updates.get(path))) for path in held
+        }
         move = functools.partial(move_leaf, rate=pace.rate)
-        return storage.move_leaves(move, held, pace.seed, targets, pace.due), {}
+        return storage.move_leaves(move, held, pace.seed, targets, pace.due), rounded
 
 
 class TowardParams(TowardUpdated):
@@ -49,17 +61,17 @@ class TowardParams(TowardUpdated):
 
 
 @jax.jit  # Leaves of one shape are traced once.
-def move_leaf(held: Averaged, noise: Noise, target: Leaf, rate: jax.Array) -> Averaged:
+def move_leaf(held: Averaged, noise: Noise, target: Leaf, rate: Rate) -> Averaged:
     a, residual = storage.read(held.average), held.residual
     if not is_float(a):
         return Averaged(following(target if is_key(a) else cast(target, a.dtype), a), residual)
-    copies, keeps = rate == 1, rate == 0
-    x, rate = widen(sharded_like(target, a), a.dtype), rate.astype(a.dtype)
+    copies, keeps = rate.value == 1, rate.value == 0
+    x, share = widen(sharded_like(target, a), a.dtype), rate.value.astype(a.dtype)
 
     if residual is None:
-        moved = formulas.move_average(a, x, rate)
+        moved = formulas.move_average(a, x, share, rate.dither)
     else:
-        decrement = formulas.kahan_decrement(a, residual, x, rate)
+        decrement = formulas.kahan_decrement(a, residual, x, share)
         moved = a - decrement
     # a + 1 * (x - a) is not x in floating point, so a copy takes its own branch. An element that is
     # not finite takes it too: so one bad value does not end an average, and an infinite constant

@@ -9,14 +9,15 @@ import optax
 
 from optax_ema import _storage as storage
 from optax_ema._base import checks
-from optax_ema._base.dtypes import cast, dtype_of, is_float, widen, working_dtype
+from optax_ema._base.dtypes import cast, dtype_of, is_float, is_half, widen, working_dtype
+from optax_ema._base.placement import copy_of
 from optax_ema._base.resharding import sharded_like
 from optax_ema._base.types import Leaf, OptState, Params, Scalar, Updates
 from optax_ema._ema import agreement, moving
-from optax_ema._ema.moving import Averaged, Moved, Pace, TowardParams, TowardUpdated
+from optax_ema._ema.moving import Averaged, Moved, Pace, Rate, TowardParams, TowardUpdated
 from optax_ema._ema.rules import rule_of, update_by
 from optax_ema._math.average import primal_target, primal_update
-from optax_ema._rounding import rounded_update
+from optax_ema._rounding import rounded_updates
 from optax_ema._storage import ByPath, Noise, Stream
 
 
@@ -32,9 +33,10 @@ def primal_averaging(
         a = the step of `tx` toward z
         update = c*a + (1-c)*z - y
 
-    `z` is not stored, so the state is the average's own. Evaluate `ema_params`. Leaves that are
-    masked out or not floats, and elements that are not finite, keep `u`. `stochastic_rounding` goes
-    after it. `update_ema` changes no parameters, so there it is only `tx`.
+    `z` is not stored, so the state is the average's own. It starts from the parameters of the first
+    update. Evaluate `ema_params`. Leaves that are masked out or not floats, and elements that are
+    not finite, keep `u`. The steps of half-precision weights are then rounded, as in `ema`.
+    `update_ema` changes no parameters, so there it is only `tx`.
 
     Args:
         tx: An `ema` or a preset. The paper has `ema(0.9967)`, and `presets.swa()` gives
@@ -72,33 +74,44 @@ class TowardIterate(NamedTuple):
 
     @jax.jit
     def move(self, held: ByPath, params: ByPath, updates: ByPath, pace: Pace) -> Moved:
-        pairs = {p: (held[p], u) for p, u in updates.items() if is_float(params[p])}
+        pairs = {p: (held[p], u) for p, u in updates.items() if p in held and is_float(params[p])}
         others = {path: leaf for path, leaf in held.items() if path not in pairs}
-        moved, _ = TowardUpdated().move(others, params, updates, pace)
+        count, rate, seed, due = pace
+        is_first = count == 0
+        copying = rate._replace(value=jnp.where(is_first, 1, rate.value))
+        unsteered = {path: updates[path] for path in others if path in updates}
+        moved, _ = TowardUpdated().move(others, params, unsteered, pace._replace(rate=copying))
 
-        rate, seed, due = pace
         if due is not None and not storage.is_offloaded(held):
             # The parameters wait for the average, so a branch would cost more than it saves.
-            rate, due = jnp.where(due, rate, 0), None
+            rate, due = rate._replace(value=jnp.where(due, rate.value, 0)), None
 
-        def steer(pairs: ByPath, rate: jax.Array, due: jax.Array | None) -> Moved:
-            step = functools.partial(_steer_leaf, rate=rate, shares=self)
+        def steer(pairs: ByPath, rate: Rate, due: jax.Array | None) -> Moved:
+            step = functools.partial(_steer_leaf, rate=rate, shares=self, is_first=is_first)
             new = storage.move_leaves(step, pairs, seed, params, due)
             return {p: leaf for p, (leaf, _) in new.items()}, {p: u for p, (_, u) in new.items()}
 
         steered, new = steer(pairs, rate, due)
         if due is not None:  # An average that stays has no say, so it need not be fetched.
             stand_ins = {p: (Averaged(params[p], None), updates[p]) for p in pairs}
-            skipped = steer(stand_ins, jnp.zeros_like(rate), None)[1]
+            skipped = steer(stand_ins, jax.tree.map(jnp.zeros_like, rate), None)[1]
             new = jax.tree.map(functools.partial(jnp.where, due), new, skipped)
-        return moved | steered, new
+        return moved | steered, new | rounded_updates(params, updates | new, count)
 
 
 @jax.jit  # Leaves of one shape are traced once.
 def _steer_leaf(
-    pair: tuple[Averaged, Leaf], noise: Noise, param: Leaf, rate: jax.Array, shares: TowardIterate
+    pair: tuple[Averaged, Leaf],
+    noise: Noise,
+    param: Leaf,
+    rate: Rate,
+    shares: TowardIterate,
+    is_first: jax.Array,
 ) -> tuple[Averaged, jax.Array]:
     held, update = pair
+    # A gap to the weights that `init` saw would count as a way that is still to go.
+    start = copy_of(sharded_like(param, held.average), dtype_of(held.average))
+    held = held._replace(average=jnp.where(is_first, start, held.average))
     a = storage.read(held.average)
     dtype = jnp.promote_types(a.dtype, working_dtype(dtype_of(param)))
     param = sharded_like(param, a)
@@ -114,11 +127,8 @@ def _steer_leaf(
 
     # With no update, the gap between y and a closes. Rounding y to nearest can keep it open, and
     # then both would walk on for ever.
-    coasts = steers & (u == 0)
-    if storage.is_rounded(param):
-        new = jnp.where(coasts, rounded_update(param, new, noise), new)
-    else:
+    if not is_half(param):
         new_y = widen(moving.updated(param, new.astype(dtype_of(update))), dtype)
-        rests = coasts & (new_y != y) & (abs(new_y - new_a) >= abs(y - a))
+        rests = steers & (u == 0) & (new_y != y) & (abs(new_y - new_a) >= abs(y - a))
         moved, new = jax.tree.map(functools.partial(jnp.where, rests), (held, u), (moved, new))
     return moved, sharded_like(storage.write(new, update, noise, Stream.UPDATE), update)

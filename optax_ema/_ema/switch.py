@@ -8,7 +8,7 @@ import optax
 
 from optax_ema import _storage as storage
 from optax_ema._base import checks
-from optax_ema._base.dtypes import cast, is_float
+from optax_ema._base.dtypes import cast, is_float, is_half
 from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Count, Leaf, Params, Scalar, Updates
@@ -16,6 +16,7 @@ from optax_ema._ema import ParamsEmaState, agreement
 from optax_ema._ema.moving import TowardParams
 from optax_ema._ema.rules import rule_of
 from optax_ema._math.average import move_average
+from optax_ema._rounding import rounded_update
 from optax_ema._storage import ByPath, Noise, Stream
 
 
@@ -80,5 +81,7 @@ def _switch_leaf(leaf: tuple[Leaf, ...], noise: Noise, shared: tuple[Leaf, Scala
     p, u, share = cast((sharded_like(param, step), step, keep), a.dtype)
     # keep*(p + u) + (1-keep)*a - p, in which no update is rounded into a whole weight.
     jump = storage.write(move_average(a - p, u, share), step, noise, Stream.UPDATE)
+    if is_half(param):
+        jump = rounded_update((param, jump), noise)
     # An infinite constant keeps its update, which would otherwise be inf - inf.
     return jnp.where(due & jnp.isfinite(a), jump, step)

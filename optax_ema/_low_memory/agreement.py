@@ -1,23 +1,19 @@
 """Whether an optimizer, its state and a step's arguments are what `low_memory` can take."""
 
-import warnings
 from collections.abc import Collection, Container, Mapping
 
 import numpy as np
 
 from optax_ema import _storage as storage
-from optax_ema._base import disagreement
-from optax_ema._base.dtypes import BFLOAT16, dtype_of, is_real
+from optax_ema._base.dtypes import dtype_of, is_half, is_real
+from optax_ema._base.messages import or_migrate, warn
 from optax_ema._base.trees import Leaves, is_vector, show
 from optax_ema._base.types import Leaf, Path
 from optax_ema._low_memory.moments import IS_SIGNED, Narrowing
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, StateLeaf
 
-_AFTER = (
-    "which would see float32 weights. Put it after: "
-    "optax.chain(low_memory(optimizer), stochastic_rounding(), ema())"
-)
+_AFTER = "which would see float32 weights. Put it after: optax.chain(low_memory(optimizer), ema())"
 _MISPLACED = {
     "ParamsEmaState": f"an average, {_AFTER}",
     "StochasticRoundingState": f"stochastic_rounding, {_AFTER}",
@@ -31,10 +27,34 @@ def check_nesting(inventory: Inventory) -> None:
     for state in (state for state in inventory.states if state.path and state.kind.is_known):
         if fault := _MISPLACED.get(state.kind.name):
             raise ValueError(f"The tx inside low_memory holds {fault}.")
-        if state.kind.family == "NAdam" and BFLOAT16 in {x.value.dtype for x in state.moments}:
+
+
+def check_unrounded(moments: Collection[StateLeaf], wide: Leaves) -> None:
+    """`wide` is the state as the optimizer inside has made it."""
+    if leaf := next((leaf for leaf in moments if is_half(wide[leaf.place])), None):
+        raise ValueError(
+            f"The optimizer inside low_memory rounds {show(leaf.place[1:])} to "
+            f"{wide[leaf.place].dtype} itself, which stalls it or rounds it twice. Leave out its "
+            "mu_dtype, accumulator_dtype or state_dtype, and give it to low_memory alone."
+        )
+
+
+def check_unharmed(inventory: Inventory, params: Mapping[Path, Leaf]) -> None:
+    """Refuses the optimizers in which the noise of rounding does not average out."""
+    halves = {path for path, param in params.items() if is_half(param)}
+    for leaf in inventory.leaves:
+        name = leaf.state.kind.name
+        if name == "ScaleByBeliefState" and storage.is_coded(leaf.value):
             raise ValueError(
-                "The nadam inside low_memory has a state_dtype of its own, so its moments would be "
-                "rounded twice. Leave that out, and give it to low_memory alone."
+                "AdaBelief would take the noise of 8 bits for that of the gradients, and shorten "
+                'its steps. Pass low_memory "bfloat16", and migrate a stored state to that.'
+            )
+        # Under optax.flatten, one leaf with no path stands for all the parameters.
+        is_of_half = leaf.path in halves or (bool(halves) and not leaf.path)
+        if name == "ScheduleFreeState" and leaf.role is Role.AVERAGE and is_of_half:
+            raise ValueError(
+                "Schedule-Free keeps its average in the weights, where the noise of half precision "
+                "never fades. Keep the weights in float32, or use primal_averaging(presets.swa())."
             )
 
 
@@ -68,10 +88,9 @@ def warn_of_no_saving(inventory: Inventory, params: Collection[Leaf]) -> None:
                 if kind.name in _HARMED
                 else 'To narrow them, name each in fields, as "signed" or "nonnegative".'
             )
-            warnings.warn(
+            warn(
                 f"low_memory saves no memory: it does not narrow the arrays of {kind.name}, such "
-                f"as {show(leaf.place[1:])}. {remedy}",
-                stacklevel=2,
+                f"as {show(leaf.place[1:])}. {remedy}"
             )
             return
 
@@ -81,10 +100,9 @@ def warn_of_other_formats(moments: Collection[StateLeaf], narrowing: Narrowing) 
         may_be_masked = narrowing.mask is not None and not storage.is_rounded(leaf.value)
         if not may_be_masked and not narrowing.format.may_have_made(leaf.value):
             name = "in 8 bits" if storage.is_coded(leaf.value) else dtype_of(leaf.value)
-            disagreement.warn(
-                f"The state is {name} at {show(leaf.place[1:])}, and stays so, but low_memory has "
-                f"state_dtype={narrowing.format.dtype}."
-            )
+            asked = f"low_memory has state_dtype={narrowing.format.dtype}"
+            fault = f"The state is {name} at {show(leaf.place[1:])}, and stays so, but {asked}."
+            warn(or_migrate(fault))
             return
 
 

@@ -31,6 +31,7 @@ def init(tx: optax.GradientTransformation, narrowing: Narrowing, params: Params)
         inventory = Inventory(LowMemoryState(jnp.zeros((), jnp.int32), wide))
         moments = narrowing.moments_in(inventory)
         agreement.check_nesting(inventory)
+        agreement.check_unrounded(moments, inventory.tree)
         if values:  # optax.tree_map_params calls `init` on a placeholder without leaves.
             agreement.check_fields(inventory, narrowing.fields)
         if narrowing.mask is not None:
@@ -46,7 +47,9 @@ def init(tx: optax.GradientTransformation, narrowing: Narrowing, params: Params)
                 return narrowing.format.initial(value, moments[leaf])
             return storage.read(value) if leaf in moments else value
 
-        return inventory.tree.rebuild({leaf.place: held(leaf) for leaf in inventory.leaves})
+        state = inventory.tree.rebuild({leaf.place: held(leaf) for leaf in inventory.leaves})
+        agreement.check_unharmed(Inventory(state), given)
+        return state
 
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in arrays.values()):
         return _with_shardings(jax.eval_shape(make, list(arrays.values())), arrays)

@@ -10,12 +10,12 @@ import numpy as np
 import optax
 
 from optax_ema import _storage as storage
-from optax_ema._base import disagreement
 from optax_ema._base.dtypes import dtype_of, is_float, is_real, working_dtype
+from optax_ema._base.messages import check_class
 from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves, is_numeric
 from optax_ema._base.types import DType, Leaf, Params, Path, PyTree, Updates
-from optax_ema._base.underflow import warn_of_narrow_updates
+from optax_ema._base.underflow import refuse_float8_updates
 from optax_ema._low_memory import LowMemoryState, agreement
 from optax_ema._low_memory.moments import IS_SIGNED, Narrowing, widened
 from optax_ema._state.inventory import Inventory, StateLeaf
@@ -30,11 +30,12 @@ def update(
     params: Params,
     extra_args: Mapping[str, object],
 ) -> tuple[Updates, LowMemoryState]:
-    disagreement.check_class(state, LowMemoryState._fields, "low_memory")
+    check_class(state, LowMemoryState._fields, "low_memory")
     old, grads, weights = Inventory(state), Leaves(updates), Leaves(params)
     moments = narrowing.moments_in(old)
+    agreement.check_unharmed(old, {**grads, **weights})
     agreement.warn_of_other_formats(moments, narrowing)
-    warn_of_narrow_updates(grads, weights)
+    refuse_float8_updates(grads, weights)
 
     narrow = {leaf: sign for leaf, sign in moments.items() if storage.is_rounded(leaf.value)}
     wide = old.tree.rebuild(_read_moments(narrow, {**grads, **weights})).inner_state
@@ -47,9 +48,10 @@ def update(
     new = HeldLeaves(LowMemoryState(optax.safe_increment(state.storage_count), wide))
     if any(_broadcasts(moments, new, steps, grads, weights)):
         agreement.check_fit(moments, grads, weights)
+    agreement.check_unrounded(narrow, new)
 
     seed = storage.seed_for(state.storage_count)
-    held = _in_old_dtypes(old, moments, new) | _written_moments(narrow, new, seed)
+    held = _in_old_dtypes(old, moments, new) | _written_moments(narrow, narrowing, new, seed)
     return steps.rebuild(dict(_written_updates(steps, grads, weights, seed))), new.rebuild(held)
 
 
@@ -87,20 +89,25 @@ def _in_old_dtypes(old: Inventory, moments: Collection[StateLeaf], new: Leaves) 
     }
 
 
-def _written_moments(moments: Mapping[StateLeaf, bool], new: Leaves, seed: jax.Array) -> ByPath:
+def _written_moments(
+    moments: Mapping[StateLeaf, bool], narrowing: Narrowing, new: Leaves, seed: jax.Array
+) -> ByPath:
     by_parameter = collections.defaultdict[tuple[Path, tuple[int, ...]], list[StateLeaf]](list)
     for leaf in moments:
         by_parameter[leaf.path, np.shape(leaf.value)].append(leaf)
     written = ByPath()
     for key, leaves in by_parameter.items():
         pairs, signs = [(new[x.place], x.value) for x in leaves], tuple(map(moments.get, leaves))
-        held = _write(pairs, storage.noise_of(*key, seed), signs)
+        is_named = any(leaf.field in narrowing.fields for leaf in leaves)
+        held = _write(pairs, storage.noise_of(*key, seed), signs, is_named)
         written |= {leaf.place: value for leaf, value in zip(leaves, held, strict=True)}
     return written
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _write(pairs: list[tuple[Leaf, PyTree]], noise: Noise, signs: tuple[bool, ...]) -> list[PyTree]:
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _write(
+    pairs: list[tuple[Leaf, PyTree]], noise: Noise, signs: tuple[bool, ...], is_named: bool
+) -> list[PyTree]:
     each = []
     for index, ((value, like), is_signed) in enumerate(zip(pairs, signs, strict=True)):
         earlier = signs[:index].count(is_signed)  # Those of one stream must differ by their seed.
@@ -108,7 +115,7 @@ def _write(pairs: list[tuple[Leaf, PyTree]], noise: Noise, signs: tuple[bool, ..
         stream = Stream.FIRST_MOMENT if is_signed else Stream.SECOND_MOMENT
         value = sharded_like(storage.read(value), jax.tree.leaves(like)[0])
         each.append((value, like, own, stream))
-    return storage.write_together(each)
+    return storage.write_together(each, is_divided=is_named)
 
 
 def _written_updates(
@@ -127,4 +134,6 @@ def _written_updates(
         yield path, sharded_like(step, grad) if np.shape(step) == np.shape(grad) else step
 
 
-_narrowed = jax.jit(storage.narrowed, static_argnums=1)
+@functools.partial(jax.jit, static_argnums=1)
+def _narrowed(step: jax.Array, dtype: DType, noise: Noise) -> jax.Array:
+    return storage.write(step, jax.ShapeDtypeStruct(step.shape, dtype), noise, Stream.UPDATE)

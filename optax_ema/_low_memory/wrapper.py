@@ -22,11 +22,12 @@ def low_memory(
 
     `tx` sees parameters, gradients and moments in float32 at least, and gets the extra arguments.
     Its moments and its updates are then rounded without bias, so none stalls or is lost. That
-    needs no key, and repeats after a resume and on any sharding. An average and
-    `stochastic_rounding` go after it in the chain, and not inside.
+    needs no key, and repeats after a resume and on any sharding. An average goes after it in the
+    chain, and not inside. Half-precision weights need that, or `stochastic_rounding`, to train.
 
     It narrows the moments of Adam, NAdam, AdaBelief, Lion, RMSProp, momentum and Muon, and of the
-    optimizers built on those, at any depth of `tx`. All else stays as `tx` makes it.
+    optimizers built on those, at any depth of `tx`. All else stays as `tx` makes it. It refuses
+    AdaBelief in 8 bits, Schedule-Free on half-precision weights, and a `mu_dtype` inside `tx`.
 
     Args:
         tx: Any Optax transformation.

@@ -36,19 +36,22 @@ def top_of(x: Array, dtype: DType, rows: tuple[int, ...]) -> Array:
     return jnp.clip(top, _LOWEST + last - 1, _HIGHEST)
 
 
-def encode(x: Array, top: Array, dtype: DType, noise: Array) -> Array:
+def encode(x: Array, top: Array, dtype: DType, noise: Array, is_wary: Leaf = False) -> Array:
     """min(((b + r) >> 20) - top + L, L), with the sign of x."""
     b, (last, spare) = _bits(x), _LIMITS[dtype.name]
     r, zero = (noise >> (32 - _DROPPED)).astype(jnp.int32), top.astype(jnp.int32) - last
     code = jax.lax.clamp(np.int32(1), ((b + r) >> _DROPPED) - zero, np.int32(last))
-    is_finite = abs(x) < np.inf  # Given the same test as in `top_of`, a GPU would store its result.
     if dtype == np.uint8:
         # A denominator that reached 0 would make a step huge. At code 1 it can only be too small.
-        code, is_held = jnp.where(b > 0, code, 0), is_finite & (x >= 0)
+        # One that has overflowed gets the row's last code.
+        code, is_held = jnp.where(b > 0, code, 0), x >= 0
     else:
-        # Below code 1, it goes to 0 or to 1 without bias.
-        is_kept = abs(x) > _magnitude(zero + 1) * (r.astype(jnp.float32) * 2.0**-_DROPPED)
-        code, is_held = jnp.where(is_kept, jnp.where(x < 0, -code, code), 0), is_finite
+        # Below code 1, it goes to 0 or to 1 without bias. Where its divisor may have no such floor
+        # it is wary, and grows by a third at most: a rare leap would be a huge step.
+        odds = jnp.maximum(r, jnp.where(is_wary, 3 * 2**_DROPPED // 4, 0).astype(jnp.int32))
+        is_kept = abs(x) > _magnitude(zero + 1) * (odds.astype(jnp.float32) * 2.0**-_DROPPED)
+        code = jnp.where(is_kept, jnp.where(x < 0, -code, code), 0)
+        is_held = abs(x) < np.inf  # Given the same test as in `top_of`, a GPU would store it.
     return jnp.where(is_held, code, spare).astype(dtype)
 
 

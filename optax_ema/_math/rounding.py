@@ -45,6 +45,19 @@ def seed_for(count: Array, setting: Scalar = 0.0) -> Array:
     return bits ^ (bits >> 16)
 
 
+def seeds_with(seed: Array, update: Array) -> Array:
+    """A seed for each element, so that a state that is made afresh does not repeat its noise.
+
+    It takes the update's first 16 bits. Shifted by 16 they would be mixed too little.
+    """
+    return seed + ((update.astype(jnp.float32).view(jnp.uint32) >> 16) << 8)
+
+
+def centred(seed: Array) -> Array:
+    """A number that is uniform in (-0.5, 0.5) if the seed is uniform."""
+    return ((seed >> 9).astype(jnp.float32) + 0.5) * 2.0**-23 - 0.5
+
+
 def offsets(indices: Leaf, depth: int, fingerprint: int) -> Leaf:
     """i * golden**depth + fingerprint, for the indices along the axis `depth` from the end."""
     return indices * np.uint32(_GOLDEN_RATIO**depth % 2**32) + np.uint32(fingerprint)

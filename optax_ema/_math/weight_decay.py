@@ -11,7 +11,9 @@ def coupled(gradient: Array, param: Array, weight_decay: Array) -> Array:
 
 def decoupled(update: Array, param: Array, shrinkage: Array) -> Array:
     """u - lr * wd * p, where `shrinkage` is lr * wd."""
-    return update - shrinkage * param
+    # An infinite constant, such as an attention mask, would become inf - inf. With a number in the
+    # place of the sign, a CPU fuses other operations, which changes the last bits of other weights.
+    return update - shrinkage * jnp.where(jnp.isinf(param), jnp.sign(param), param)
 
 
 def cautious(update: Array, param: Array, shrinkage: Array) -> Array:

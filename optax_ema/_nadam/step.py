@@ -8,14 +8,15 @@ import optax
 from jax.tree_util import Partial
 
 from optax_ema import _storage as storage
-from optax_ema._base import checks, disagreement
-from optax_ema._base.dtypes import cast, dtype_of, is_float
+from optax_ema._base import checks
+from optax_ema._base.dtypes import BFLOAT16, cast, dtype_of, is_float
 from optax_ema._base.masks import check_fit, selected
+from optax_ema._base.messages import check_class, or_migrate
 from optax_ema._base.placement import scalars_beside, zeros_like
 from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves, check_numeric, is_numeric
 from optax_ema._base.types import DType, Leaf, Mask, Params, Path, PyTree, Scalar, Schedule, Updates
-from optax_ema._base.underflow import warn_of_narrow_updates
+from optax_ema._base.underflow import refuse_float8_updates
 from optax_ema._base.variables import unwrapped
 from optax_ema._math import nadam as formulas
 from optax_ema._math import weight_decay as decay_formulas
@@ -62,13 +63,13 @@ def transformation(
     def update(
         updates: Updates, state: PyTree, params: Params = None, **extra_args: object
     ) -> tuple[Updates, PyTree]:
-        disagreement.check_class(state, kind._fields, f"nadam with per_leaf_count={per_leaf_count}")
+        check_class(state, kind._fields, f"nadam with per_leaf_count={per_leaf_count}")
         mu, nu, grads = Leaves(state.mu), Leaves(state.nu), Leaves(updates)
         matched = mu.match(grads, "updates", optional=True)
         weights = {} if params is None else mu.match(Leaves(params), "params")
         _check_has_moments(mu, grads, weights)
         moments.check(mu, weights)
-        warn_of_narrow_updates(grads, weights)
+        refuse_float8_updates(grads, weights)
 
         decaying, weight_decay = dict[Path, Leaf](), 0.0
         if decay.schedule is not None:
@@ -104,10 +105,8 @@ def _check_has_moments(mu: Leaves, grads: Leaves, weights: dict[Path, Leaf]) -> 
         if path in mu and (is_float(mu[path]) or not is_float(weights.get(path, 0))):
             continue
         if is_numeric(grad) and is_float(grad):
-            raise disagreement.error(
-                f"updates has a gradient at {grads.show(path)}, for which the state has no "
-                "moments: it was frozen when the state was made."
-            )
+            fault = "for which the state has no moments: it was frozen when the state was made"
+            raise ValueError(or_migrate(f"updates has a gradient at {grads.show(path)}, {fault}."))
 
 
 class _Leaf(NamedTuple):
@@ -178,7 +177,7 @@ def _step_leaf(leaf: _Leaf, noise: Noise, scalars: _StepScalars) -> _Leaf:
     update = formulas.step(g, storage.read(m), storage.read(v), cast(coefficients, dtype))
     if param is not None and scalars.decay_formula is not None:
         update = scalars.decay_formula(update, param, cast(scalars.shrinkage, dtype))
-        # The decay may be far below the spacing of a narrow update.
-        update = storage.write(update, leaf.update, noise, Stream.UPDATE)
-    update = sharded_like(update.astype(dtype_of(leaf.update)), leaf.update)
-    return _Leaf(m, v, update, None, t, product)
+    elif dtype_of(leaf.update) == BFLOAT16:  # It neither underflows, nor has a small term to lose.
+        return _Leaf(m, v, sharded_like(update.astype(BFLOAT16), leaf.update), None, t, product)
+    update = storage.write(update, leaf.update, noise, Stream.UPDATE)
+    return _Leaf(m, v, sharded_like(update, leaf.update), None, t, product)

@@ -1,7 +1,5 @@
 """An average under `optax.flatten`, which is one vector for all the parameters."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +11,7 @@ from optax_ema._storage import read
 
 _AMBIGUOUS = (
     'params has keys such as "10" and "2", which sort one way as text and another as numbers, and '
-    "optax.flatten keeps no record of the order in its vector. Pass the live parameters, with the "
-    "keys that they had in training."
+    "optax.flatten keeps no record of the order in its vector."
 )
 
 
@@ -38,20 +35,25 @@ def split(vector: Leaf, live: Leaves) -> dict[Path, jax.Array]:
     if (numeric := _numeric_order(live)) is None:
         return pieces
     if any(is_traced(leaf) for leaf in (vector, *live.values())):
-        warnings.warn(_AMBIGUOUS, stacklevel=4)
-        return pieces
+        raise ValueError(
+            f"{_AMBIGUOUS} Under jit it cannot be confirmed. Read outside jit, or leave params out "
+            "and split the vector with jax.flatten_util.ravel_pytree."
+        )
     # The vector keeps no record of its order, but an average lies near the weights that it follows.
     others = _pieces(vector, live, numeric)
     if all(np.array_equal(pieces[path], others[path]) for path in live):
         return pieces
     if not _distance(pieces, live) < _distance(others, live) / 2:
-        raise ValueError(_AMBIGUOUS)
+        raise ValueError(f"{_AMBIGUOUS} Pass the live parameters, with the keys of their training.")
     return pieces
 
 
 def join(live: Leaves, dtype: DType) -> jax.Array:
     if _numeric_order(live) is not None:
-        warnings.warn(_AMBIGUOUS, stacklevel=4)
+        raise ValueError(
+            f"{_AMBIGUOUS} Pass the vector that jax.flatten_util.ravel_pytree makes of a tree with "
+            "the keys of the training."
+        )
     return jnp.concatenate([jnp.ravel(jnp.asarray(x, dtype)) for x in live.values()])
 
 

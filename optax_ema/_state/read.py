@@ -3,7 +3,7 @@
 from optax_ema._base.trees import Leaves, is_masked
 from optax_ema._base.types import Leaf, Name, OptState, Params, Path
 from optax_ema._state import flattened
-from optax_ema._state.order import warn_if_misplaced
+from optax_ema._state.order import refuse_misplaced
 from optax_ema._state.search import find_average, leaves_of, merged
 from optax_ema._storage import copied, placed_like
 
@@ -12,8 +12,8 @@ def ema_params(opt_state: OptState, params: Params = None, *, name: Name = None)
     """A copy of the averaged parameters, from anywhere in an optimizer's state.
 
     It looks through Optax's wrappers, NNX's, and the dicts of a checkpoint restored without a
-    template, and merges the parts of `optax.partition`. It works under `jit`. It warns if the
-    average holds no leaf, or if it or `stochastic_rounding` comes before the optimizer.
+    template, and merges the parts of `optax.partition`. It works under `jit`. It refuses an
+    average that holds no leaf, or that is not at the end of its chain.
 
     Args:
         opt_state: Any tree that holds an average.
@@ -28,14 +28,12 @@ def ema_params(opt_state: OptState, params: Params = None, *, name: Name = None)
         {'w': Array(0.25, dtype=float32)}
     """
     parts = find_average(opt_state, name)
+    refuse_misplaced(opt_state, parts)
     stored = leaves_of(parts, "ema_params")
     if params is None:
         refuse_masked(stored)
-        result = copied(merged(parts, "ema_params"))
-    else:
-        result = filled(live := Leaves(params), averaged_leaves(stored, live))
-    warn_if_misplaced(opt_state, parts)
-    return result
+        return copied(merged(parts, "ema_params"))
+    return filled(live := Leaves(params), averaged_leaves(stored, live))
 
 
 def filled(live: Leaves, values: dict[Path, Leaf]) -> Params:

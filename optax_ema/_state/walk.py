@@ -48,7 +48,6 @@ class FoundState:
     kind: StateClass
     node: PyTree
     route: tuple[Turn, ...] = ()
-    is_link: bool = False  # Of a live chain: a tuple or an OrderedDict holds it.
     nesting: Sequence[str] = ()  # The fields that hold states.
 
     @functools.cached_property
@@ -105,17 +104,26 @@ def states_in(tree: OptState, like: Sequence[FoundState] = ()) -> list[FoundStat
         is_data = role and is_live and kind.is_known
         return not is_data and any(map(_is_sure, jax.tree.leaves(child, _is_sure)))
 
-    def walk(node: PyTree, route: tuple[Turn, ...], is_link: bool) -> Iterator[FoundState]:
+    def walk(node: PyTree, route: tuple[Turn, ...]) -> Iterator[FoundState]:
         below, kind = children(node), class_of(node, classes)
         if kind:
             is_live = isinstance(node, tuple)
             below = [(key, x) for key, x in below if holds_states(kind, key, x, is_live)]
-            yield FoundState(kind, node, route, is_link, [key for key, _ in below])
-        is_chain = type(node) in (tuple, collections.OrderedDict)
+            yield FoundState(kind, node, route, [key for key, _ in below])
         for key, child in below:
-            yield from walk(child, (*route, _turn(key, node, kind, route)), is_chain)
+            yield from walk(child, (*route, _turn(key, node, kind, route)))
 
-    return list(walk(tree, (), False))
+    return list(walk(tree, ()))
+
+
+def links_after(tree: OptState, path: Path) -> Iterator[tuple[Path, PyTree]]:
+    """What follows the node at `path` in each live chain around it. A checkpoint has none."""
+    for depth, key in enumerate(path):
+        below = children(tree)
+        index = [other for other, _ in below].index(key)
+        if type(tree) in (tuple, collections.OrderedDict):
+            yield from (((*path[:depth], other), link) for other, link in below[index + 1 :])
+        tree = below[index][1]
 
 
 def children(node: PyTree) -> list[tuple[str, PyTree]]:

@@ -4,10 +4,13 @@ import functools
 from collections.abc import Callable, Mapping
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
 
+from optax_ema._base import checks
 from optax_ema._base.trees import Leaves, is_numeric, strings
-from optax_ema._base.types import KeyPath, Leaf, Name, OptState, Params, Path, PyTree
+from optax_ema._base.types import Count, KeyPath, Leaf, Name, OptState, Params, Path, PyTree, Scalar
 from optax_ema._ema.moving import TowardParams
 from optax_ema._ema.rules import update_by
 from optax_ema._state import flattened
@@ -35,7 +38,7 @@ def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptS
         {'w': Array(5., dtype=float32)}
     """
     parts = find_average(opt_state, name)
-    leaves = _as_stored(parts, params, "params")
+    leaves = as_stored(parts, params, "params")
 
     def fields(part: FoundState) -> dict[str, PyTree]:
         starting_at_zero = ("ema_count", "ema_decay", "ema_weight", "ema_residual")
@@ -47,29 +50,45 @@ def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptS
     return rewrite(opt_state, parts, fields)
 
 
-def set_ema_params(opt_state: OptState, values: Params, *, name: Name = None) -> OptState:
+def set_ema_params(
+    opt_state: OptState, values: Params, *, name: Name = None, step: Count | None = None
+) -> OptState:
     """Replaces the values of an average: the inverse of `ema_params`.
 
-    Use it to prune, re-tie or load an average. The count stays, so a warmup that is still copying
-    will overwrite the values. A debiased average gets full weight, and a residual becomes zero.
+    Use it to prune, re-tie or load an average. A debiased average gets full weight, and a residual
+    becomes zero.
 
     Args:
         opt_state: Any tree that holds an average.
         values: A tree like the parameters. Leaves that the average masks out are ignored.
         name: As in `ema_params`.
+        step: The calls of the average so far, from which its warmup goes on. None keeps the count,
+            and is an error if that is known to be 0, where a warmup would erase the values.
 
     Returns:
         The new `opt_state`.
 
     Examples:
-        >>> state = oe.ema().init({"w": jnp.array([0.01, 2.0])})
-        >>> pruned = jax.tree.map(lambda w: jnp.where(abs(w) < 0.1, 0, w), oe.ema_params(state))
-        >>> oe.ema_params(oe.set_ema_params(state, pruned))
-        {'w': Array([0., 2.], dtype=float32)}
+        >>> state = oe.set_ema_params(oe.ema().init({"w": 0.0}), {"w": 2.0}, step=1000)
+        >>> print(oe.ema_params(state)["w"], state.ema_count)
+        2.0 1000
     """
     parts = find_average(opt_state, name)
-    leaves = _as_stored(parts, values, "values")
-    return rewrite(opt_state, parts, lambda part: fields_holding(part, leaves))
+    leaves = as_stored(parts, values, "values")
+    if step is not None:
+        step = checks.whole("step", step, 0)
+    elif any(map(_is_fresh, parts)):
+        raise ValueError(
+            "The average's count is 0, so a warmup would erase the values on the next step. Pass "
+            "step=, the number of steps that they have averaged. With a constant decay it may be 0."
+        )
+    return rewrite(opt_state, parts, lambda part: fields_holding(part, leaves, step))
+
+
+def _is_fresh(part: FoundState) -> bool:
+    count = part.scalar("ema_count")
+    is_known = not (checks.is_traced(count) or isinstance(count, jax.ShapeDtypeStruct))
+    return is_known and not np.any(np.asarray(count))
 
 
 def update_ema(tx: optax.GradientTransformation, ema_state: OptState, tree: PyTree) -> OptState:
@@ -115,16 +134,22 @@ def _passes_updates(tx: optax.GradientTransformation, state: OptState, tree: PyT
         return _are_same(update_by(TowardParams(), tx, tree, state, tree)[0], tree) or None
 
 
-def fields_holding(part: FoundState, leaves: Mapping[Path, Leaf]) -> dict[str, PyTree]:
-    """The fields that change when an average is given new values."""
+def fields_holding(
+    part: FoundState, leaves: Mapping[Path, Leaf], count: Count | None = None
+) -> dict[str, PyTree]:
+    """The fields that change when an average is given new values, and perhaps a count."""
+
+    def full(field: str, value: Scalar) -> PyTree:  # Under pmap, a scalar has an axis.
+        return Leaves(part.field(field)).map(lambda x: placed_like(jnp.full(np.shape(x), value), x))
+
     return {
         "ema_params": refilled(part.field("ema_params"), leaves),
-        "ema_weight": refilled(part.field("ema_weight"), {(): 1.0}),
+        "ema_weight": full("ema_weight", 1.0),
         "ema_residual": zeroed(part.field("ema_residual")),
-    }
+    } | ({} if count is None else {"ema_count": full("ema_count", count)})
 
 
-def _as_stored(parts: list[FoundState], tree: Params, argument: str) -> dict[Path, Leaf]:
+def as_stored(parts: list[FoundState], tree: Params, argument: str) -> dict[Path, Leaf]:
     stored, given = leaves_of(parts, "ema_params"), Leaves(tree)
     if flattened.is_flattened(stored, given):
         return {(): flattened.join(given, stored[()].dtype)}

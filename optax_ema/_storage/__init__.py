@@ -9,11 +9,10 @@ The rest of the package uses the names below, and none of the modules behind the
     map_leaves, move_leaves     a step over all leaves, each with its own `Noise`
 """
 
-from optax_ema._math.rounding import Stream, seed_for
+from optax_ema._math.rounding import Stream, centred, seed_for
 from optax_ema._storage.formats import is_rounded
 from optax_ema._storage.held import (
     copied,
-    narrowed,
     numbers_of,
     placed_like,
     read,

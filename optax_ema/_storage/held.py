@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ema._base.checks import is_traced
-from optax_ema._base.dtypes import BFLOAT16, dtype_of, is_float, is_key, saturated, working_dtype
+from optax_ema._base.dtypes import dtype_of, is_float, is_key, saturated, working_dtype
 from optax_ema._base.placement import bound_sharding, copy_of, zeros_like
 from optax_ema._base.resharding import following, resharded
 from optax_ema._base.trees import Leaves
@@ -16,7 +16,7 @@ from optax_ema._math.rounding import Stream, round_to_other
 from optax_ema._storage import int8
 from optax_ema._storage.formats import format_of
 from optax_ema._storage.memory import fetched, in_memory_of, is_on_host
-from optax_ema._storage.noise import Noise
+from optax_ema._storage.noise import Noise, needs_noise
 
 
 def read(held: PyTree) -> jax.Array:
@@ -28,26 +28,29 @@ def read(held: PyTree) -> jax.Array:
 
 
 def write(value: jax.Array, like: PyTree, noise: Noise, stream: Stream) -> PyTree:
-    """`value`, in the format and the memory of the leaf `like`."""
+    """`value`, in the format and the memory of `like`. Below 32 bits, it has no bias."""
     if narrow := format_of(like):
         held = narrow.encode(value, like, noise.draw(value.shape, stream))
+    elif needs_noise(like):
+        held = round_to_other(
+            value.astype(jnp.float32), like.dtype, noise.draw(value.shape, stream)
+        )
     else:
         held = value.astype(dtype_of(like))
     return jax.tree.map(in_memory_of, like, held)
 
 
-def write_together(each: Sequence[tuple[jax.Array, PyTree, Noise, Stream]]) -> list[PyTree]:
-    """`write` for the moments of one parameter, which are on the device."""
+def write_together(
+    each: Sequence[tuple[jax.Array, PyTree, Noise, Stream]], is_divided: bool
+) -> list[PyTree]:
+    """`write` for the moments of one parameter, which are on the device.
+
+    If `is_divided`, the step may divide them by something that is not among them.
+    """
     if not all(int8.holds(like) for _, like, _, _ in each):
         return [write(*arguments) for arguments in each]
-    return int8.encode_together([(x, like, n.draw(x.shape, s)) for x, like, n, s in each])
-
-
-def narrowed(value: jax.Array, dtype: DType, noise: Noise) -> jax.Array:
-    """An update in its gradient's dtype, rounded without bias whichever that is."""
-    if working_dtype(dtype) == dtype or dtype == BFLOAT16:
-        return write(value, jax.ShapeDtypeStruct(value.shape, dtype), noise, Stream.UPDATE)
-    return round_to_other(value, dtype, noise.draw(value.shape, Stream.UPDATE))
+    drawn = [(x, like, noise.draw(x.shape, stream)) for x, like, noise, stream in each]
+    return int8.encode_together(drawn, is_divided)
 
 
 def zeroed(tree: PyTree) -> PyTree:

@@ -90,16 +90,30 @@ def encode(value: jax.Array, like: PyTree, noise: jax.Array) -> PyTree:
     return encode_together([(value, like, noise)])[0]
 
 
-def encode_together(each: Sequence[tuple[jax.Array, Coded, jax.Array]]) -> list[Coded]:
+def encode_together(
+    each: Sequence[tuple[jax.Array, Coded, jax.Array]], is_divided: bool = False
+) -> list[Coded]:
     """`encode` for moments that are computed from the same arrays."""
     each = [(_as_float32(x), like, noise) for x, like, noise in each]
-    tops = [formulas.top_of(x, like.codes.dtype, like.rows) for x, like, _ in each]
+    squares = next((x for x, like, _ in each if like.codes.dtype == np.uint8), None)
+
+    # Where a finite gradient's square has overflowed, float32 takes no step. Here the first moment
+    # starts again. The two passes test that in different ways, or a GPU would store the result.
+    def top(x: jax.Array, like: Coded) -> jax.Array:
+        x = x if squares is None or x is squares else jnp.where(jnp.isfinite(squares), x, 0)
+        return formulas.top_of(x, like.codes.dtype, like.rows)
+
+    def codes(x: jax.Array, like: Coded, noise: jax.Array, top: jax.Array) -> jax.Array:
+        if squares is None or like.codes.dtype == np.uint8:
+            return formulas.encode(x, top, like.codes.dtype, noise, is_divided)
+        is_wary = abs(x) <= 2 * squares  # Always so in Adamax, which takes no root of its divisor.
+        x = x * jnp.where(squares < np.inf, np.float32(1), np.float32(0))  # NaN and inf stay bad.
+        return formulas.encode(x, top, like.codes.dtype, noise, is_wary)
+
+    tops = [top(x, like) for x, like, _ in each]
     # So a GPU finds all the tops in one pass over those arrays, and does all the rest in another.
     tops = jax.lax.optimization_barrier(tops) if len(tops) > 1 else tops
-    return [
-        Coded(formulas.encode(x, top, like.codes.dtype, noise), top)
-        for (x, like, noise), top in zip(each, tops, strict=True)
-    ]
+    return [Coded(codes(*moment, top), top) for moment, top in zip(each, tops, strict=True)]
 
 
 def nearest(value: jax.Array, like: Coded) -> Coded:

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema._base.trees import fingerprint
+from optax_ema._base.dtypes import is_float
+from optax_ema._base.trees import fingerprint, is_array
 from optax_ema._base.types import Leaf, Path, PyTree
 from optax_ema._math import rounding
 from optax_ema._storage.formats import is_rounded
@@ -33,10 +34,18 @@ class Noise(NamedTuple):
         spread = (jax.lax.broadcast_in_dim(x, shape, axes) for axes, x in self.offsets.items())
         return rounding.noise(functools.reduce(jnp.add, spread), self.seed, stream)
 
+    def varied_by(self, update: jax.Array) -> "Noise":
+        return self._replace(seed=rounding.seeds_with(self.seed, update))
+
+
+def needs_noise(held: PyTree) -> bool:
+    """True for a narrow format, and for float16 and float8, which weights and updates may be."""
+    return is_rounded(held) or (is_array(held) and held.dtype.itemsize < 4 and is_float(held))
+
 
 def noise_for(path: Path, arrays: PyTree, seed: jax.Array) -> Noise:
     """The noise for the arrays of one parameter. It is empty if none of them is rounded."""
-    rounded = list(filter(is_rounded, jax.tree.leaves(arrays, is_leaf=is_rounded)))
+    rounded = list(filter(needs_noise, jax.tree.leaves(arrays, is_leaf=is_rounded)))
     return noise_of(path, jax.tree.leaves(rounded)[0].shape, seed) if rounded else Noise(seed, {})
 
 

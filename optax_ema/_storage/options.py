@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ema._base import checks, disagreement
+from optax_ema._base import checks
 from optax_ema._base.dtypes import BFLOAT16, dtype_of, is_float, working_dtype
+from optax_ema._base.messages import or_migrate, warn
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import DType, Leaf, Params, Path, PyTree, Unchecked
 from optax_ema._base.variables import sharded_for_optimizer
@@ -64,10 +65,9 @@ class Storage:
                 continue
             checked.add(dtypes)
             if is_float(leaf) and is_float(model) and dtype_of(leaf) != self._dtype_for(model):
-                disagreement.warn(
-                    f"The state is {leaf.dtype} at {held.show(path)}, and stays so, but "
-                    f"state_dtype={self.dtype} asks for {self._dtype_for(model)}."
-                )
+                asked = f"state_dtype={self.dtype} asks for {self._dtype_for(model)}"
+                fault = f"The state is {leaf.dtype} at {held.show(path)}, and stays so, but {asked}"
+                warn(or_migrate(f"{fault}."))
 
     def _dtype_for(self, param: Leaf) -> DType:
         dtype = dtype_of(param)

@@ -1,6 +1,5 @@
 """The average of a whole model, kept apart from its optimizer."""
 
-import warnings
 from typing import TypeVar
 
 import jax
@@ -8,17 +7,19 @@ import optax
 from flax import nnx
 
 from optax_ema._base import checks
+from optax_ema._base.messages import warn
 from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves, is_array
 from optax_ema._base.types import Name, OptState, PyTree, Scalar, Schedule
 from optax_ema._base.variables import unwrapped
 from optax_ema._ema.classic import ema
+from optax_ema._state.order import refuse_misplaced
 from optax_ema._state.search import find_average, find_averages, merged
-from optax_ema._state.write import rewrite, set_ema_params, update_ema
+from optax_ema._state.write import as_stored, fields_holding, rewrite, update_ema
 from optax_ema._storage import fetched, is_offloaded
 from optax_ema.nnx._streams import forked
 
-_Model = TypeVar("_Model")
+_Model = TypeVar("_Model", bound=nnx.Module)
 
 
 class EMA(nnx.Pytree):
@@ -81,7 +82,9 @@ class EMA(nnx.Pytree):
 
     def __setattr__(self, name: str, value: PyTree) -> None:
         if name == "params":  # NNX would take a property's setter for a new attribute.
-            self._assign(set_ema_params(self.average, value))
+            parts = find_average(self.average)
+            leaves = as_stored(parts, value, "values")
+            self._assign(rewrite(self.average, parts, lambda part: fields_holding(part, leaves)))
         else:
             super().__setattr__(name, value)
 
@@ -93,25 +96,31 @@ class EMA(nnx.Pytree):
     def apply_to(self, model: _Model, *, name: Name = None) -> _Model:
         """A model like `model` that shares the average's Variables, and so follows its updates.
 
-        It has the average's dtypes, and changes the average's statistics if it runs in training
-        mode. It never draws from the random streams of `model`. For an independent copy of the
-        weights in the model's dtypes, use `ema_params(ema, params)`. `name` is as in `ema_params`.
+        It has the average's dtypes. Its BatchNorms use their running averages, so that running it
+        changes no average. Dropout keeps its mode, and never draws from the random streams of
+        `model`. For an independent copy of the weights in the model's dtypes, use
+        `ema_params(ema, params)`. `name` is as in `ema_params`.
         """
+        if nnx.state(model, nnx.Param, graph=self.graph):
+            refuse_misplaced(self.average, find_average(self.average, name))
         variables = self._variables(name)
         structure, state = nnx.split(model, graph=self.graph)
         leaves = Leaves(variables)
         if is_offloaded(list(leaves.values())):
-            warnings.warn(
+            warn(
                 "The average is on the host, so this model gets a copy that does not follow later "
-                "updates. Call apply_to again after them, or use ema_params(ema, params).",
-                stacklevel=2,
+                "updates. Call apply_to again after them, or use ema_params(ema, params)."
             )
             live = Leaves(state)  # An offloaded average has the optimizer's sharding, if any.
             copies = {p: sharded_like(fetched(x), live.get(p, x)) for p, x in leaves.items()}
             variables = leaves.rebuild(copies)
         # An average that was made from the weights alone has seen no streams.
         streams = nnx.merge_state(forked(nnx.filter_state(state, nnx.RngState)), self.streams)
-        return nnx.merge(structure, nnx.merge_state(state, streams, variables))
+        averaged = nnx.merge(structure, nnx.merge_state(state, streams, variables))
+        for _, module in nnx.iter_modules(averaged, graph=self.graph):
+            if hasattr(module, "use_running_average"):  # The switch that `eval` sets.
+                module.use_running_average = True
+        return averaged
 
     def _tracked(self, model: PyTree) -> nnx.State:
         return nnx.state(model, nnx.All(self.filter, nnx.Not(nnx.RngState)), graph=self.graph)

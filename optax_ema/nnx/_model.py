@@ -12,10 +12,11 @@ from optax_ema._base import checks
 from optax_ema._base.trees import Leaves, is_array
 from optax_ema._base.types import Leaf, Name, Path, PyTree
 from optax_ema._base.variables import unwrapped, value_of
-from optax_ema._state.order import warn_if_misplaced
+from optax_ema._state.order import refuse_misplaced
 from optax_ema._state.read import averaged_leaves, ema_params
 from optax_ema._state.search import find_average, leaves_of
 from optax_ema._storage import copied
+from optax_ema.nnx._lock import locked
 from optax_ema.nnx._streams import forked
 
 _Model = TypeVar("_Model", bound=nnx.Module)
@@ -29,9 +30,8 @@ def ema_model(
 ) -> _Model:
     """An independent model on the averaged weights, with copies of the other Variables.
 
-    If it has BatchNorm layers, call `recompute_batch_stats` on it before you evaluate. To train
-    against the average, use `teacher`: this model repeats the live one's dropout, and lets
-    gradients through.
+    If it has BatchNorm layers, call `recompute_batch_stats` on it before you evaluate. Like a
+    `teacher`, it passes no gradient, and has random streams of its own.
 
     Args:
         model: The live model, which is left as it is.
@@ -49,8 +49,10 @@ def ema_model(
         [-1.] [-0.5]
     """
     structure, state = nnx.split(model, graph=_checked(optimizer).graph)
-    values = _evaluation_values(model, optimizer, name, share_frozen)
-    return nnx.merge(structure, Leaves(state).rebuild(values))
+    state = Leaves(state).rebuild(_evaluation_values(model, optimizer, name, share_frozen))
+    leaves = Leaves(nnx.merge_state(state, forked(nnx.filter_state(state, nnx.RngState))))
+    traced = {path: leaf for path, leaf in leaves.items() if checks.is_traced(leaf)}
+    return nnx.merge(structure, leaves.rebuild(jax.lax.stop_gradient(traced)))
 
 
 def teacher(model: _Model, optimizer: nnx.Optimizer, *, name: Name = None) -> _Model:
@@ -76,10 +78,7 @@ def teacher(model: _Model, optimizer: nnx.Optimizer, *, name: Name = None) -> _M
         >>> print(nnx.grad(loss)(model, jnp.zeros(1))["bias"][...])
         [-1.]
     """
-    structure, state = nnx.split(ema_model(model, optimizer, name=name), graph=optimizer.graph)
-    leaves = Leaves(nnx.merge_state(state, forked(nnx.filter_state(state, nnx.RngState))))
-    arrays = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, jax.Array)}
-    return nnx.merge(structure, leaves.rebuild(jax.lax.stop_gradient(arrays)))
+    return ema_model(model, optimizer, name=name)
 
 
 def copy_to(model: nnx.Module, optimizer: nnx.Optimizer, *, name: Name = None) -> None:
@@ -95,8 +94,9 @@ def average_parameters(
     """Swaps the average in for a `with` block. The arguments are those of `ema_model`.
 
     Afterwards, even after an exception, every Variable is as it was: weights, batch statistics and
-    random streams. So are the switches that `model.eval()` sets. A checkpoint saved inside the
-    block holds the averaged weights in place of the live ones.
+    random streams. So are the switches that `model.eval()` sets. Inside the block the optimizer
+    can be neither saved nor stepped, since that would lose the live weights. So pass a jitted
+    evaluation the model alone. `optimizer.step` can still be read.
     """
     graph = _checked(optimizer).graph
     state = nnx.state(model, nnx.Variable, graph=graph)
@@ -111,7 +111,8 @@ def average_parameters(
         # The block gets copies, so that it may donate them.
         values = _evaluation_values(model, optimizer, name, share_frozen)
         nnx.update(model, Leaves(unwrapped(state)).rebuild(values))
-        yield model
+        with locked(optimizer):
+            yield model
     finally:
         for variable, value in variables:
             nnx.update(variable, value)
@@ -168,7 +169,7 @@ def _evaluation_values(
 
     parts = find_average(optimizer.opt_state, name)
     if trained := arrays(optimizer.wrt):
-        warn_if_misplaced(optimizer.opt_state, parts)
+        refuse_misplaced(optimizer.opt_state, parts)
     averaged = averaged_leaves(leaves_of(parts, "ema_params"), trained)
     shared = arrays(nnx.Param) if checks.flag("share_frozen", share_frozen) else {}
     others = {p: x if p in shared else copied(x) for p, x in arrays().items() if p not in averaged}

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,13 +9,14 @@ import numpy as np
 
 from optax_ema._base import checks
 from optax_ema._base.dtypes import is_float
+from optax_ema._base.messages import warn
 from optax_ema._base.trees import Leaves
-from optax_ema._base.types import Name, OptState, Params, PyTree
-from optax_ema._state.order import warn_if_misplaced
+from optax_ema._base.types import Name, OptState, Params
+from optax_ema._state.order import refuse_misplaced
 from optax_ema._state.read import refuse_masked
 from optax_ema._state.search import find_average, leaves_of
 from optax_ema._state.walk import FoundState
-from optax_ema._state.write import fields_holding, refilled, rewrite
+from optax_ema._state.write import fields_holding, rewrite
 from optax_ema.pytorch import _convert, _layouts, _tensors
 from optax_ema.pytorch._convert import Convert
 from optax_ema.pytorch._probing import destinations
@@ -89,14 +89,7 @@ def load_ema(
     if layout.counts_updates and step is None and count:
         _warn_of_counted_updates(opt_state, int(count))
     values = loaded | {path: stored[path] for path in _convert.random_streams(stored)}
-
-    def fields(part: FoundState) -> dict[str, PyTree]:
-        counted = (
-            {} if count is None else {"ema_count": refilled(part.field("ema_count"), {(): count})}
-        )
-        return fields_holding(part, values) | counted
-
-    return rewrite(opt_state, parts, fields)
+    return rewrite(opt_state, parts, lambda part: fields_holding(part, values, count))
 
 
 def export_ema(
@@ -125,7 +118,7 @@ def export_ema(
     """
     parts = find_average(opt_state, name)
     param_names = None if param_names is None else list(param_names)
-    warn_if_misplaced(opt_state, parts)
+    refuse_misplaced(opt_state, parts)
     layout = _layouts.recognise(state_dict, param_names, prefix, plain=True)
     stored = leaves_of(parts, "ema_params")
     if params is None:
@@ -157,10 +150,9 @@ def export_ema(
     # A uniform mean of n updates has just applied the decay 1 - 1/n.
     decay = _tensors.to_number(parts[0].scalar("ema_decay"))
     if layout.counts_updates and 0 < decay < 1 - 1 / max(count, 1) - 1e-6:
-        warnings.warn(
+        warn(
             f"n_averaged is set to the {count} calls so far, but the last decay was {decay:.6g}. "
-            "If the mean has a stride or a late start, set n_averaged to its number of updates.",
-            stacklevel=2,
+            "If the mean has a stride or a late start, set n_averaged to its number of updates."
         )
     # While `initted` is False, ema-pytorch's next update overwrites the average.
     for key, value in ((layout.counter, count), (layout.initted, count > 0)):
@@ -188,10 +180,9 @@ def _warn_of_another_profile(layout: _layouts.Layout, part: FoundState) -> None:
         fault = "state_dict has no online model, as KarrasEMA saves none, and opt_state is classic."
     else:
         return
-    warnings.warn(
+    warn(
         f"{fault} A run that goes on with another profile mixes the two. Load KarrasEMA into "
-        "power_ema, and any other average into ema or a preset.",
-        stacklevel=3,
+        "power_ema, and any other average into ema or a preset."
     )
 
 
@@ -199,10 +190,9 @@ def _warn_of_counted_updates(opt_state: OptState, updates: int) -> None:
     leaves = Leaves(opt_state)
     steps = (x for path, x in leaves.items() if path[-1:] == ("count",) and hasattr(x, "item"))
     if not any(np.ndim(step) == 0 and step.item() == updates for step in steps):
-        warnings.warn(
+        warn(
             f"n_averaged={updates} counts updates, and is taken as the count of calls. With a "
-            "stride or a late start those differ. Pass step=, the number of training steps so far.",
-            stacklevel=3,
+            "stride or a late start those differ. Pass step=, the number of training steps so far."
         )
 
 
@@ -211,9 +201,8 @@ def _warn_of_fresh_statistics(kept: Arrays) -> None:
     if fresh := [
         n for n, x in kept.items() if np.all(x == first_values.get(n.rpartition(".")[2], np.nan))
     ]:
-        warnings.warn(
+        warn(
             f"The template's {fresh[:10]} still have their first values, beside trained weights. "
             "Average the statistics too, with optax_ema.nnx.EMA or update_ema, or give them "
-            "through params= and convert, or recompute them in torch.",
-            stacklevel=3,
+            "through params= and convert, or recompute them in torch."
         )

@@ -5,7 +5,6 @@ import fnmatch
 import itertools
 import math
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias, TypeVar
 
@@ -14,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ema._base import checks, layouts
+from optax_ema._base.messages import some, warn
 from optax_ema._base.trees import Leaves, is_array, show
 from optax_ema._base.types import Leaf, Params, Path
-from optax_ema._base.warn import some
 from optax_ema.pytorch import _convert, _tensors
 from optax_ema.pytorch._convert import LackError, MisfitError, random_streams
 from optax_ema.pytorch._tensors import Arrays, StateDict
@@ -123,10 +122,9 @@ def by_name(
                 "your own."
             )
         if spare:
-            warnings.warn(
+            warn(
                 f"These tensors have no leaf, and are left out: {some(spare)}. If that is meant, "
-                "as for a tied weight, let a function as rename give None for them.",
-                stacklevel=3,
+                "as for a tied weight, let a function as rename give None for them."
             )
         whole = ((p, xs[0] if i is None else np.stack(xs, i)) for p, (xs, i) in fitting.items())
         return leaves.rebuild({path: _copy(array) for path, array in whole})

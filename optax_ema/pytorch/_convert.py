@@ -1,7 +1,6 @@
 """Calling the user's `convert`, and checking what it gives."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -9,6 +8,7 @@ import jax
 import numpy as np
 
 from optax_ema._base.dtypes import is_key
+from optax_ema._base.messages import warn
 from optax_ema._base.trees import Leaves, is_numeric, show
 from optax_ema._base.types import Leaf, Params, Path, PyTree
 from optax_ema._storage import is_coded, numbers_of
@@ -120,11 +120,10 @@ def warn_of_copies(
         and all(any(path in stored for path in sent[n]) for n in (alias, name))
     }
     if copies:
-        warnings.warn(
+        warn(
             f"These have equal values in weights but share no memory, and are taken as tied: "
             f"{copies}. If one is a frozen copy, it has wrongly got the other's state: leave it "
-            "out of opt_state.",
-            stacklevel=4,
+            "out of opt_state."
         )
 
 

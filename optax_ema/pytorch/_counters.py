@@ -1,8 +1,7 @@
 """The counts of the other transformations in a chain, which torch keeps in its schedulers."""
 
-import warnings
-
 from optax_ema._base import checks
+from optax_ema._base.messages import warn
 from optax_ema._base.trees import show
 from optax_ema._base.types import OptState
 from optax_ema._state.classes import Role
@@ -18,11 +17,10 @@ def advanced(opt_state: OptState, step: int, advance: bool | None) -> OptState:
     if advance:
         return inventory.tree.rebuild({e.place: placed_like(step, e.value) for e in counters})
     if behind := [e for e in counters if not hasattr(e.value, "item") or e.value.item() != step]:
-        warnings.warn(
+        warn(
             f"The count at {', '.join(show(entry.place) for entry in behind)} is not at step "
             f"{step}, so a schedule that reads it starts again. Pass advance_counters=True to "
-            "set it too, or False to leave it.",
-            stacklevel=4,
+            "set it too, or False to leave it."
         )
     return opt_state
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_ema._base.warn import some
+from optax_ema._base.messages import some
 from optax_ema.pytorch import _tensors
 from optax_ema.pytorch._tensors import StateDict, Tensor
 

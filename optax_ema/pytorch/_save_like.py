@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from optax_ema._base.messages import some
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Params, Path
-from optax_ema._base.warn import some
 from optax_ema.pytorch import _convert, _tensors
 from optax_ema.pytorch._by_name import by_name
 from optax_ema.pytorch._convert import Convert, LackError, MisfitError

@@ -1,9 +1,9 @@
 """The state dicts of torch's Adam and NAdam."""
 
-import warnings
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
+from optax_ema._base.messages import warn
 from optax_ema.pytorch import _tensors
 from optax_ema.pytorch._tensors import StateDict
 
@@ -46,11 +46,10 @@ def entries(
     signs = [f"the state {extras}"] * bool(extras)
     signs += [f"the options {list(g)}" for g in state_dict["param_groups"] if _is_odd(algorithm, g)]
     if signs:
-        warnings.warn(
+        warn(
             f"state_dict has {signs[0]}, unlike that of a torch.optim.{algorithm.name}. If it is "
             "another optimizer's, such as timm's RAdamLegacy or AdamP, the run goes on with "
-            f"another algorithm. {remedy}",
-            stacklevel=4,
+            f"another algorithm. {remedy}"
         )
     return found
 

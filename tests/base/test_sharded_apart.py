@@ -122,7 +122,7 @@ def test_an_offloaded_average_stays_sharded_on_the_host(mesh):
 
 WRITERS = {
     "reset_ema": oe.reset_ema,
-    "set_ema_params": oe.set_ema_params,
+    "set_ema_params": lambda state, values: oe.set_ema_params(state, values, step=7),
     "migrate": lambda state, params: oe.migrate(state, oe.ema().init(params)).opt_state,
 }
 

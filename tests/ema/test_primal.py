@@ -121,9 +121,32 @@ def test_what_is_not_steered_keeps_its_update_also_on_a_skipped_step(options):
     }
 
 
+def midway(tx, average):
+    return tx.init(average)._replace(ema_count=jnp.int32(1))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"update_every": 2, "compensated": True},
+        {"state_dtype": "bfloat16"},
+        pytest.param({"offload": True, "update_every": 2}, marks=pytest.mark.extras),
+    ],
+    ids=str,
+)
+def test_it_starts_from_the_weights_of_its_first_update(options):
+    tx, loaded = oe.primal_averaging(oe.ema(0.99, **options)), dict.fromkeys("ab", jnp.full(2, 5.0))
+    state = tx.init(optax.tree.zeros_like(loaded))
+    for _ in range(3):
+        updates, state = tx.update({"a": jnp.zeros(2), "b": None}, state, loaded)
+        assert not updates["a"].any()
+    assert_same_bits(oe.ema_params(state, loaded), loaded)
+
+
 def test_an_average_that_is_not_finite_starts_again_at_the_parameters():
     tx = oe.primal_averaging(oe.ema(0.5))
-    params, state = train(tx, jnp.zeros(2), [jnp.ones(2)], tx.init(jnp.array([np.inf, np.nan])))
+    params, state = train(tx, jnp.zeros(2), [jnp.ones(2)], midway(tx, jnp.array([np.inf, np.nan])))
     assert params.tolist() == oe.ema_params(state).tolist() == [1, 1]
 
 
@@ -142,8 +165,8 @@ def test_a_bfloat16_averages_rounding_does_not_reach_z():
     assert relative_error((y - 0.7 * a) / 0.3, 1 + np.cumsum(changes, 0), axis=1).max() < 1e-5
 
 
-def test_bfloat16_weights_move_by_the_right_mean_with_stochastic_rounding_after_it():
-    tx = optax.chain(oe.primal_averaging(oe.ema(0.9)), oe.stochastic_rounding())
+def test_bfloat16_weights_move_by_the_right_mean():
+    tx = oe.primal_averaging(oe.ema(0.9))
     params = scan(tx, jnp.ones(4096, jnp.bfloat16), jnp.full((200, 4096), 2**-10, jnp.bfloat16))
     # The average lags d / (1 - d) = 9 steps behind z.
     assert np.float64(params[-1]).mean() - 1 == pytest.approx((200 - 0.7 * 9) / 1024, rel=0.03)
@@ -196,7 +219,7 @@ def test_without_updates_it_comes_to_rest_at_z(options):
         ("float16", None, []),
         ("bfloat16", None, []),
         ("bfloat16", None, [oe.stochastic_rounding()]),
-        ("bfloat16", "bfloat16", [oe.stochastic_rounding()]),
+        ("bfloat16", "bfloat16", []),
     ],
 )
 def test_so_do_narrow_weights(dtype, state_dtype, after):
@@ -204,15 +227,14 @@ def test_so_do_narrow_weights(dtype, state_dtype, after):
     tx = optax.chain(oe.primal_averaging(oe.ema(0.9, state_dtype=state_dtype)), *after)
     halfway, end = coast(tx, start, 2**-7, 1000)
     np.testing.assert_array_equal(end, halfway)
-    if after:  # Without it, the weights have lost a part of each update.
-        np.testing.assert_allclose(end.mean(axis=1) - 1, 100 * 2**-7, rtol=0.01)
+    np.testing.assert_allclose(end.mean(axis=1) - 1, 100 * 2**-7, rtol=0.01)
 
 
 def test_bfloat16_weights_that_would_round_up_on_every_step_stop_at_z():
     # In units of 2**-7, the gap is 3 and z is 10 away. The average moves by 1, the weight by 0.7.
     tx, ones = oe.primal_averaging(oe.ema(0.9)), jnp.ones(4096, jnp.bfloat16)
     advance = lambda _, carry: step(tx, *carry, jnp.zeros_like(ones))  # noqa: E731
-    params, _ = jax.lax.fori_loop(0, 1000, advance, (ones + 3 * 2**-7, tx.init(ones)))
+    params, _ = jax.lax.fori_loop(0, 1000, advance, (ones + 3 * 2**-7, midway(tx, ones)))
     assert (np.float64(params).mean() - 1) * 2**7 == pytest.approx(10, rel=0.03)
 
 

@@ -147,7 +147,7 @@ def test_parameters_that_are_named_like_the_node_are_two_leaves():
 
 def test_an_average_before_it_is_named():
     state = optax.chain(oe.ema(), oe.low_memory(optax.lion(0.1), "int8")).init(PARAMS)
-    with pytest.warns(UserWarning, match="The average comes before the optimizer"):
+    with pytest.raises(ValueError, match="The average comes before the optimizer"):
         oe.ema_params(state)
 
 

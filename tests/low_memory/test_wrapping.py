@@ -92,10 +92,8 @@ def test_in_float32_it_gives_the_optimizers_own_updates(make):
 BOTH = {"mu": "int8", "nu": "uint8"}
 NARROWED = {
     "adamw": (lambda: optax.adamw(0.1), BOTH),
-    "mu_dtype": (lambda: optax.adamw(0.1, mu_dtype=jnp.bfloat16), BOTH),
     "nadam": (lambda: oe.nadam(0.1), BOTH),
     "nadam per leaf": (lambda: oe.nadam(0.1, per_leaf_count=True), BOTH),
-    "adabelief": (lambda: optax.adabelief(0.1), BOTH),
     "lion": (lambda: optax.lion(0.1), {"mu": "int8"}),
     "momentum": (lambda: optax.sgd(0.1, 0.9), {"trace": "int8"}),
     "rmsprop": (lambda: optax.rmsprop(0.1), {"nu": "uint8"}),
@@ -156,8 +154,8 @@ def test_each_narrowed_class_has_its_signs_in_the_table():
 @pytest.mark.parametrize("shapes", [transformer.shapes(768, 12, 50_257), transformer.smollm2(30)])
 def test_the_bytes_held_for_a_transformer(name, state_dtype, expected, shapes):
     params = {name: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for name, shape in shapes.items()}
-    rest = oe.stochastic_rounding(), oe.ema(state_dtype="bfloat16")
-    state = optax.chain(oe.low_memory(NARROWED[name][0](), state_dtype), *rest).init(params)
+    average = oe.ema(state_dtype="bfloat16")
+    state = optax.chain(oe.low_memory(NARROWED[name][0](), state_dtype), average).init(params)
     held = bytes_of((params, state)) / sum(map(math.prod, shapes.values()))
     assert expected - 0.05 <= round(held, 3) <= expected
 
@@ -270,7 +268,7 @@ def test_it_is_silent_where_there_is_no_moment_to_narrow(tx):
     assert_same_bits(oe.low_memory(tx, "int8").init(PARAMS).inner_state, tx.init(PARAMS))
 
 
-AFTER = re.escape("Put it after: optax.chain(low_memory(optimizer), stochastic_rounding(), ema())")
+AFTER = re.escape("Put it after: optax.chain(low_memory(optimizer), ema())")
 
 
 @pytest.mark.parametrize(

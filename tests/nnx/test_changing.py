@@ -101,7 +101,7 @@ def test_ref_and_hijax_variables(kind, everywhere):
     bias = lambda model: model.layers[0].bias[...]  # noqa: E731
     with nnx.var_defaults(**kind if everywhere else {"ref": False}):
         optimizer = nnx.Optimizer(
-            model, optax.chain(HALF, oe.add_decoupled_weight_decay(0, 0)), wrt=nnx.Param
+            model, optax.chain(oe.add_decoupled_weight_decay(0, 0), HALF), wrt=nnx.Param
         )
         step(model, optimizer)
         averaged = oe.nnx.ema_model(model, optimizer)
@@ -113,7 +113,7 @@ def test_ref_and_hijax_variables(kind, everywhere):
             assert model.layers[1].mean[...] == -0.5
         assert (bias(model), model.layers[1].mean[...]) == (-1, 0)
 
-        new = nnx.Optimizer(model, optax.chain(TX, optax.scale(1.0)), wrt=nnx.Param)
+        new = nnx.Optimizer(model, optax.chain(optax.scale(1.0), TX), wrt=nnx.Param)
         new.opt_state = oe.migrate(new.opt_state, optimizer.opt_state).opt_state
         step(model, new)
         oe.nnx.copy_to(model, new)

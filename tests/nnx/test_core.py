@@ -116,9 +116,21 @@ def test_an_offloaded_average_takes_the_optimizers_sharding(explicit):
             assert averaged.kernel[...].is_fully_replicated
 
 
-def test_the_averaged_model_of_a_wrong_chain_warns():
+def test_the_averaged_model_of_a_wrong_chain_is_refused():
     model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optax.chain(oe.ema(), optax.adam(0.1)), wrt=nnx.Param)
     for read in (oe.nnx.ema_model, oe.nnx.copy_to, lambda model, _: oe.ema_params(optimizer)):
-        with pytest.warns(UserWarning, match="comes before the optimizer"):
+        with pytest.raises(ValueError, match="comes before the optimizer"):
             read(model, optimizer)
+
+
+def test_a_mask_function_that_looks_for_variables_is_not_asked_again():
+    def all_but_lora(params):
+        is_variable = lambda node: isinstance(node, nnx.Variable)  # noqa: E731
+        return jax.tree.map(lambda x: type(x) is not nnx.LoRAParam, params, is_leaf=is_variable)
+
+    model = nnx.LoRALinear(1, 1, lora_rank=1, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, oe.ema(0.5, mask=all_but_lora), wrt=nnx.Param)
+    optimizer.update(model, optax.tree.ones_like(nnx.state(model)))
+    averaged = oe.nnx.ema_model(model, optimizer)
+    assert (averaged.bias[...], averaged.lora.lora_b[...]) == (0.5, 1)

@@ -68,6 +68,23 @@ def test_the_model_follows_later_updates():
     assert np.all(averaged.layers[0].bias[...] == 4)
 
 
+@pytest.mark.parametrize("only", [..., nnx.Param])
+def test_running_the_model_changes_no_statistics_and_dropout_keeps_its_mode(only):
+    model = make()
+    ema = oe.nnx.EMA(model, only=only)
+    averaged = ema.apply_to(model)
+    averaged(jnp.full((4, 2), 4.0))
+    assert not any(each.layers[1].mean[...].any() for each in (model, ema.apply_to(model)))
+    assert not averaged.layers[2].deterministic
+    assert not model.layers[1].use_running_average
+
+
+def test_an_average_of_no_weight_gives_no_model():
+    model = make()
+    with pytest.raises(ValueError, match="holds no leaf"):
+        oe.nnx.EMA(model, only=nnx.LoRAParam).apply_to(model)
+
+
 def test_integers_are_copied():
     model = nnx.Dict(seen=nnx.Variable(jnp.int32(0)))
     ema = oe.nnx.EMA(model, 0.5)

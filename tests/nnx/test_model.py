@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +8,7 @@ import pytest
 from flax import nnx
 
 import optax_ema as oe
-from tests.helpers import assert_same_bits, cpu_mesh
+from tests.helpers import assert_same_bits, cpu_mesh, through_orbax
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -81,11 +83,11 @@ def by_rank(params):
 )
 def test_ema_model_is_an_independent_model_on_the_average(tx):
     model, optimizer, average = trained(tx)
-    others = snapshot(model, only=nnx.Not(nnx.Param))
+    others = snapshot(model, only=nnx.BatchStat)
     averaged = oe.nnx.ema_model(model, optimizer)
     train_step(model, optimizer)
     assert_holds(averaged, average)
-    assert_same_bits(snapshot(averaged, only=nnx.Not(nnx.Param)), others)
+    assert_same_bits(snapshot(averaged, only=nnx.BatchStat), others)
     assert type(averaged.value.kernel) is nnx.Param
     assert averaged.zhead.kernel is averaged.value.kernel
 
@@ -126,6 +128,42 @@ def test_evaluating_on_the_average_leaves_training_bit_identical():
     oe.nnx.ema_model(model, optimizer)(X)
     train_step(model, optimizer)
     assert_same_bits(snapshot(model, optimizer), snapshot(*trained(steps=5)[:2]))
+
+
+@pytest.mark.versions
+def test_inside_the_block_the_optimizer_can_be_neither_saved_nor_stepped(tmp_path):
+    model, optimizer, _ = trained()
+    before, earlier = snapshot(model, optimizer), nnx.state(optimizer)
+    grads = optax.tree.ones_like(nnx.state(model, TRAINED))
+    update = nnx.jit(lambda model, optimizer: optimizer.update(model, grads))
+    cached = nnx.cached_partial(update, model, optimizer)
+    with oe.nnx.average_parameters(model, optimizer):
+        assert optimizer.step[...] == 3
+        for use in (
+            lambda: nnx.state(optimizer),
+            lambda: nnx.split((model, optimizer)),
+            lambda: through_orbax(tmp_path, {"optimizer": optimizer.opt_state}),
+            lambda: through_orbax(tmp_path, earlier),
+            lambda: pickle.dumps(optimizer.opt_state),
+            lambda: optimizer.update(model, grads),
+            lambda: train_step(model, optimizer),
+            cached,
+        ):
+            with pytest.raises(ValueError, match="average_parameters.*neither saved, stepped"):
+                use()
+    assert_same_bits(snapshot(model, optimizer), before)
+    cached()
+    assert optimizer.opt_state[1].ema_count[...] == 4
+
+
+def test_the_block_works_under_jit():
+    @nnx.jit
+    def evaluate(model, optimizer):
+        with oe.nnx.average_parameters(model, optimizer):
+            return snapshot(model, only=nnx.Param)
+
+    model, optimizer, average = trained()
+    np.testing.assert_allclose(evaluate(model, optimizer)[-1], average[-1], atol=1e-6)
 
 
 @pytest.mark.usefixtures("on_the_cpu")

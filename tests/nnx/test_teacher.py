@@ -92,12 +92,20 @@ def test_statistics_that_were_restored_as_numpy_are_not_written_into(make):
     assert not model.mean[...].any()
 
 
-def test_the_gradient_does_not_pass_through_a_weight_that_is_masked_out():
+def test_ema_model_has_streams_of_its_own_too():
+    model, optimizer = noisy()
+    assert_independent([oe.nnx.ema_model(model, optimizer)(), model()])
+
+
+@pytest.mark.parametrize(
+    "make", [oe.nnx.teacher, functools.partial(oe.nnx.ema_model, share_frozen=True)]
+)
+def test_the_gradient_does_not_pass_through_a_weight_that_is_masked_out(make):
     model = nnx.Dict(e=nnx.Param(jnp.array(2.0)), h=nnx.Param(jnp.array(3.0)))
     optimizer = nnx.Optimizer(model, oe.ema(mask={"e": False, "h": True}), wrt=nnx.Param)
 
     def loss(model):
-        teacher = oe.nnx.teacher(model, optimizer)
+        teacher = make(model, optimizer)
         return (model.e[...] * model.h[...] - (1 + teacher.e[...] * teacher.h[...])) ** 2 / 2
 
     assert jax.tree.leaves(nnx.grad(loss)(model)) == [-3, -2]

@@ -26,7 +26,7 @@ def test_its_tolerances_allow_for_a_simulated_tpus_division(capsys):
     with coarse_arithmetic(FUNCTIONS | DIVISION):
         assert abs(jax.numpy.divide(1.0, 3.0) * 3 - 1) > 1e-5
         check.main([])
-    assert "All 33 checks passed on the cpu." in capsys.readouterr().out
+    assert "All 41 checks passed on the cpu." in capsys.readouterr().out
 
 
 def test_it_fails_on_a_wrong_beta_and_on_nan(monkeypatch):

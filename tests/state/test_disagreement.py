@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 
 import optax_ema as oe
 from tests.helpers import assert_same_bits, averages, states, train
@@ -58,8 +59,6 @@ def test_a_state_that_lacks_what_an_option_needs_is_an_error(run, old, new, mess
         (oe.ema(), oe.ema(state_dtype="bfloat16"), "float32 at 'a'.*state_dtype=bfloat16"),
         (oe.ema(state_dtype="bfloat16"), oe.ema(), "bfloat16 at 'a'.*state_dtype=None"),
         (oe.nadam(state_dtype="bfloat16"), oe.nadam(), "bfloat16 at 'a'.*state_dtype=None"),
-        (oe.ema(mask=ONLY_A), oe.ema(), "'b' is not in the state"),
-        (oe.ema(mask=ONLY_A), oe.ema(mask={"a": True, "b": True}), "'b' is not in the state"),
         (oe.ema(), oe.ema(mask=ONLY_A), "'b' is in the state"),
     ],
 )
@@ -68,16 +67,26 @@ def test_a_state_with_other_options_warns(run, old, new, message):
         run(new.update, BOTH, old.init(BOTH), BOTH)
 
 
-def test_update_ema_warns_of_a_widened_mask():
-    with pytest.warns(UserWarning, match="'b' is not in the state"):
-        oe.update_ema(oe.ema(), oe.ema(mask=ONLY_A).init(BOTH), BOTH)
+@RUNS
+@pytest.mark.parametrize("mask", [None, {"a": True, "b": True}, lambda _: {"a": True, "b": True}])
+def test_a_state_from_a_narrower_mask_is_an_error(run, mask):
+    tx, state = oe.ema(mask=mask), oe.ema(mask=ONLY_A).init(BOTH)
+    for call in (lambda *x: tx.update(BOTH, *x), functools.partial(oe.update_ema, tx)):
+        with pytest.raises(ValueError, match="'b' has no place in the state.*migrate"):
+            run(call, state, BOTH)
 
 
-def test_a_leaf_without_an_update_needs_no_state_and_a_mask_function_is_not_asked_again():
+def test_a_leaf_that_the_mask_now_leaves_out_reads_as_the_live_weight():
+    with pytest.warns(UserWarning, match="'b' is in the state"):
+        params, state = train(oe.ema(0.5, mask=ONLY_A), BOTH, [BOTH], oe.ema().init(BOTH))
+    assert oe.ema_params(state, params) == {"a": 1.5, "b": 2}
+
+
+def test_a_leaf_without_an_update_needs_no_state_and_a_mask_function_may_read_values():
     frozen = {"a": 1.0, "b": None}
     assert oe.ema(0.5).update(frozen, oe.ema().init(frozen), BOTH)[1].ema_params["a"] == 1.5
-    answers = iter([ONLY_A])
-    assert train(oe.ema(0.5, mask=lambda _: next(answers)), BOTH, [BOTH])[1].ema_params["a"] == 1.5
+    tx = oe.ema(0.5, mask=lambda params: {key: bool(x > 0) for key, x in params.items()})
+    assert train(tx, BOTH | {"b": 0.0}, [BOTH], jit=True)[1].ema_params["a"] == 1.5
 
 
 @pytest.mark.parametrize("jit", [False, True])
@@ -106,13 +115,13 @@ def test_a_classic_update_marks_a_power_profile():
         lambda tx: optax.lookahead(tx, 2, 0.5),
     ],
 )
-def test_reading_an_average_inside_a_wrapper_that_changes_the_updates_warns(wrap):
+def test_reading_an_average_inside_a_wrapper_that_changes_the_updates_is_an_error(wrap):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         state = wrap(optax.chain(optax.sgd(0.1), oe.ema())).init(
             optax.LookaheadParams.init_synced(jnp.ones(2))
         )
-    with pytest.warns(UserWarning, match="inside lookahead, schedule_free, mechanize"):
+    with pytest.raises(ValueError, match="inside lookahead, schedule_free, mechanize"):
         oe.ema_params(state)
 
 
@@ -188,9 +197,13 @@ def test_a_flattened_average_is_not_read_in_another_order():
     for params in (texts, optax.tree.zeros_like(texts)):
         with pytest.raises(ValueError, match="one way as text and another as numbers"):
             read(params)
-    with pytest.warns(UserWarning, match="one way as text"):
+    with pytest.raises(ValueError, match="one way as text.*ravel_pytree"):
         jax.eval_shape(read, texts)
-    with pytest.warns(UserWarning, match="one way as text"):
+    with pytest.raises(ValueError, match="one way as text.*ravel_pytree"):
         oe.reset_ema(tx.init(numbers), texts)
     assert read(numbers) == numbers
+    vector = ravel_pytree(texts)[0]  # The remedy.
+    assert (
+        oe.ema_params(oe.reset_ema(tx.init(optax.tree.zeros_like(texts)), vector), texts) == texts
+    )
     assert oe.ema_params(tx.init(texts), texts) == texts

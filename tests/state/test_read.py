@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -169,3 +170,22 @@ def test_stop_gradient_makes_a_teacher_of_an_average_with_a_masked_out_weight():
 
     assert jax.grad(loss)(params, lambda tree: tree)["e"] == 0
     assert jax.grad(loss)(params, jax.lax.stop_gradient)["e"] == -3
+
+
+def test_values_that_a_warmup_would_erase_need_a_step():
+    tx = oe.ema()
+    with pytest.raises(ValueError, match="count is 0.*Pass step="):
+        oe.set_ema_params(tx.init(0.0), 4.0)
+    with pytest.raises(ValueError, match="step=-1 is out of range"):
+        oe.set_ema_params(tx.init(0.0), 4.0, step=-1)
+    for set_values in (oe.set_ema_params, jax.jit(oe.set_ema_params)):
+        state = set_values(tx.init(0.0), 4.0, step=np.int64(7))  # The decay is then 0.75.
+        assert oe.ema_params(oe.update_ema(tx, state, 0.0)) == pytest.approx(3)
+        assert set_values(state, 1.0).ema_count == 7
+        assert set_values(state, 1.0, step=0).ema_count == 0
+
+
+def test_a_step_is_set_on_each_device_of_a_pmap():
+    state = jax.vmap(oe.ema(debias=True).init)(jnp.zeros(2))
+    state = oe.set_ema_params(state, jnp.ones(2), step=7)
+    assert (state.ema_count.tolist(), state.ema_weight.tolist()) == ([7, 7], [1, 1])

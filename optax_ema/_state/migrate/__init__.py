@@ -10,12 +10,12 @@
 They know a field by its role in `_state/classes.py`, and not by its name.
 """
 
-import warnings
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import NamedTuple
 
 import jax
 
+from optax_ema._base.messages import warn
 from optax_ema._base.trees import contents
 from optax_ema._base.types import OptState
 from optax_ema._state.classes import Role
@@ -94,7 +94,7 @@ def migrate(
             "and if shapes have, resize=. To start afresh, use opt_state as it is."
         )
     for message in dict.fromkeys(cautions(pairing, matching, sources)):
-        warnings.warn(message, stacklevel=2)
+        warn(message)
 
     whole = {leaf for leaf, source in sources.items() if not source.has_grown}
     used = {leaf for source in sources.values() if not source.has_shrunk for leaf in source.leaves}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from optax_ema._base import checks
-from optax_ema._base.warn import some, warn
+from optax_ema._base.messages import some, warn
 from optax_ema.posthoc._formats import models, orbax, rules, steps
 from optax_ema.posthoc._formats.orbax import epath
 from optax_ema.posthoc._formats.rules import Rule

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ema._base.dtypes import saturated
-from optax_ema._base.warn import some, warn
+from optax_ema._base.messages import some, warn
 from optax_ema.posthoc._formats import finding, models, orbax, output, safetensors, steps
 from optax_ema.posthoc._formats.orbax import epath
 from optax_ema.posthoc._formats.stored import Location, Stored, read

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from optax_ema._base.layouts import split
-from optax_ema._base.warn import some, warn
+from optax_ema._base.messages import some, warn
 from optax_ema.posthoc._formats import orbax, safetensors, steps
 from optax_ema.posthoc._formats.orbax import epath
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from optax_ema._base.types import Name, Params
-from optax_ema._state.order import warn_if_misplaced
+from optax_ema._state.order import refuse_misplaced
 from optax_ema._state.search import find_average, leaves_of
 from optax_ema.posthoc._formats import finding, items
 from optax_ema.posthoc._formats.orbax import epath
@@ -34,5 +34,5 @@ def average_in(path: epath.Path, name: Name) -> Source:
         parts = find_average(tree, name)
     except ValueError as error:
         raise ValueError(f"In {path}, {error}") from None
-    warn_if_misplaced(tree, parts)
+    refuse_misplaced(tree, parts)
     return Source(path, leaves_of(parts, "ema_params"))

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from optax_ema._base import checks
+from optax_ema._base.messages import some, warn
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Params, Unchecked
-from optax_ema._base.warn import some, warn
 from optax_ema._ema.power import check_sigma_rel
 from optax_ema._math import merging, power
 from optax_ema.posthoc._formats import finding, items, models, steps

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from optax_ema._base import checks
+from optax_ema._base.messages import warn
 from optax_ema._base.trees import Leaves, show
 from optax_ema._base.types import Leaf, OptState, PyTree
-from optax_ema._base.warn import warn
 from optax_ema._ema import ParamsEmaState
-from optax_ema._state.order import warn_if_misplaced
+from optax_ema._state.order import refuse_misplaced
 from optax_ema._state.search import find_all, merged
 from optax_ema._state.walk import FoundState
 from optax_ema.posthoc._formats import finding, items
@@ -72,7 +72,7 @@ def trees_of(opt_state: OptState, parts: list[FoundState], count: int) -> dict[A
         groups.setdefault(average, []).append(part)
     trees = {average: merged(group, "ema_params") for average, group in groups.items()}
     for average in (average for average, tree in trees.items() if Leaves(tree)):
-        warn_if_misplaced(opt_state, groups[average])
+        refuse_misplaced(opt_state, groups[average])
     return trees
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from optax_ema._base import checks
 from optax_ema._base.dtypes import BFLOAT16
+from optax_ema._base.messages import warn
 from optax_ema._base.types import Params, Schedule, Unchecked
-from optax_ema._base.warn import warn
 from optax_ema._ema.power import check_sigma_rel
 from optax_ema._math.power import exponent
 from optax_ema._schedules.decay_pair import as_decays
