@@ -5,7 +5,7 @@ import pytest
 import optax_ema as oe
 from tests.helpers import python
 
-# Programs are written against these, so a name may be added but never removed.
+# Programs are written against these, so removing one needs an upgrade step in the changelog.
 PUBLIC = {
     "": """
         DecoupledWeightDecayState LowMemoryState Migration NAdamLeafState NAdamState ParamsEmaState

@@ -48,7 +48,7 @@ def update(
     new = HeldLeaves(LowMemoryState(optax.safe_increment(state.storage_count), wide))
     if any(_broadcasts(moments, new, steps, grads, weights)):
         agreement.check_fit(moments, grads, weights)
-    agreement.check_unrounded(narrow, new)
+    agreement.check_unrounded(moments, new)
 
     seed = storage.seed_for(state.storage_count)
     held = _in_old_dtypes(old, moments, new) | _written_moments(narrow, narrowing, new, seed)

@@ -222,3 +222,13 @@ def test_a_scalar_that_was_stored_from_the_host_still_loads(tmp_path):
     restored = through_orbax(tmp_path, old, tx.init(params))
     for state in (old, restored, oe.migrate(tx.init(params), old).opt_state):
         assert oe.ema_params(oe.update_ema(tx, state, {"temperature": 3.0})) == {"temperature": 2}
+
+
+def test_under_vmap_it_works_without_a_stride_and_fails_with_one():
+    def batch_of_runs(tx):
+        advance = jax.jit(jax.vmap(lambda state, x: oe.update_ema(tx, state, x)))
+        return advance(jax.vmap(tx.init)(jnp.zeros((2, 3))), jnp.ones((2, 3)))
+
+    assert np.all(np.asarray(batch_of_runs(oe.ema(0.5, offload=True)).ema_params) == 0.5)
+    with pytest.raises(Exception, match="memory"):
+        batch_of_runs(oe.ema(offload=True, update_every=2))

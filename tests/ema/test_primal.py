@@ -242,3 +242,11 @@ def test_a_decay_that_is_nan_once_does_not_reach_the_parameters():
     tx = oe.primal_averaging(oe.ema(lambda n: jnp.where(n == 0, jnp.nan, 0.5)), 0.5)
     params, state = train(tx, jnp.float32(0), jnp.ones(3))
     assert (params, state.ema_params) == (2.75, 2.5)  # Both start again at 2, and z goes to 3.
+
+
+def test_bfloat16_weights_get_about_three_times_the_noise_of_a_plain_averages():
+    def noise_of(tx):
+        start, small = jnp.ones(1000, jnp.bfloat16), jnp.full((400, 1000), 2**-10, jnp.bfloat16)
+        return np.float64(scan(tx, start, small)[-1]).std()
+
+    assert 2.5 < noise_of(oe.primal_averaging(oe.ema(0.9))) / noise_of(oe.ema(0.9)) < 3.5
