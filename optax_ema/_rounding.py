@@ -8,7 +8,7 @@ import optax
 
 from optax_ema import _storage as storage
 from optax_ema._base import checks
-from optax_ema._base.dtypes import dtype_of, is_half, is_real, widen
+from optax_ema._base.dtypes import cast, dtype_of, is_half, is_real
 from optax_ema._base.messages import check_class
 from optax_ema._base.placement import scalars_beside
 from optax_ema._base.resharding import sharded_like
@@ -76,8 +76,8 @@ def rounded_updates(params: ByPath, updates: ByPath, count: jax.Array) -> ByPath
 def rounded_update(pair: tuple[Leaf, Leaf], noise: Noise, _: None = None) -> jax.Array:
     """round(p + u) - p, which `optax.apply_updates` adds without rounding again."""
     param, update = sharded_like(*pair), pair[1]
-    p, u = storage.read(param), widen(update, jnp.float32)
-    new = storage.write(p + u, param, noise.varied_by(u), Stream.WEIGHT)
+    p, u = storage.read(param), cast(update, jnp.float32)
+    new = storage.write(p + u, param, noise.varied_by(update), Stream.WEIGHT)
     # An infinite constant keeps its update, which would otherwise be inf - inf.
     is_rounded = jnp.isfinite(p)
     if is_half(update):

@@ -48,9 +48,9 @@ def seed_for(count: Array, setting: Scalar = 0.0) -> Array:
 def seeds_with(seed: Array, update: Array) -> Array:
     """A seed for each element, so that a state that is made afresh does not repeat its noise.
 
-    It takes the update's first 16 bits. Shifted by 16 they would be mixed too little.
+    It takes the update's bits as a bfloat16. Shifted by 16 they would be mixed too little.
     """
-    return seed + ((update.astype(jnp.float32).view(jnp.uint32) >> 16) << 8)
+    return seed + (update.astype(BFLOAT16).view(jnp.uint16).astype(jnp.uint32) << 8)
 
 
 def centred(seed: Array) -> Array:

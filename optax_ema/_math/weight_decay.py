@@ -12,8 +12,8 @@ def coupled(gradient: Array, param: Array, weight_decay: Array) -> Array:
 def decoupled(update: Array, param: Array, shrinkage: Array) -> Array:
     """u - lr * wd * p, where `shrinkage` is lr * wd."""
     # An infinite constant, such as an attention mask, would become inf - inf. With a number in the
-    # place of the sign, a CPU fuses other operations, which changes the last bits of other weights.
-    return update - shrinkage * jnp.where(jnp.isinf(param), jnp.sign(param), param)
+    # place of the clip, a CPU fuses other operations, which changes the last bits of other weights.
+    return update - shrinkage * jnp.where(jnp.isinf(param), jnp.clip(param, -1, 1), param)
 
 
 def cautious(update: Array, param: Array, shrinkage: Array) -> Array:
