@@ -45,12 +45,9 @@ def seed_for(count: Array, setting: Scalar = 0.0) -> Array:
     return bits ^ (bits >> 16)
 
 
-def seeds_with(seed: Array, update: Array) -> Array:
-    """A seed for each element, so that a state that is made afresh does not repeat its noise.
-
-    It takes the update's bits as a bfloat16. Shifted by 16 they would be mixed too little.
-    """
-    return seed + (update.astype(BFLOAT16).view(jnp.uint16).astype(jnp.uint32) << 8)
+def salt_of(update: Array) -> Array:
+    """The update's bits as a bfloat16, shifted by 8. By 16, they would be mixed too little."""
+    return update.astype(BFLOAT16).view(jnp.uint16).astype(jnp.uint32) << 8
 
 
 def centred(seed: Array) -> Array:
@@ -63,9 +60,11 @@ def offsets(indices: Leaf, depth: int, fingerprint: int) -> Leaf:
     return indices * np.uint32(_GOLDEN_RATIO**depth % 2**32) + np.uint32(fingerprint)
 
 
-def noise(positions: Array, seed: Array, stream: Stream) -> Array:
+def noise(positions: Array, seed: Array, stream: Stream, salt: Array | None = None) -> Array:
     """For each sum of `offsets`, a uint32 that is uniform if the seed is. Use its upper bits."""
     bits = positions + seed
+    if salt is not None:  # Added before the seed, it makes XLA gather the positions.
+        bits += salt
     # Without this mixing, two seeds would give the same numbers but for a constant.
     bits = bits ^ (bits >> 16)
     # An integer product is slow on a TPU. Elsewhere it compiles sooner, and gives the same bits.

@@ -29,13 +29,15 @@ class Noise(NamedTuple):
 
     seed: jax.Array
     offsets: dict[tuple[int, ...], Leaf]  # By the axes that they lie along.
+    salt: jax.Array | None = None  # One for each element.
 
     def draw(self, shape: tuple[int, ...], stream: rounding.Stream) -> jax.Array:
         spread = (jax.lax.broadcast_in_dim(x, shape, axes) for axes, x in self.offsets.items())
-        return rounding.noise(functools.reduce(jnp.add, spread), self.seed, stream)
+        return rounding.noise(functools.reduce(jnp.add, spread), self.seed, stream, self.salt)
 
     def varied_by(self, update: jax.Array) -> "Noise":
-        return self._replace(seed=rounding.seeds_with(self.seed, update))
+        """With this, a state that is made afresh does not repeat its noise."""
+        return self._replace(salt=rounding.salt_of(update))
 
 
 def needs_noise(held: PyTree) -> bool:
