@@ -97,17 +97,14 @@ def encode_together(
     each = [(_as_float32(x), like, noise) for x, like, noise in each]
     squares = next((x for x, like, _ in each if like.codes.dtype == np.uint8), None)
 
-    # Where a finite gradient's square has overflowed, float32 takes no step. Here the first moment
-    # starts again. The two passes test that in different ways, or a GPU would store the result.
     def top(x: jax.Array, like: Coded) -> jax.Array:
+        # A gradient whose square has overflowed would leave no code for the rest of its row.
         x = x if squares is None or x is squares else jnp.where(jnp.isfinite(squares), x, 0)
         return formulas.top_of(x, like.codes.dtype, like.rows)
 
     def codes(x: jax.Array, like: Coded, noise: jax.Array, top: jax.Array) -> jax.Array:
-        if squares is None or like.codes.dtype == np.uint8:
-            return formulas.encode(x, top, like.codes.dtype, noise, is_divided)
-        is_wary = abs(x) <= 2 * squares  # Always so in Adamax, which takes no root of its divisor.
-        x = x * jnp.where(squares < np.inf, np.float32(1), np.float32(0))  # NaN and inf stay bad.
+        # The comparison always holds in Adamax, which has Adam's state but takes no root of it.
+        is_wary = is_divided if squares is None else abs(x) <= 2 * squares
         return formulas.encode(x, top, like.codes.dtype, noise, is_wary)
 
     tops = [top(x, like) for x, like, _ in each]

@@ -29,8 +29,8 @@ def test_a_huge_column_makes_no_huge_step(tx, fields, steady, ratio):
 @pytest.mark.parametrize("tx", [ADAM, optax.trace(0.9)], ids=["adam", "momentum"])
 def test_small_moments_beside_a_large_column_still_have_no_bias(tx):
     grads = np.full((300, 64, 64), 1e-5, np.float32)
-    grads[..., 0] = 0.3
-    narrow, full = (updates_of(x, grads)[100:, :, 1:] for x in (oe.low_memory(tx, "int8"), tx))
+    grads[:50], grads[..., 0] = 0, 0.3  # So they have to rise from 0 in steps below the least code.
+    narrow, full = (updates_of(x, grads)[150:, :, 1:] for x in (oe.low_memory(tx, "int8"), tx))
     assert narrow.mean() == pytest.approx(full.mean(), rel=0.05)
 
 
