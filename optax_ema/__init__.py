@@ -11,6 +11,7 @@ from optax_ema._ema.primal import primal_averaging
 from optax_ema._ema.switch import switch_ema
 from optax_ema._low_memory import LowMemoryState
 from optax_ema._low_memory.wrapper import low_memory
+from optax_ema._migrate import Migration, migrate
 from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._nadam.optimizers import nadam, nadamw, scale_by_nadam
 from optax_ema._rounding import StochasticRoundingState, stochastic_rounding
@@ -23,7 +24,6 @@ from optax_ema._schedules.decays import (
     half_life_decay,
 )
 from optax_ema._schedules.rates import cosine_weight_decay_schedule, warmup_cosine_schedule
-from optax_ema._state.migrate import Migration, migrate
 from optax_ema._state.read import ema_params
 from optax_ema._state.write import reset_ema, set_ema_params, update_ema
 from optax_ema._weight_decay import (

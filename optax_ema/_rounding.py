@@ -10,11 +10,11 @@ from optax_ema import _storage as storage
 from optax_ema._base import checks
 from optax_ema._base.dtypes import cast, dtype_of, is_half, is_real
 from optax_ema._base.messages import check_class
-from optax_ema._base.placement import scalars_beside
-from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Leaf, Params, Updates
 from optax_ema._base.underflow import refuse_float8_updates
+from optax_ema._sharding.placing import scalars_beside
+from optax_ema._sharding.resharding import sharded_like
 from optax_ema._storage import ByPath, Noise, Stream
 
 

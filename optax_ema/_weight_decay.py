@@ -15,12 +15,12 @@ from optax_ema._base import checks
 from optax_ema._base.dtypes import cast, is_float
 from optax_ema._base.masks import check_fit, check_mask, refuse_flattened, selected
 from optax_ema._base.messages import check_class
-from optax_ema._base.placement import scalars_beside
-from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves, is_masked
 from optax_ema._base.types import Leaf, Mask, Params, Path, PyTree, Scalar, Schedule, Updates
 from optax_ema._base.underflow import refuse_float8_updates
 from optax_ema._math import weight_decay as formulas
+from optax_ema._sharding.placing import scalars_beside
+from optax_ema._sharding.resharding import sharded_like
 from optax_ema._storage import Noise, Stream
 
 

@@ -149,7 +149,7 @@ def test_two_dots_after_a_link_mean_what_they_mean_to_the_system(command, tmp_pa
 TROUBLED = """
 import os, resource, signal, sys, time
 from optax_ema import _command
-from optax_ema.posthoc._formats import orbax, safetensors
+from optax_ema._checkpoints import orbax, safetensors
 
 def fatal(write, number):
     return lambda *arguments: (write(*arguments), os.kill(os.getpid(), number), time.sleep(60))

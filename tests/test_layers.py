@@ -9,12 +9,13 @@ from tests.helpers import ROOT
 
 LAYERS = [
     "_base",
+    "_sharding _names",
     "_math",
     "_storage",
     "_schedules",
     "_nadam _weight_decay _rounding _ema",
-    "_state _low_memory",
-    "presets _batch_stats nnx linen posthoc pytorch _command __init__",
+    "_state _low_memory _migrate _convert",
+    "_checkpoints _shipping presets _batch_stats nnx linen posthoc pytorch _command __init__",
 ]
 LAYER_OF = {name: index for index, names in enumerate(LAYERS) for name in names.split()}
 OPTIONAL = {"etils", "flax", "orbax", "safetensors", "torch", "tqdm"}

@@ -1,1 +1,1 @@
-"""Argument checks, dtypes, trees by path, masks and placement. Nothing here knows an optimizer."""
+"""Argument checks, dtypes, trees by path, masks and messages. Nothing here knows an optimizer."""

@@ -7,10 +7,10 @@ import numpy as np
 
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import PyTree
+from optax_ema._checkpoints import finding, items, models, orbax, stored
+from optax_ema._checkpoints.orbax import epath
 from optax_ema._ema import ParamsEmaState
 from optax_ema._state.search import find_all
-from optax_ema.posthoc._formats import finding, items, models, orbax, stored
-from optax_ema.posthoc._formats.orbax import epath
 from optax_ema.posthoc._snapshots import folders, rebuilding
 
 

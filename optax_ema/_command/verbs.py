@@ -7,15 +7,15 @@ import numpy as np
 from optax_ema._base.messages import warn
 from optax_ema._base.trees import Leaves, is_vector
 from optax_ema._base.types import Name, Params, Path
-from optax_ema.posthoc._formats import finding, items, output, safetensors, stored
-from optax_ema.posthoc._formats.like import Like
-from optax_ema.posthoc._formats.orbax import epath
+from optax_ema._checkpoints import finding, items, output, safetensors, stored
+from optax_ema._checkpoints.orbax import epath
+from optax_ema._shipping import weights
+from optax_ema._shipping.like import Like
 from optax_ema.posthoc._mixing.extract import average_in
 from optax_ema.posthoc._mixing.loading import load
 from optax_ema.posthoc._mixing.merge import plan
 from optax_ema.posthoc._mixing.sums import Mix, Progress
 from optax_ema.posthoc._snapshots import rebuilding
-from optax_ema.pytorch import _save_like
 
 
 def merge(
@@ -34,11 +34,11 @@ def merge(
     mix, _ = plan(checkpoints, item, last, coefficients, decay, sigma_rel, progress)
     form, leaves = None if like is None else Like(like, item), mix.latest.leaves
     file = _safetensors_file(leaves)
-    if form and (names := _save_like.own_names(leaves, form)) is not None:
+    if form and (names := weights.own_names(leaves, form)) is not None:
         _write_by_shards(place, mix, form, names)
     else:
         if form:  # A misfit is known before the sums are taken.
-            _save_like.fitting(leaves.rebuild(stored.read(_maybe_keys(leaves))), form)
+            weights.fitting(leaves.rebuild(stored.read(_maybe_keys(leaves))), form)
         _write(place, load(mix, None)[0], form, file)
     print(f"Wrote the mean of {len(mix.sources)} checkpoints to {place}.")
     for source, coefficient in zip(mix.sources, mix.coefficients[0], strict=True):
@@ -102,7 +102,7 @@ def _write(
     out: epath.Path, params: Params, like: Like | None, source: safetensors.File | None = None
 ) -> None:
     if like:
-        _save_like.write(out, params, like)
+        weights.write(out, params, like)
         return
     if left_out := output.write(out, params, source.metadata if source else None):
         print(f"Masked-out or empty leaves, written as None or not at all: {left_out}")

@@ -10,15 +10,16 @@ import optax
 from optax_ema._base import checks
 from optax_ema._base.dtypes import cast, is_half
 from optax_ema._base.masks import check_mask, selected
-from optax_ema._base.placement import copy_of, scalars_beside, zeros_like
 from optax_ema._base.trees import Leaves, check_numeric
 from optax_ema._base.types import Count, DType, Mask, Params, Scalar, Updates
 from optax_ema._base.underflow import refuse_float8_updates
-from optax_ema._ema import ParamsEmaState, agreement
+from optax_ema._ema import ParamsEmaState
+from optax_ema._ema.checks import check_leaves, check_options, next_profile
 from optax_ema._ema.moving import Averaged, Pace, Rate, TowardParams, updated
 from optax_ema._ema.rules import rule_of
 from optax_ema._math import average as formulas
 from optax_ema._schedules.decay_pair import Decay
+from optax_ema._sharding.placing import copy_of, scalars_beside, zeros_like
 from optax_ema._storage import (
     ByPath,
     Storage,
@@ -71,7 +72,7 @@ def averaging(
     def update(
         updates: Updates, state: ParamsEmaState, params: Params = None, **extra_args: object
     ) -> tuple[Updates, ParamsEmaState]:
-        agreement.check_options(state, debias, compensated, profile is not None)
+        check_options(state, debias, compensated, profile is not None)
         averages, residuals = Leaves(state.ema_params), Leaves(state.ema_residual)
         rule, live = rule_of(state), Leaves(params)
         steps = None if isinstance(rule, TowardParams) else Leaves(updates)
@@ -84,7 +85,7 @@ def averaging(
             # A weight in half precision has its step rounded, whether or not it is averaged.
             weights |= {path: leaf for path, leaf in live.items() if is_half(leaf)}
             changes = {path: steps[path] for path in weights if path in steps}
-        unwanted = agreement.check_leaves(averages, params, steps, mask)
+        unwanted = check_leaves(averages, params, steps, mask)
         storage.check(averages, weights)
 
         due, decay = on_call(state.ema_count)
@@ -125,7 +126,7 @@ def _step_scalars(
         ema_count=optax.safe_increment(state.ema_count),
         ema_decay=jnp.where(due, value, state.ema_decay),
         ema_weight=weight,
-        ema_profile=agreement.next_profile(state, profile),
+        ema_profile=next_profile(state, profile),
     )
     seed = seed_for(state.ema_count, rate)
     if is_narrow:

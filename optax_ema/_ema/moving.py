@@ -9,10 +9,10 @@ import optax
 
 from optax_ema import _storage as storage
 from optax_ema._base.dtypes import cast, dtype_of, is_float, is_key, widen
-from optax_ema._base.resharding import following, sharded_like
 from optax_ema._base.types import Leaf
 from optax_ema._math import average as formulas
 from optax_ema._rounding import rounded_updates
+from optax_ema._sharding.resharding import following, sharded_like
 from optax_ema._storage import ByPath, Noise, Stream
 
 # The moved leaves, and the updates that take the place of those that came in.

@@ -10,14 +10,15 @@ import optax
 from optax_ema import _storage as storage
 from optax_ema._base import checks
 from optax_ema._base.dtypes import cast, dtype_of, is_float, is_half, widen, working_dtype
-from optax_ema._base.placement import copy_of
-from optax_ema._base.resharding import sharded_like
 from optax_ema._base.types import Leaf, OptState, Params, Scalar, Updates
-from optax_ema._ema import agreement, moving
+from optax_ema._ema import moving
+from optax_ema._ema.checks import check_is_classic_average
 from optax_ema._ema.moving import Averaged, Moved, Pace, Rate, TowardParams, TowardUpdated
 from optax_ema._ema.rules import rule_of, update_by
 from optax_ema._math.average import primal_target, primal_update
 from optax_ema._rounding import rounded_updates
+from optax_ema._sharding.placing import copy_of
+from optax_ema._sharding.resharding import sharded_like
 from optax_ema._storage import ByPath, Noise, Stream
 
 
@@ -50,7 +51,7 @@ def primal_averaging(
         1.0 2.5
     """
     c = checks.beta("interpolation", interpolation)
-    agreement.check_is_classic_average(tx)
+    check_is_classic_average(tx)
     rule = TowardIterate(c, 1 - c, c / (1 - c))
 
     def update(

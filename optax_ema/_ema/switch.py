@@ -9,14 +9,15 @@ import optax
 from optax_ema import _storage as storage
 from optax_ema._base import checks
 from optax_ema._base.dtypes import cast, is_float, is_half
-from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Count, Leaf, Params, Scalar, Updates
-from optax_ema._ema import ParamsEmaState, agreement
+from optax_ema._ema import ParamsEmaState
+from optax_ema._ema.checks import check_is_classic_average
 from optax_ema._ema.moving import TowardParams
 from optax_ema._ema.rules import rule_of
 from optax_ema._math.average import move_average
 from optax_ema._rounding import rounded_update
+from optax_ema._sharding.resharding import sharded_like
 from optax_ema._storage import ByPath, Noise, Stream
 
 
@@ -41,7 +42,7 @@ def switch_ema(
         3.0
     """
     every, keep = checks.whole("every", every, 1), checks.fraction("keep", keep)
-    agreement.check_is_classic_average(tx)
+    check_is_classic_average(tx)
     inner = optax.with_extra_args_support(tx)
 
     def update(

@@ -6,7 +6,7 @@ The files, in reading order:
     moments     which leaves of a state it narrows
     fresh       its `init`
     step        its `update`
-    agreement   the errors and warnings of both
+    checks      the errors and warnings of both
 """
 
 from typing import NamedTuple

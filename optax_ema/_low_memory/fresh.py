@@ -10,13 +10,13 @@ import optax
 from optax_ema import _storage as storage
 from optax_ema._base.dtypes import is_real
 from optax_ema._base.masks import selected
-from optax_ema._base.placement import bound_sharding, scalars_beside
-from optax_ema._base.resharding import sharded_like, tied_to, whole_along
 from optax_ema._base.trees import Leaves, is_numeric
 from optax_ema._base.types import Leaf, Params, Path, PyTree
 from optax_ema._base.variables import value_of
-from optax_ema._low_memory import LowMemoryState, agreement
+from optax_ema._low_memory import LowMemoryState, checks
 from optax_ema._low_memory.moments import Narrowing, widened
+from optax_ema._sharding.placing import bound_sharding, scalars_beside
+from optax_ema._sharding.resharding import sharded_like, tied_to, whole_along
 from optax_ema._state.inventory import Inventory, StateLeaf
 from optax_ema._storage import Coded
 
@@ -30,14 +30,14 @@ def init(tx: optax.GradientTransformation, narrowing: Narrowing, params: Params)
         wide = tx.init(widened(leaves.rebuild(given)))
         inventory = Inventory(LowMemoryState(jnp.zeros((), jnp.int32), wide))
         moments = narrowing.moments_in(inventory)
-        agreement.check_nesting(inventory)
-        agreement.check_unrounded(moments, inventory.tree)
+        checks.check_nesting(inventory)
+        checks.check_unrounded(moments, inventory.tree)
         if values:  # optax.tree_map_params calls `init` on a placeholder without leaves.
-            agreement.check_fields(inventory, narrowing.fields)
+            checks.check_fields(inventory, narrowing.fields)
         if narrowing.mask is not None:
-            agreement.check_maskable(moments, given)
+            checks.check_maskable(moments, given)
         if narrowing.format.is_narrow and not moments:
-            agreement.warn_of_no_saving(inventory, values)
+            checks.warn_of_no_saving(inventory, values)
 
         def held(leaf: StateLeaf) -> PyTree:
             value = leaf.value
@@ -48,7 +48,7 @@ def init(tx: optax.GradientTransformation, narrowing: Narrowing, params: Params)
             return storage.read(value) if leaf in moments else value
 
         state = inventory.tree.rebuild({leaf.place: held(leaf) for leaf in inventory.leaves})
-        agreement.check_unharmed(Inventory(state), given)
+        checks.check_unharmed(Inventory(state), given)
         return state
 
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in arrays.values()):

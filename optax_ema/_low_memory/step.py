@@ -12,12 +12,12 @@ import optax
 from optax_ema import _storage as storage
 from optax_ema._base.dtypes import dtype_of, is_float, is_real, working_dtype
 from optax_ema._base.messages import check_class
-from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves, is_numeric
 from optax_ema._base.types import DType, Leaf, Params, Path, PyTree, Updates
 from optax_ema._base.underflow import refuse_float8_updates
-from optax_ema._low_memory import LowMemoryState, agreement
+from optax_ema._low_memory import LowMemoryState, checks
 from optax_ema._low_memory.moments import IS_SIGNED, Narrowing, widened
+from optax_ema._sharding.resharding import sharded_like
 from optax_ema._state.inventory import Inventory, StateLeaf
 from optax_ema._storage import ByPath, HeldLeaves, Noise, Stream
 
@@ -33,8 +33,8 @@ def update(
     check_class(state, LowMemoryState._fields, "low_memory")
     old, grads, weights = Inventory(state), Leaves(updates), Leaves(params)
     moments = narrowing.moments_in(old)
-    agreement.check_unharmed(old, {**grads, **weights})
-    agreement.warn_of_other_formats(moments, narrowing)
+    checks.check_unharmed(old, {**grads, **weights})
+    checks.warn_of_other_formats(moments, narrowing)
     refuse_float8_updates(grads, weights)
 
     narrow = {leaf: sign for leaf, sign in moments.items() if storage.is_rounded(leaf.value)}
@@ -42,13 +42,13 @@ def update(
     try:
         updates, wide = tx.update(widened(updates), wide, widened(params), **extra_args)
     except (TypeError, ValueError):
-        agreement.check_fit(moments, grads, weights)
+        checks.check_fit(moments, grads, weights)
         raise
     steps = Leaves(updates)
     new = HeldLeaves(LowMemoryState(optax.safe_increment(state.storage_count), wide))
     if any(_broadcasts(moments, new, steps, grads, weights)):
-        agreement.check_fit(moments, grads, weights)
-    agreement.check_unrounded(moments, new)
+        checks.check_fit(moments, grads, weights)
+    checks.check_unrounded(moments, new)
 
     seed = storage.seed_for(state.storage_count)
     held = _in_old_dtypes(old, moments, new) | _written_moments(narrow, narrowing, new, seed)

@@ -12,8 +12,6 @@ from optax_ema._base import checks
 from optax_ema._base.dtypes import BFLOAT16, cast, dtype_of, is_float
 from optax_ema._base.masks import check_fit, selected
 from optax_ema._base.messages import check_class, or_migrate
-from optax_ema._base.placement import scalars_beside, zeros_like
-from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves, check_numeric, is_numeric
 from optax_ema._base.types import DType, Leaf, Mask, Params, Path, PyTree, Scalar, Schedule, Updates
 from optax_ema._base.underflow import refuse_float8_updates
@@ -21,6 +19,8 @@ from optax_ema._base.variables import unwrapped
 from optax_ema._math import nadam as formulas
 from optax_ema._math import weight_decay as decay_formulas
 from optax_ema._nadam import NAdamLeafState, NAdamState
+from optax_ema._sharding.placing import scalars_beside, zeros_like
+from optax_ema._sharding.resharding import sharded_like
 from optax_ema._storage import Noise, Storage, Stream
 
 

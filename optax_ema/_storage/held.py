@@ -8,11 +8,11 @@ import numpy as np
 
 from optax_ema._base.checks import is_traced
 from optax_ema._base.dtypes import dtype_of, is_float, is_key, saturated, working_dtype
-from optax_ema._base.placement import bound_sharding, copy_of, zeros_like
-from optax_ema._base.resharding import following, resharded
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import DType, Leaf, PyTree
 from optax_ema._math.rounding import Stream, round_to_other
+from optax_ema._sharding.placing import bound_sharding, copy_of, zeros_like
+from optax_ema._sharding.resharding import following, resharded
 from optax_ema._storage import int8
 from optax_ema._storage.formats import format_of
 from optax_ema._storage.memory import fetched, in_memory_of, is_on_host

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ema._base.dtypes import saturated
-from optax_ema._base.resharding import tied_to
 from optax_ema._base.types import Leaf, PyTree
 from optax_ema._math import codes as formulas
+from optax_ema._sharding.resharding import tied_to
 
 _SHORTEST_ROW = 64
 _WIDEST = 6  # A last axis over this many times the one before is likely to be a vocabulary.

@@ -8,11 +8,11 @@ from flax import nnx
 
 from optax_ema._base import checks
 from optax_ema._base.messages import warn
-from optax_ema._base.resharding import sharded_like
 from optax_ema._base.trees import Leaves, is_array
 from optax_ema._base.types import Name, OptState, PyTree, Scalar, Schedule
 from optax_ema._base.variables import unwrapped
 from optax_ema._ema.classic import ema
+from optax_ema._sharding.resharding import sharded_like
 from optax_ema._state.order import refuse_misplaced
 from optax_ema._state.search import find_average, find_averages, merged
 from optax_ema._state.write import as_stored, fields_holding, rewrite, update_ema

@@ -1,8 +1,8 @@
 """Moving a running job between PyTorch and JAX: the optimizer's state, the average, the model."""
 
+from optax_ema._convert.by_name import by_name
+from optax_ema._convert.inverse import inverse
 from optax_ema.pytorch._average import export_ema, load_ema
-from optax_ema.pytorch._by_name import by_name
-from optax_ema.pytorch._inverse import inverse
 from optax_ema.pytorch._optimizer import export_adam, export_nadam, load_adam, load_nadam
 from optax_ema.pytorch._save_like import save_like
 

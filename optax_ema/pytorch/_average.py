@@ -12,16 +12,17 @@ from optax_ema._base.dtypes import is_float
 from optax_ema._base.messages import warn
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Name, OptState, Params
+from optax_ema._convert import calling, tensors
+from optax_ema._convert.calling import Convert
+from optax_ema._convert.probing import destinations
+from optax_ema._convert.tensors import Arrays, StateDict
+from optax_ema._convert.ties import tied_names
 from optax_ema._state.order import refuse_misplaced
 from optax_ema._state.read import refuse_masked
 from optax_ema._state.search import find_average, leaves_of
 from optax_ema._state.walk import FoundState
 from optax_ema._state.write import fields_holding, rewrite
-from optax_ema.pytorch import _convert, _layouts, _tensors
-from optax_ema.pytorch._convert import Convert
-from optax_ema.pytorch._probing import destinations
-from optax_ema.pytorch._tensors import Arrays, StateDict
-from optax_ema.pytorch._ties import tied_names
+from optax_ema.pytorch import _libraries
 
 
 def load_ema(
@@ -60,19 +61,19 @@ def load_ema(
     """
     parts = find_average(opt_state, name)
     param_names = None if param_names is None else list(param_names)
-    layout = _layouts.recognise(state_dict, param_names, prefix, plain=step is not None)
+    layout = _libraries.recognise(state_dict, param_names, prefix, plain=step is not None)
     count = step if step is not None or not layout.counter else state_dict[layout.counter]
     if count is not None:
-        count = checks.whole("step", _tensors.to_number(count), 0)
-    averages = _tensors.named_arrays("state_dict", layout.averages)
-    stored, run = leaves_of(parts, "ema_params"), functools.partial(_convert.to_tree, convert)
-    with _convert.readable("weights", weights) as live, _convert.named_in(layout.order):
+        count = checks.whole("step", tensors.to_number(count), 0)
+    averages = tensors.named_arrays("state_dict", layout.averages)
+    stored, run = leaves_of(parts, "ema_params"), functools.partial(calling.to_tree, convert)
+    with calling.readable("weights", weights) as live, calling.named_in(layout.order):
         ties = tied_names(live.keys() - averages.keys(), averages, live)
         arrays = live | {n: averages[other] for n, other in ties.items()} | averages
         loaded = run(arrays)
         sent = destinations(run, arrays, [*_parameters(averages, param_names), *ties]).outputs
-        _convert.check_loaded(stored, loaded, sent)
-    _convert.warn_of_copies({a: n for a, n in ties.items() if n in sent}, live, sent, stored)
+        calling.check_loaded(stored, loaded, sent)
+    calling.warn_of_copies({a: n for a, n in ties.items() if n in sent}, live, sent, stored)
 
     live = (layout.live or {}) | live
     # A path that NNX merely leaves out counts as masked only if no live value can show it frozen.
@@ -88,7 +89,7 @@ def load_ema(
     _warn_of_another_profile(layout, parts[0])
     if layout.counts_updates and step is None and count:
         _warn_of_counted_updates(opt_state, int(count))
-    values = loaded | {path: stored[path] for path in _convert.random_streams(stored)}
+    values = loaded | {path: stored[path] for path in calling.random_streams(stored)}
     return rewrite(opt_state, parts, lambda part: fields_holding(part, values, count))
 
 
@@ -119,14 +120,14 @@ def export_ema(
     parts = find_average(opt_state, name)
     param_names = None if param_names is None else list(param_names)
     refuse_misplaced(opt_state, parts)
-    layout = _layouts.recognise(state_dict, param_names, prefix, plain=True)
+    layout = _libraries.recognise(state_dict, param_names, prefix, plain=True)
     stored = leaves_of(parts, "ema_params")
     if params is None:
         refuse_masked(stored)
-    run, leaves = _convert.export(convert, stored, params, _tensors.to_numpy)
-    values, old = run(leaves), _tensors.named_arrays("state_dict", layout.averages)
+    run, leaves = calling.export(convert, stored, params, tensors.to_numpy)
+    values, old = run(leaves), tensors.named_arrays("state_dict", layout.averages)
     traced = [path for path in stored if path in leaves]
-    _convert.check_exported(destinations(run, leaves, traced).outputs, old)
+    calling.check_exported(destinations(run, leaves, traced).outputs, old)
 
     ties = tied_names(old.keys() - values.keys(), values, old)
     values |= {n: values[other] for n, other in ties.items()}
@@ -141,14 +142,14 @@ def export_ema(
     if layout.list_key:
         slots = result[layout.list_key] = list(result[layout.list_key])
     for n in values.keys() & old.keys():
-        with _convert.named_in(layout.order):
-            _convert.check_shape(repr(n), values[n], old[n])
-        slots[layout.places[n]] = _tensors.like(values[n], layout.averages[n])
-    count = _tensors.to_number(parts[0].scalar("ema_count"))
+        with calling.named_in(layout.order):
+            calling.check_shape(repr(n), values[n], old[n])
+        slots[layout.places[n]] = tensors.like(values[n], layout.averages[n])
+    count = tensors.to_number(parts[0].scalar("ema_count"))
     if count:
         _warn_of_fresh_statistics({n: x for n, x in old.items() if n not in values})
     # A uniform mean of n updates has just applied the decay 1 - 1/n.
-    decay = _tensors.to_number(parts[0].scalar("ema_decay"))
+    decay = tensors.to_number(parts[0].scalar("ema_decay"))
     if layout.counts_updates and 0 < decay < 1 - 1 / max(count, 1) - 1e-6:
         warn(
             f"n_averaged is set to the {count} calls so far, but the last decay was {decay:.6g}. "
@@ -157,7 +158,7 @@ def export_ema(
     # While `initted` is False, ema-pytorch's next update overwrites the average.
     for key, value in ((layout.counter, count), (layout.initted, count > 0)):
         if result.get(key) is not None:
-            result[key] = _tensors.like(value, result[key])
+            result[key] = tensors.like(value, result[key])
     return result
 
 
@@ -165,15 +166,15 @@ def _parameters(averages: Arrays, param_names: list[str] | None) -> list[str]:
     """The names that must be carried over: all but those known to be buffers."""
     if param_names is None:
         return [
-            n for n, x in averages.items() if is_float(x) and not n.endswith(_tensors.STATISTICS)
+            n for n, x in averages.items() if is_float(x) and not n.endswith(tensors.STATISTICS)
         ]
-    names = _tensors.clean_all(param_names)
+    names = tensors.clean_all(param_names)
     if unknown := [n for n in names if n not in averages]:
         raise ValueError(f"param_names has {unknown}, which the checkpoint lacks. Check the names.")
     return names
 
 
-def _warn_of_another_profile(layout: _layouts.Layout, part: FoundState) -> None:
+def _warn_of_another_profile(layout: _libraries.Layout, part: FoundState) -> None:
     if part.is_power and layout.counter and not layout.may_be_karras:
         fault = "state_dict holds a classic average, and opt_state a power average."
     elif layout.may_be_karras and not part.is_power:
@@ -197,7 +198,7 @@ def _warn_of_counted_updates(opt_state: OptState, updates: int) -> None:
 
 
 def _warn_of_fresh_statistics(kept: Arrays) -> None:
-    first_values = dict(zip(_tensors.STATISTICS, (0, 1), strict=True))
+    first_values = dict(zip(tensors.STATISTICS, (0, 1), strict=True))
     if fresh := [
         n for n, x in kept.items() if np.all(x == first_values.get(n.rpartition(".")[2], np.nan))
     ]:

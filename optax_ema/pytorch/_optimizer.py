@@ -12,17 +12,18 @@ import optax
 from optax_ema._base.dtypes import dtype_of, is_float
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Leaf, OptState, Params, Path, PyTree
+from optax_ema._convert import calling, tensors
+from optax_ema._convert.calling import Convert
+from optax_ema._convert.probing import destinations
+from optax_ema._convert.tensors import Arrays, StateDict
+from optax_ema._convert.ties import tied_names
 from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._state.search import choose_one, find_all, leaves_of
 from optax_ema._state.walk import FoundState
 from optax_ema._state.write import refilled, rewrite
 from optax_ema._storage import HeldLeaves, zeroed
-from optax_ema.pytorch import _convert, _counters, _state_dicts, _tensors
-from optax_ema.pytorch._convert import Convert
-from optax_ema.pytorch._probing import destinations
+from optax_ema.pytorch import _counters, _state_dicts
 from optax_ema.pytorch._state_dicts import ADAM, MOMENTS, NADAM, Algorithm
-from optax_ema.pytorch._tensors import Arrays, StateDict
-from optax_ema.pytorch._ties import tied_names
 
 # For each of torch's scalars: the shared field, the field for each leaf, and its first value.
 _SCALARS = {"step": ("count", "leaf_count", 0), "mu_product": ("mu_product", "leaf_mu_product", 1)}
@@ -120,14 +121,14 @@ def _load(
 ) -> OptState:
     parts, keys = _parts(algorithm, opt_state), _state_dicts.index(state_dict, param_names)
     entries = _state_dicts.entries(algorithm, state_dict, keys)
-    step = max((int(_tensors.to_number(entry["step"])) for entry in entries.values()), default=0)
+    step = max((int(tensors.to_number(entry["step"])) for entry in entries.values()), default=0)
     moments, sources = dict[str, Leaves](), dict[Path, list[str]]()
     if entries:  # Otherwise the optimizer has taken no step.
         stored, order = leaves_of(parts, "mu"), _state_dicts.order_of(state_dict)
-        with _convert.readable("weights", weights) as live, _convert.named_in(order):
+        with calling.readable("weights", weights) as live, calling.named_in(order):
             ties = tied_names(live.keys() - keys.keys(), entries, live)
             moments, sent = _converted_moments(entries, live, ties, convert, stored)
-        _convert.warn_of_copies(ties, live, sent, stored)
+        calling.warn_of_copies(ties, live, sent, stored)
         for name, paths in sent.items():
             for path in paths:
                 sources.setdefault(path, []).append(ties.get(name, name))
@@ -159,17 +160,17 @@ def _converted_moments(
 
     def arrays(key: str) -> Arrays:
         own = {
-            name: _tensors.to_array(f"{key} of {name}", entry[key])
+            name: tensors.to_array(f"{key} of {name}", entry[key])
             for name, entry in entries.items()
         }
         zeros = {name: np.broadcast_to(np.zeros((), x.dtype), x.shape) for name, x in live.items()}
         return zeros | {alias: own[name] for alias, name in ties.items()} | own
 
-    run = functools.partial(_convert.to_tree, convert)
+    run = functools.partial(calling.to_tree, convert)
     first, second = map(arrays, MOMENTS.values())
     moments = {"mu": run(first), "nu": run(second)}
     sent, computed_with = destinations(run, first, [*entries, *ties])
-    _convert.check_loaded(stored, moments["mu"], sent)
+    calling.check_loaded(stored, moments["mu"], sent)
     arrived = {
         ties.get(name, name) for name, paths in sent.items() if any(p in stored for p in paths)
     }
@@ -200,7 +201,7 @@ def _common(
     entries: Mapping[str, StateDict], names: Iterable[str], key: str, first: float
 ) -> float:
     """A scalar that torch stores for each parameter, for a state that stores it once for these."""
-    holders = {_tensors.to_number(entries[name][key]): name for name in sorted(names, reverse=True)}
+    holders = {tensors.to_number(entries[name][key]): name for name in sorted(names, reverse=True)}
     if len(holders) > 1:
         values = ", ".join(
             f"{holders[value]!r} has {value}" for value in sorted(holders, reverse=True)
@@ -222,18 +223,18 @@ def _export(
 ) -> dict[str, Any]:
     parts, keys = _parts(algorithm, opt_state), _state_dicts.index(state_dict, param_names)
     old, stored = _state_dicts.entries(algorithm, state_dict, keys), leaves_of(parts, "mu")
-    run, leaves = _convert.export(convert, stored, params, _zeros)
-    _, squares = _convert.export(convert, leaves_of(parts, "nu"), params, _zeros)
+    run, leaves = calling.export(convert, stored, params, _zeros)
+    _, squares = calling.export(convert, leaves_of(parts, "nu"), params, _zeros)
     moments = {"exp_avg": run(leaves), "exp_avg_sq": run(squares)}
     trained = [path for path, leaf in stored.items() if is_float(leaf)]
     sent, computed_with = destinations(run, leaves, trained)
-    _convert.check_exported({p: sent[p] for p in trained if np.any(squares[p])}, keys)
+    calling.check_exported({p: sent[p] for p in trained if np.any(squares[p])}, keys)
     _refuse_arithmetic([stored.name(path) for path in computed_with], moments["exp_avg_sq"])
     scalars = _scalars_by_name(algorithm, parts, sent)
 
     state, order = {}, _state_dicts.order_of(state_dict)
     sample = next((entry["exp_avg"] for entry in old.values()), None)
-    wrap = np.array if isinstance(sample, np.ndarray) else _tensors.to_tensor
+    wrap = np.array if isinstance(sample, np.ndarray) else tensors.to_tensor
     for name, key in keys.items():
         frozen_in_torch = bool(old) and name not in old
         if name not in moments["exp_avg"] and not frozen_in_torch:
@@ -249,9 +250,9 @@ def _export(
         if "mu_product" in values and values["step"] == 0:  # Torch would go on from a zeroed one.
             values["mu_product"] = np.ones_like(values["mu_product"])
         if name in old:
-            with _convert.named_in(order):
-                _convert.check_shape(repr(name), values["exp_avg"], old[name]["exp_avg"])
-            state[key] = {k: _tensors.like(value, old[name][k]) for k, value in values.items()}
+            with calling.named_in(order):
+                calling.check_shape(repr(name), values["exp_avg"], old[name]["exp_avg"])
+            state[key] = {k: tensors.like(value, old[name][k]) for k, value in values.items()}
         else:
             state[key] = {k: wrap(value) for k, value in values.items()}
     return {k: state if k == "state" else copy.deepcopy(value) for k, value in state_dict.items()}
@@ -266,7 +267,7 @@ def _scalars_by_name(
         per_leaf = part.is_a(NAdamLeafState)
         values = Leaves(part.field(own if per_leaf else shared))
         for path in HeldLeaves(part.field("mu")):
-            value = _tensors.to_numpy(values[path if per_leaf else ()]).astype(dtype_of(0.0))
+            value = tensors.to_numpy(values[path if per_leaf else ()]).astype(dtype_of(0.0))
             for name in sent.get(path, ()):
                 if scalars[name].setdefault(key, value) != value:
                     raise ValueError(

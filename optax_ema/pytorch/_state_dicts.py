@@ -4,8 +4,8 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from optax_ema._base.messages import warn
-from optax_ema.pytorch import _tensors
-from optax_ema.pytorch._tensors import StateDict
+from optax_ema._convert import tensors
+from optax_ema._convert.tensors import StateDict
 
 MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
 _ORDER = "the optimizer's param_groups, one group after another"
@@ -75,7 +75,7 @@ def _own_names(groups: list[StateDict]) -> list[str] | None:
 
 def index(state_dict: StateDict, param_names: Iterable[str] | None) -> dict[str, Hashable]:
     """Each parameter's key in the optimizer's state, by name."""
-    _tensors.check_mapping("state_dict", state_dict)
+    tensors.check_mapping("state_dict", state_dict)
     if not {"state", "param_groups"} <= state_dict.keys():
         raise ValueError(
             f"state_dict has the keys {list(state_dict)[:10]}, not 'state' and 'param_groups'. "
@@ -90,8 +90,8 @@ def index(state_dict: StateDict, param_names: Iterable[str] | None) -> dict[str,
         )
     own = _own_names(groups)
     given = own if param_names is None else param_names
-    names = _tensors.names_for(len(keys), given, _ORDER)
-    places = {_tensors.clean(name): place for place, name in enumerate(own or ())}
+    names = tensors.names_for(len(keys), given, _ORDER)
+    places = {tensors.clean(name): place for place, name in enumerate(own or ())}
     if moved := [name for place, name in enumerate(names) if places.get(name, place) != place]:
         raise ValueError(
             f"param_names has {moved[:10]} in other places than the checkpoint's own names. Leave "

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_ema as oe
-from optax_ema.posthoc._formats import orbax
+from optax_ema._checkpoints import orbax
 
 STEPS = 16
 TX = optax.chain(oe.nadamw(0.1, state_dtype="bfloat16"), oe.power_ema(0.05), oe.power_ema(0.10))

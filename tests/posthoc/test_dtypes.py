@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from optax_ema import posthoc
-from optax_ema.posthoc._formats import safetensors
+from optax_ema._checkpoints import safetensors
 from optax_ema.posthoc._mixing import arithmetic
 from tests.helpers import assert_same_bits, lay_out
 

@@ -21,7 +21,7 @@ from safetensors.numpy import save_file
 
 import optax_ema as oe
 from optax_ema import posthoc
-from optax_ema.posthoc._formats import orbax
+from optax_ema._checkpoints import orbax
 from optax_ema.posthoc._mixing import arithmetic
 from tests.helpers import assert_same_bits, cpu_mesh, files, manage, random_like, template_of, train
 

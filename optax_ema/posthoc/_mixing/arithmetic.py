@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ema._base.dtypes import working_dtype
-from optax_ema._base.placement import host_device
 from optax_ema._base.types import DType
 from optax_ema._math.merging import add_gap
+from optax_ema._sharding.placing import host_device
 
 _BLOCK = 2**16  # The elements that are summed at once, which stay in the cache meanwhile.
 _XLA_BLOCK = 2**20

@@ -3,11 +3,11 @@
 import numpy as np
 
 from optax_ema._base.types import Name, Params
+from optax_ema._checkpoints import finding, items
+from optax_ema._checkpoints.orbax import epath
+from optax_ema._checkpoints.stored import Location
 from optax_ema._state.order import refuse_misplaced
 from optax_ema._state.search import find_average, leaves_of
-from optax_ema.posthoc._formats import finding, items
-from optax_ema.posthoc._formats.orbax import epath
-from optax_ema.posthoc._formats.stored import Location
 from optax_ema.posthoc._mixing.loading import load
 from optax_ema.posthoc._mixing.sums import Mix, Source
 

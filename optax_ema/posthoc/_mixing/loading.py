@@ -3,9 +3,9 @@
 import jax
 
 from optax_ema._base.dtypes import bare, is_key
-from optax_ema._base.placement import bound_sharding
 from optax_ema._base.trees import Leaves, is_array, is_numeric
 from optax_ema._base.types import Leaf, Params, Path
+from optax_ema._sharding.placing import bound_sharding
 from optax_ema._state import flattened
 from optax_ema._state.read import averaged_leaves, filled
 from optax_ema._storage import placed_like

@@ -10,11 +10,11 @@ from optax_ema._base import checks
 from optax_ema._base.messages import some, warn
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Params, Unchecked
+from optax_ema._checkpoints import finding, items, models, steps
+from optax_ema._checkpoints.finding import Checkpoint
+from optax_ema._checkpoints.stored import Location
 from optax_ema._ema.power import check_sigma_rel
 from optax_ema._math import merging, power
-from optax_ema.posthoc._formats import finding, items, models, steps
-from optax_ema.posthoc._formats.finding import Checkpoint
-from optax_ema.posthoc._formats.stored import Location
 from optax_ema.posthoc._mixing.loading import load, unfilled
 from optax_ema.posthoc._mixing.sums import Mix, Progress, Source, no_progress
 

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from optax_ema._base.tiles import bounds
 from optax_ema._base.types import Leaf
-from optax_ema.posthoc._formats.stored import Part
+from optax_ema._checkpoints.stored import Part
+from optax_ema._sharding.tiles import bounds
 
 
 def local_part(array: Leaf, sharding: Part) -> np.ndarray:

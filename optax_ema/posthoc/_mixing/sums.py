@@ -14,7 +14,7 @@ from optax_ema._base.dtypes import working_dtype
 from optax_ema._base.messages import some, warn
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import DType, Leaf, Path
-from optax_ema.posthoc._formats.stored import Location, Part, Stored, read
+from optax_ema._checkpoints.stored import Location, Part, Stored, read
 from optax_ema.posthoc._mixing import shards
 from optax_ema.posthoc._mixing.arithmetic import weighted_sums
 

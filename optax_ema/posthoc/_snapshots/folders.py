@@ -14,12 +14,12 @@ from optax_ema._base import checks
 from optax_ema._base.dtypes import bare
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Leaf, PyTree
+from optax_ema._checkpoints import orbax
+from optax_ema._checkpoints.orbax import epath, ocp
+from optax_ema._checkpoints.stored import Part, Stored, reading
 from optax_ema._ema.power import check_sigma_rel
-from optax_ema.posthoc._formats import orbax
-from optax_ema.posthoc._formats.orbax import epath, ocp
-from optax_ema.posthoc._formats.stored import Part, Stored, reading
 from optax_ema.posthoc._mixing.sums import Source
-from optax_ema.posthoc._snapshots import layout
+from optax_ema.posthoc._snapshots import manifest
 from optax_ema.posthoc._snapshots.power_averages import Average, Snapshot
 
 FORMAT = 1
@@ -50,17 +50,14 @@ def write(folder: epath.Path, step: int, trees: dict[Average, PyTree], marks_abs
     """One checkpoint for all the averages, so that a save is whole or absent."""
     items, listed = {}, {}
     for index, (average, tree) in enumerate(trees.items()):
-        entries, arrays = layout.encode(tree)
-        checksums = {key: layout.checksum(array) for key, array in arrays.items()}
+        entries, arrays = manifest.encode(tree)
+        checksums = {key: manifest.checksum(array) for key, array in arrays.items()}
         listed[f"average_{index}"] = average._asdict() | {"leaves": entries, "checksums": checksums}
         items[f"average_{index}"] = ocp.args.PyTreeSave(jax.tree.map(_savable, arrays))
-    manifest = ocp.args.JsonSave(
-        {"format": FORMAT, "marks_holes": marks_absent, "averages": listed}
-    )
+    described = {"format": FORMAT, "marks_holes": marks_absent, "averages": listed}
+    items["manifest"] = ocp.args.JsonSave(described)
     with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-        checkpointer.save(
-            folder / f"step_{step:010}", ocp.args.Composite(manifest=manifest, **items)
-        )
+        checkpointer.save(folder / f"step_{step:010}", ocp.args.Composite(**items))
 
 
 def next_superseded(folder: epath.Path) -> epath.Path:
@@ -80,15 +77,15 @@ def supersede(folder: epath.Path, saves: list[epath.Path]) -> None:
 
 def snapshots_in(save: epath.Path) -> list[Snapshot]:
     with reading(save):
-        manifest: Any = ocp.JsonCheckpointHandler().restore(save / "manifest")
-        if manifest["format"] <= FORMAT:
-            averages = manifest["averages"].items()
+        described: Any = ocp.JsonCheckpointHandler().restore(save / "manifest")
+        if described["format"] <= FORMAT:
+            averages = described["averages"].items()
             return [
-                _snapshot(_Item(save, item, listed), listed, manifest["marks_holes"])
+                _snapshot(_Item(save, item, listed), listed, described["marks_holes"])
                 for item, listed in averages
             ]
     raise ValueError(
-        f"{save} has format version {manifest['format']}, which is newer than the {FORMAT} that "
+        f"{save} has format version {described['format']}, which is newer than the {FORMAT} that "
         "this optax_ema reads. Upgrade optax_ema."
     )
 
@@ -105,7 +102,9 @@ def _snapshot(item: "_Item", listed: Mapping[str, Any], marks_absent: bool) -> S
         float(check_sigma_rel(listed["sigma_rel"])),
         *(int(checks.whole(field, listed[field], 1)) for field in ("update_every", "time")),
     )
-    tree = layout.decode(listed["leaves"], lambda key, e: Stored(e["shape"], e["dtype"], item, key))
+    tree = manifest.decode(
+        listed["leaves"], lambda key, e: Stored(e["shape"], e["dtype"], item, key)
+    )
     source = Source(item.path, Leaves(tree, open_ended=not marks_absent))
     return Snapshot(average, source, average.time)
 
@@ -125,7 +124,7 @@ class _Item:
 
     def matches(self, key: str, array: Leaf) -> bool:
         # JAX packs narrower numbers into bytes and NumPy does not, so their sums do not compare.
-        return layout.is_packed(array.dtype) or layout.checksum(array) == self._checksums[key]
+        return manifest.is_packed(array.dtype) or manifest.checksum(array) == self._checksums[key]
 
     def read(self, wanted: Mapping[str, Part]) -> dict[str, Leaf]:
         stored = self._arrays.tree
@@ -136,7 +135,7 @@ class _Item:
             if not all(self.matches(key, arrays[inner]) for key, inner in keys.items()):
                 raise ValueError("its arrays do not match their checksums")
 
-        def leaf(key: str, entry: layout.Entry) -> Leaf:
+        def leaf(key: str, entry: manifest.Entry) -> Leaf:
             array = arrays[keys[key]] if key in keys else np.zeros(entry["shape"], entry["dtype"])
             impl = entry.get("key_impl")
             return jax.random.wrap_key_data(jnp.array(array), impl=impl) if impl else array

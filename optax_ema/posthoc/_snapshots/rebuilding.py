@@ -10,12 +10,12 @@ from optax_ema._base import checks
 from optax_ema._base.dtypes import BFLOAT16
 from optax_ema._base.messages import warn
 from optax_ema._base.types import Params, Schedule, Unchecked
+from optax_ema._checkpoints import finding, orbax
+from optax_ema._checkpoints.stored import Location
 from optax_ema._ema.power import check_sigma_rel
 from optax_ema._math.power import exponent
 from optax_ema._schedules.decay_pair import as_decays
 from optax_ema._state.read import refuse_masked
-from optax_ema.posthoc._formats import finding, orbax
-from optax_ema.posthoc._formats.stored import Location
 from optax_ema.posthoc._mixing.loading import load
 from optax_ema.posthoc._mixing.sums import Mix, Progress, no_progress
 from optax_ema.posthoc._snapshots import fitting, folders, power_averages

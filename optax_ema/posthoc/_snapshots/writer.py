@@ -6,10 +6,10 @@ from jax.experimental import multihost_utils
 from optax_ema._base import checks
 from optax_ema._base.trees import Leaves, contents
 from optax_ema._base.types import OptState, Path, PyTree
+from optax_ema._checkpoints import orbax
+from optax_ema._checkpoints.stored import Location
 from optax_ema._state.walk import FoundState
-from optax_ema.posthoc._formats import orbax
-from optax_ema.posthoc._formats.stored import Location
-from optax_ema.posthoc._snapshots import folders, layout, power_averages
+from optax_ema.posthoc._snapshots import folders, manifest, power_averages
 from optax_ema.posthoc._snapshots.power_averages import Average
 
 
@@ -92,7 +92,7 @@ class SnapshotWriter:
         kept = {step for step in saves if step <= self._opened_at}
         if kept:
             leaves = folders.snapshots_in(saves[max(kept)])[0].source.leaves
-            self._check_shapes(layout.shapes(leaves), f"{self._folder} holds")
+            self._check_shapes(manifest.shapes(leaves), f"{self._folder} holds")
         return kept
 
     def _take_over(self, kept: set[int]) -> None:
@@ -123,7 +123,7 @@ def _parts(opt_state: OptState) -> list[FoundState]:
 
 
 def _shapes(trees: dict[Average, PyTree]) -> dict[Path, tuple[int, ...]]:
-    first, *others = (layout.shapes(Leaves(tree)) for tree in trees.values())
+    first, *others = (manifest.shapes(Leaves(tree)) for tree in trees.values())
     if any(shapes != first for shapes in others):
         raise ValueError(
             "The power averages in opt_state cover different leaves, so they cannot be mixed. "

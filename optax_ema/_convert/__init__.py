@@ -1,0 +1,1 @@
+"""Between torch's named tensors and a tree of parameters."""

@@ -1,0 +1,118 @@
+"""`rename`, `resize` and `stacked`, checked against the paths that the two states have."""
+
+import collections
+import fnmatch
+import functools
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+
+from optax_ema import _names
+from optax_ema._base import checks
+from optax_ema._base.trees import show
+from optax_ema._base.types import Path, Unchecked
+from optax_ema._state.inventory import StateLeaf
+
+
+def split_keys(path: Path) -> Path:
+    """A flat dict may have a whole path in one key."""
+    return _names.split("/".join(path))
+
+
+def is_flattened(leaf: StateLeaf) -> bool:
+    """Whether it may be the one vector that `optax.flatten` makes of all the parameters."""
+    return bool(leaf.field) and not leaf.name and np.ndim(leaf.value) == 1
+
+
+def renamed(leaves: list[StateLeaf], rename: Unchecked) -> dict[StateLeaf, Path | None]:
+    """The new path of each old leaf that `rename` speaks of."""
+    if rename is None:
+        return {}
+    names = {leaf: split_keys(leaf.name) for leaf in leaves if leaf.name}
+    distinct = list(dict.fromkeys(names.values()))
+    targets = (_by_function if callable(rename) else _by_prefixes)(distinct, rename)
+    origins = dict[Path, Path]()
+    for name, target in targets.items():
+        if target is not None and origins.setdefault(target, name) != name:
+            raise ValueError(
+                f"rename sends both {show(origins[target])} and {show(name)} to {show(target)}. "
+                "Keep one."
+            )
+    return {leaf: targets[name] for leaf, name in names.items() if name in targets}
+
+
+def _by_function(names: list[Path], rename: Callable[[str], object]) -> dict[Path, Path | None]:
+    targets: dict[Path, Path | None] = {}
+    for name in names:
+        target = rename("/".join(name))
+        if not isinstance(target, str | None):
+            raise TypeError(
+                f"rename gave {target!r} for {show(name)}. Return the new path as text, or None to "
+                "drop the leaf."
+            )
+        targets[name] = None if target is None else _names.split(target)
+    return targets
+
+
+def _by_prefixes(names: list[Path], rename: Unchecked) -> dict[Path, Path | None]:
+    if not isinstance(rename, Mapping) or not all(
+        isinstance(text, str) for pair in rename.items() for text in pair
+    ):
+        raise TypeError(
+            f'rename is {rename!r}. Pass a dict of paths, as {{"old/path": "new/path"}}, or a '
+            "function of the old path."
+        )
+    prefixes = {_names.split(old): _names.split(new) for old, new in rename.items()}
+    used = {prefix for name in names for prefix in _names.prefixes_of(name, prefixes)}
+    if unused := prefixes.keys() - used:
+        raise ValueError(
+            f"rename has {_some(unused)}, with which no path in old_state starts. Use a prefix of "
+            f"its paths, which include {_some(names)}. A state under optax.flatten has no paths."
+        )
+    return {name: new for name in names if (new := _names.renamed(name, prefixes)) is not None}
+
+
+def resized(leaves: list[StateLeaf], resize: Unchecked) -> set[StateLeaf]:
+    patterns = checks.patterns("resize", resize)
+
+    @functools.cache
+    def matches(name: Path) -> set[str]:
+        texts = {"/".join(name), "/".join(_names.inside_collection(name))}
+        return {p for p in patterns if any(fnmatch.fnmatchcase(text, p) for text in texts)}
+
+    named = [leaf for leaf in leaves if patterns and not is_flattened(leaf)]
+    if unused := sorted(set(patterns).difference(*(matches(leaf.name) for leaf in named))):
+        raise ValueError(
+            f"resize has {unused}, which no path in opt_state matches. Pass a pattern for a "
+            f'whole path, such as "embed/*". The paths include {_some(x.name for x in named)}.'
+        )
+    return {leaf for leaf in named if matches(leaf.name)}
+
+
+def check_stacks(stacks: _names.Stacks, news: Iterable[Path], olds: Iterable[Path]) -> None:
+    """Each path must lead to a stack and its layers, or to leaves that need no stacking."""
+    if not stacks.axes:
+        return
+    # For each side and stack: its leaves, and those that its layers would make.
+    leaves = collections.defaultdict[tuple[int, Path | None], set[Path]](set)
+    made = collections.defaultdict[tuple[int, Path | None], set[Path]](set)
+    for side, own in enumerate((news, olds)):
+        for keys in own:
+            layer = stacks.as_layer(keys)
+            path = stacks.path_above(layer[0] if layer else keys)
+            leaves[side, path].add(keys)
+            made[side, path].update(layer[:1] if layer else ())
+    for path in stacks.axes:
+        ours, theirs = leaves[0, path], leaves[1, path]
+        is_same = ours and theirs and (ours <= theirs or theirs <= ours)
+        if not (is_same or ours & made[1, path] or theirs & made[0, path]):
+            raise ValueError(
+                f"stacked has {show(path)}, which is no stack on one side with its layers on the "
+                f"other. The new paths include {_some(ours or leaves[0, None])}, and the old ones "
+                f"{_some(theirs or leaves[1, None])}. Pass the path up to the layers' numbers, and "
+                "use rename where the two sides differ in it."
+            )
+
+
+def _some(paths: Iterable[Path]) -> list[str]:
+    return sorted({"/".join(path) for path in paths})[:8]

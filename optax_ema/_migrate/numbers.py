@@ -1,0 +1,79 @@
+"""Where a state's counters and other shared numbers come from: the states that gave its leaves."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ema._base.checks import is_traced
+from optax_ema._base.dtypes import dtype_of, is_float
+from optax_ema._base.trees import show
+from optax_ema._migrate.matching import Source, Sources, are_alike, shape_of
+from optax_ema._state.classes import COUNTERS, SHARED_FORM, Role
+from optax_ema._state.inventory import ListedState, StateLeaf
+
+
+def shared_sources(state: ListedState, old_parts: list[ListedState], sources: Sources) -> Sources:
+    """`sources` has those of the state's per-parameter leaves. If it has none, all stays fresh."""
+    carried = {leaf: sources[leaf].leaves for leaf in state.per_parameter if leaf in sources}
+    if state.per_parameter and not carried:
+        return {}
+    donors = (
+        list(dict.fromkeys(old.state for olds in carried.values() for old in olds)) or old_parts
+    )
+    donors = sorted(donors, key=lambda donor: donor.labels != state.labels)
+    found = _leafwise(state, carried)
+    for (field, path), new in state.leaves.items():
+        if not new.is_per_parameter and new.role not in (Role.LEAFWISE, Role.OPTION):
+            olds = [x for donor in donors if (x := donor.get(field, path)) and _fits(x, new)]
+            found[new] = olds + found.get(new, [])
+    return {new: Source(_agreeing(new, olds)) for new, olds in found.items() if olds}
+
+
+def _fits(old: StateLeaf, new: StateLeaf) -> bool:
+    return old.role is not Role.OPTION and are_alike(old, new) and shape_of(old) == shape_of(new)
+
+
+def _leafwise(
+    state: ListedState, carried: dict[StateLeaf, list[StateLeaf]]
+) -> dict[StateLeaf, list[StateLeaf]]:
+    """Each carried moment brings its count and its product, if either side keeps them by leaf."""
+    found: dict[StateLeaf, list[StateLeaf]] = {}
+    moments = [
+        (new, old) for new, olds in carried.items() if new.role is Role.MOMENT for old in olds
+    ]
+    for own, shared in SHARED_FORM.items() if state.kind.family else ():
+        for new, old in moments:
+            source = old.state.get(own, old.path) or old.state.get(shared)
+            target = state.get(own, new.path) or (is_float(new.value) and state.get(shared))
+            if source and target and own in (source.field, target.field):
+                found.setdefault(target, []).append(source)
+    return {new: list(dict.fromkeys(olds)) for new, olds in found.items()}
+
+
+def _agreeing(new: StateLeaf, olds: list[StateLeaf]) -> list[StateLeaf]:
+    """The old leaves, led by the one that gives the value. Unequal counts do not make one."""
+    is_count = new.role in {*COUNTERS, Role.LEAFWISE} or not np.ndim(new.value)
+    if len(olds) < 2 or not is_count or not jnp.issubdtype(dtype_of(new.value), jnp.integer):
+        return olds
+    if any(is_traced(old.value) for old in olds):
+        raise TypeError(
+            f"opt_state has one {new.field} where old_state has several, and jit hides their "
+            "values. Call migrate outside jit."
+        )
+    if new.role is Role.COUNTER and new.state.kind.with_role(Role.LEAFWISE):
+        # Only the schedules read it, and they go on.
+        return sorted(olds, key=lambda old: -np.max(np.asarray(old.value)))
+    counts = {str(np.asarray(old.value).tolist()): old for old in olds}
+    if len(counts) == 1:
+        return olds
+    listed = ", ".join(f"{count} at {show(old.place)}" for count, old in counts.items())
+    if new.role is Role.LEAFWISE:
+        raise ValueError(
+            f"The stack {show(new.name)} has one count, but its layers have several: {listed}. "
+            "Keep the layers that started late in a stack of their own, or start the stack afresh."
+        )
+    remedy = ", or use per_leaf_count=True" * (new.state.kind.family == "NAdam")
+    raise ValueError(
+        f"opt_state has one {new.field} where old_state has several: {listed}. Keep those "
+        f"parameters under separate labels of optax.partition{remedy}. Layers that go into one "
+        "stack need equal counts."
+    )

@@ -1,0 +1,172 @@
+"""Which states of an old optimizer belong to which of a new one."""
+
+import collections
+import itertools
+from collections.abc import Hashable, Iterable, Iterator
+from typing import TypeAlias
+
+import numpy as np
+
+from optax_ema._base.checks import is_traced
+from optax_ema._base.trees import show
+from optax_ema._base.types import Path
+from optax_ema._migrate.matching import Sources
+from optax_ema._state.classes import Role
+from optax_ema._state.inventory import Inventory, ListedState
+from optax_ema._state.walk import are_parts_of_one, fork
+
+# One state or, under `optax.partition`, its parts.
+Parts: TypeAlias = list[ListedState]
+Pairs: TypeAlias = Iterator[tuple[Parts, Parts]]
+
+
+class Pairing:
+    """States pair by their kind, then by any name on the way to them, and last by their order."""
+
+    def __init__(self, new: Inventory, old: Inventory) -> None:
+        self.new, self.old = ([s for s in side.states if s.leaves] for side in (new, old))
+        self.old_labels = {s.labels[:n] for s in old.states for n in range(len(s.labels) + 1)}
+        # For each new label whose counters were taken from an old one, that one.
+        self.followed: dict[Path, Path] = {}
+        self._names = [{name for s in side for name in s.names} for side in (self.new, self.old)]
+
+        states = [*new.states, *old.states]
+        by_class = all(state.is_live for state in states)
+        profiles = {s: sorted(s.with_role(Role.PROFILE), key=str) for s in states if s.is_power}
+        by_profile = not any(is_traced(x.value) for each in profiles.values() for x in each)
+        self._kind_of: dict[ListedState, Hashable] = {}
+        for state in states:
+            profile = (np.float32(x.value).tobytes() for x in profiles.get(state, ()) if by_profile)
+            self._kind_of[state] = _kind(state, by_class), state.is_power, *profile
+
+    def with_leaves(self) -> Pairs:
+        for news, olds in self._by_kind(have_leaves=True):
+            yield from self._pair(_joined(news), _joined(olds))
+
+    def without_leaves(self, sources: Sources) -> Pairs:
+        """With no parameters to go by, a state pairs by its label.
+
+        A label that only one side has pairs with the same state before it was split into labels, or
+        after they were merged. Failing that, it follows the leaves in `sources`.
+        """
+        for news, olds in self._by_kind(have_leaves=False):
+            labels = dict.fromkeys(state.labels for state in news)
+            for label in labels:
+                found = [state for state in olds if state.labels == label] or [
+                    s for s in olds if s.labels not in labels and are_nested(s.labels, label)
+                ]
+                if not found and (origin := self._origin(label, sources)):
+                    self.followed[label] = origin
+                    found = [state for state in olds if state.labels == origin]
+                ours = [state for state in news if state.labels == label]
+                yield from self._pair(_joined(ours), _joined(found))
+
+    def crossings(self, new: ListedState, old: ListedState) -> int:
+        """How many of the two have a name that, on the other side, leads to other states."""
+        ours, theirs = set(new.names) - set(old.names), set(old.names) - set(new.names)
+        if not (ours and theirs):
+            return 0
+        return bool(ours & self._names[1]) + bool(theirs & self._names[0])
+
+    def _by_kind(self, have_leaves: bool) -> Iterable[tuple[Parts, Parts]]:
+        kinds = collections.defaultdict[Hashable, tuple[Parts, Parts]](lambda: ([], []))
+        for side, states in enumerate((self.new, self.old)):
+            for state in (s for s in states if bool(s.per_parameter) == have_leaves):
+                kinds[self._kind_of[state]][side].append(state)
+        return kinds.values()
+
+    def _origin(self, label: Path, sources: Sources) -> Path | None:
+        """The one old label that a new label's leaves come from, if its states are alike."""
+
+        def kinds(states: Parts, label: Path) -> collections.Counter[Hashable]:
+            within = under(label, states)
+            return collections.Counter((s.labels[len(label) :], self._kind_of[s]) for s in within)
+
+        origins = {
+            # An optimizer such as Muon has labels of its own, below the user's.
+            old.state.labels[: len(label) + len(old.state.labels) - len(state.labels)]
+            for state in under(label, self.new)
+            for leaf in state.per_parameter
+            for old in (sources[leaf].leaves if leaf in sources else ())
+        }
+        if len(origins) == 1 and kinds(self.new, label) == kinds(self.old, min(origins)):
+            return min(origins)
+        return None
+
+    def _pair(self, new: list[Parts], old: list[Parts]) -> Pairs:
+        count, marks = len(new), {parts[0]: _marks(parts[0]) for parts in (*new, *old)}
+        outermost_first = sorted((at, len(m), m) for p in new for m, at in marks[p[0]].items())
+        for mark in dict.fromkeys(mark for *_, mark in outermost_first):
+            ours, theirs = ([p for p in side if mark in marks[p[0]]] for side in (new, old))
+            if 0 < len(ours) == len(theirs) < len(marks) / 2:
+                yield from self._pair(ours, theirs)
+                new, old = [p for p in new if p not in ours], [p for p in old if p not in theirs]
+        if not new or not old:
+            return
+        names = [set(parts[0].names) for parts in (*new, *old)]
+        common = set.intersection(*names)
+        if len(new) < count and all(own - common for own in names):
+            return  # Names have paired the others, and say that these differ.
+
+        is_crossed = any(self.crossings(a[0], b[0]) == 2 for a, b in zip(new, old, strict=False))
+        if is_crossed and len(new) == len(old) == 1:
+            return
+        if is_crossed or len(new) != len(old) or not (_is_in_order(new) and _is_in_order(old)):
+            places = (", ".join(show(parts[0].path) for parts in side) for side in (new, old))
+            raise ValueError(
+                "opt_state has states of one kind at {}, and old_state at {}, so it is not clear "
+                "which belong together. Build the new chain with optax.named_chain, and name the "
+                'old states by its keys: migrate(new, {{"opt": old[0], "slow": old[1]}}).'.format(
+                    *places
+                )
+            )
+        yield from zip(new, old, strict=True)
+
+
+def name_among(state: ListedState, states: Parts) -> Path:
+    """What tells a state from the others of its kind, if any: its name, or else its index."""
+    others = [
+        other.path
+        for other in states
+        if other is not state
+        and _kind(other, by_class=False) == _kind(state, by_class=False)
+        and not are_parts_of_one(state, other)
+    ]
+    names = [name for name in state.keys_of("key") if not any(name in path for path in others)]
+    if others and names:
+        return (names[-1],)
+    forks = {fork(state.path, path) for path in others}
+    return tuple(key for depth, key in enumerate(state.path) if depth in forks)
+
+
+def are_nested(a: Path, b: Path) -> bool:
+    return a[: len(b)] == b[: len(a)]
+
+
+def under(label: Path, states: Parts) -> Parts:
+    return [state for state in states if state.labels[: len(label)] == label]
+
+
+def _kind(state: ListedState, by_class: bool) -> Hashable:
+    return state.kind.family or (by_class and state.kind.name, frozenset(state.kind.fields))
+
+
+def _marks(state: ListedState) -> dict[Path, int]:
+    """Each of its names and each tail of them, with its depth. One side may lie deeper."""
+    return {mark: at for at, name in enumerate(state.names) for mark in ((name,), state.names[at:])}
+
+
+def _is_in_order(states: list[Parts]) -> bool:
+    pairs = itertools.pairwise(parts[0] for parts in states)
+    return all(b.route[fork(a.path, b.path)].keeps_order for a, b in pairs)
+
+
+def _joined(states: Parts) -> list[Parts]:
+    joined: list[Parts] = []
+    for state in states:
+        fitting = [p for p in joined if all(are_parts_of_one(state, other) for other in p)]
+        if fitting:
+            next((p for p in fitting if p[0].names == state.names), fitting[0]).append(state)
+        else:
+            joined.append([state])
+    return joined

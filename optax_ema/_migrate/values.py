@@ -1,0 +1,142 @@
+"""The arrays of the migrated state, each what its fresh one is and where that lies."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from optax_ema._base.checks import is_traced
+from optax_ema._base.dtypes import bare, cast, dtype_of, is_float, saturated
+from optax_ema._base.types import Leaf, OptState, PyTree
+from optax_ema._migrate.matching import Source, Sources
+from optax_ema._sharding import tiles
+from optax_ema._sharding.placing import bound_sharding
+from optax_ema._sharding.resharding import resharded
+from optax_ema._state.classes import Role
+from optax_ema._state.inventory import Inventory, StateLeaf
+from optax_ema._storage import fetched, is_coded, numbers_of, placed_like, read
+
+
+def filled(new: Inventory, sources: Sources) -> OptState:
+    carried = {leaf.state for leaf in sources}
+    numbers = functools.lru_cache(1)(_numbers)  # A stack serves each of its layers in turn.
+
+    def value(leaf: StateLeaf) -> Leaf:
+        if leaf in sources:
+            return _carried(leaf, sources[leaf], numbers)
+        is_newly_debiased = leaf.role is Role.SHARE and leaf.state in carried
+        return np.ones(np.shape(leaf.value), np.float32) if is_newly_debiased else leaf.value
+
+    in_turn = sorted(new.leaves, key=lambda x: sources[x].leaves[0].place if x in sources else ())
+    values = {leaf: _like(value(leaf), leaf.value) for leaf in in_turn}
+    values |= _restarted_if_changed(sources, values)
+    return new.tree.rebuild({leaf.place: value for leaf, value in values.items()})
+
+
+def _carried(new: StateLeaf, source: Source, numbers: Callable[[StateLeaf, bool], Leaf]) -> Leaf:
+    olds = source.leaves[:1] if source.axis is None else source.leaves
+    adds_residual = new.role is Role.AVERAGE and not new.state.beside(Role.RESIDUAL, new.path)
+    if source.axis is None and not (source.has_grown or source.has_shrunk):
+        return numbers(olds[0], True) if adds_residual else olds[0].value
+    arrays, fresh = [numbers(old, adds_residual) for old in olds], bare(numbers_of(new.value))
+    is_in_jit = any(map(is_traced, (fresh, *arrays)))
+    return (_rearranged if is_in_jit else _rearranged_by_shard)(arrays, source, fresh)
+
+
+def _numbers(leaf: StateLeaf, with_residual: bool) -> Leaf:
+    residual = with_residual and leaf.state.beside(Role.RESIDUAL, leaf.path)
+    if not residual or not is_float(leaf.value):
+        return bare(numbers_of(leaf.value))
+    value = read(leaf.value)
+    return value + jnp.where(jnp.isfinite(value), read(residual.value), 0)
+
+
+def _rearranged(arrays: list[Leaf], source: Source, fresh: Leaf) -> Leaf:
+    value, *_ = arrays = [saturated(fetched(x), dtype_of(fresh)) for x in arrays]
+    if source.axis is not None and source.layer is None:
+        value = jnp.stack(arrays, source.axis, dtype=dtype_of(fresh))
+    elif source.axis is not None and source.layer is not None:
+        value = jax.lax.index_in_dim(value, source.layer, source.axis, keepdims=False)
+    if not (source.has_grown or source.has_shrunk):
+        return value
+    corner = tuple(map(slice, map(min, np.shape(value), np.shape(fresh))))
+    return jnp.asarray(fetched(fresh)).at[corner].set(value[corner].astype(dtype_of(fresh)))
+
+
+def _rearranged_by_shard(arrays: list[Leaf], source: Source, fresh: Leaf) -> Leaf:
+    """Each shard is put together on its host, whatever the two meshes are."""
+    axis, layer, shape = source.axis, source.layer, np.shape(fresh)
+    pieces = [tiles.tiles_of(_within_reach(array, source, fresh)) for array in arrays]
+    under = tiles.tiles_of(fresh) if source.has_grown else []
+    # Where a stack is involved, all is laid out in its coordinates.
+    if axis is not None and layer is None:
+        pieces = [[tile.in_layer(axis, i) for tile in each] for i, each in enumerate(pieces)]
+    elif axis is not None and layer is not None:
+        under = [tile.in_layer(axis, layer) for tile in under]
+    covering = [tile for each in (under, *pieces) for tile in each]
+    dtype = fresh.dtype if isinstance(fresh, np.ndarray) else dtype_of(fresh)
+
+    def shard(index: tiles.Index | None) -> np.ndarray:
+        place = tiles.Tile(tiles.bounds(index, shape), None)
+        if axis is None or layer is None:
+            return tiles.block(place.bounds, covering, dtype)
+        return tiles.block(place.in_layer(axis, layer).bounds, covering, dtype).squeeze(axis)
+
+    if (sharding := bound_sharding(fresh)) is None:
+        return shard((slice(None),) * len(shape))
+    return jax.make_array_from_callback(shape, sharding, shard)
+
+
+def _within_reach(array: Leaf, source: Source, fresh: Leaf) -> Leaf:
+    """On several hosts: split as `fresh` is, and whole along the axes that change."""
+    if getattr(array, "is_fully_addressable", True) or array.is_fully_replicated:
+        return array
+    sharding = bound_sharding(fresh)
+    if not isinstance(sharding, NamedSharding):
+        sharding = NamedSharding(array.sharding.mesh, PartitionSpec())
+    axes = list(zip(np.shape(fresh), (*sharding.spec, *[None] * np.ndim(fresh)), strict=False))
+    if source.axis is not None and source.layer is None:
+        del axes[source.axis]
+    elif source.axis is not None:
+        axes.insert(source.axis, (0, None))
+    spec = (
+        name if size == own else None for (size, name), own in zip(axes, array.shape, strict=True)
+    )
+    return resharded(fetched(array), NamedSharding(sharding.mesh, PartitionSpec(*spec)))
+
+
+def _restarted_if_changed(sources: Sources, values: dict[StateLeaf, Leaf]) -> dict[StateLeaf, Leaf]:
+    """Under `jit`, only the running program sees if power averages have kept their profiles."""
+    pairs = [(x.value, sources[x].leaves[0].value) for x in sources if x.role is Role.PROFILE]
+    if not any(map(is_traced, jax.tree.leaves(pairs))):
+        return {}
+    kept = jnp.stack([jnp.equal(*cast(pair, jnp.float32)) for pair in pairs]).all()
+    return {
+        leaf: placed_like(jnp.where(kept, read(value), read(leaf.value)), leaf.value)
+        for leaf, value in values.items()
+        if leaf.state.is_power
+    }
+
+
+def _like(value: Leaf, fresh: Leaf) -> Leaf:
+    """A copy of `value` that is what `fresh` is, and lies where it lies."""
+    if is_coded(fresh):
+        return jax.tree.map(_like, placed_like(_freed(value, fresh.codes), fresh), fresh)
+    value = bare(numbers_of(value))
+    if is_traced(value) or is_traced(fresh):
+        return placed_like(value, fresh)
+    if isinstance(fresh, np.ndarray):
+        return np.array(saturated(value, fresh.dtype), fresh.dtype)
+    if not isinstance(fresh, jax.Array):
+        return type(fresh)(value)
+    return placed_like(_freed(value, fresh), fresh)
+
+
+def _freed(value: PyTree, fresh: Leaf) -> PyTree:
+    """A fresh leaf that is free to follow others must stay so."""
+    if is_traced(fresh) or bound_sharding(fresh) is not None:
+        return value
+    return jax.tree.map(lambda x: x if bound_sharding(x) is None else np.asarray(x), value)

@@ -1,0 +1,1 @@
+"""Where an array lies: placing a new one, resharding one, and assembling one from shards."""

@@ -1,0 +1,1 @@
+"""Writing a Hugging Face folder, a shard at a time."""
