@@ -9,8 +9,7 @@ from optax_ema._ema.classic import ema
 from optax_ema._ema.power import power_ema
 from optax_ema._ema.primal import primal_averaging
 from optax_ema._ema.switch import switch_ema
-from optax_ema._low_memory import LowMemoryState
-from optax_ema._low_memory.wrapper import low_memory
+from optax_ema._low_memory import LowMemoryState, low_memory
 from optax_ema._migrate import Migration, migrate
 from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._nadam.optimizers import nadam, nadamw, scale_by_nadam

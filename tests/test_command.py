@@ -60,10 +60,6 @@ def test_merge_extract_and_rebuild(command, trainer_run, tmp_path):
     assert sorted(path.name[0] for path in tmp_path.iterdir()) == ["a", "b", "h", "h"]
 
 
-def test_an_abbreviation_of_last_is_not_taken_for_like(command, trainer_run):
-    assert "mean of 2" in command("merge", trainer_run, "--item=params", "--l", 2, "--out=mean")
-
-
 def test_names_in_a_safetensors_file(command, tmp_path):
     kernel = np.arange(6, dtype=np.float32).reshape(2, 3).T
     state = nnx.State({"attn": {"value": nnx.Param(kernel), "key": nnx.RngKey(jax.random.key(3))}})

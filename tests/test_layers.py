@@ -1,4 +1,4 @@
-"""A module imports only from its own layer and those before it."""
+"""A module imports from the rows above its own, and only public names from beside it."""
 
 import ast
 import re
@@ -7,19 +7,35 @@ import pytest
 
 from tests.helpers import ROOT
 
-LAYERS = [
+ROWS = [
     "_base",
-    "_sharding _names",
+    "_sharding",
+    "_names",
     "_math",
     "_storage",
     "_schedules",
-    "_nadam _weight_decay _rounding _ema",
-    "_state _low_memory _migrate _convert",
-    "_checkpoints _shipping presets _batch_stats nnx linen posthoc pytorch _command __init__",
+    "_rounding",
+    "_nadam _weight_decay _ema",
+    "_state",
+    "_low_memory _migrate",
+    "_convert",
+    "_checkpoints",
+    "_shipping",
+    "presets",
+    "_batch_stats",
+    "nnx linen posthoc pytorch",
+    "_command __init__",
 ]
-LAYER_OF = {name: index for index, names in enumerate(LAYERS) for name in names.split()}
-OPTIONAL = {"etils", "flax", "orbax", "safetensors", "torch", "tqdm"}
+ROW_OF = {part: index for index, row in enumerate(ROWS) for part in row.split()}
+ON_DISK = {"_checkpoints", "_shipping", "posthoc"}
+# The packages that the core does without, and the parts that may import each.
+OPTIONAL = dict.fromkeys(("etils", "orbax", "safetensors"), ON_DISK)
+OPTIONAL |= {"flax": {"nnx", "linen"}, "torch": {"_convert"}, "tqdm": {"_command"}}
 MODULES = sorted(path.relative_to(ROOT) for path in (ROOT / "optax_ema").rglob("*.py"))
+
+
+def part_of(module):
+    return module.parts[1].removesuffix(".py")
 
 
 def imports(source):
@@ -27,38 +43,48 @@ def imports(source):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, "A relative import hides its layer."
+            assert node.level == 0, "A relative import hides its row."
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def too_late(source, part):
-    """The imports in `source` that a module in that part of the package may not make."""
-
-    def layer(name):
-        package, inner, *_ = [*name.split("."), "__init__"]
-        if package == "optax_ema":
-            return LAYER_OF.get(inner, len(LAYERS) - 1)
-        return len(LAYERS) - 1 if package in OPTIONAL else 0
-
-    return [name for name in imports(source) if layer(name) > LAYER_OF[part]]
+def is_allowed(name, part):
+    package, *keys = name.split(".")
+    if package != "optax_ema":
+        return part in OPTIONAL.get(package, {part})
+    other = keys[0] if keys and keys[0] in ROW_OF else "__init__"
+    if other != part and ROW_OF[other] == ROW_OF[part]:
+        return not any(key.startswith("_") for key in keys)
+    return ROW_OF[other] <= ROW_OF[part]
 
 
-@pytest.mark.parametrize("module", MODULES, ids=str)
-def test_no_module_imports_from_a_later_layer(module):
-    assert not too_late((ROOT / module).read_text(), module.parts[1].removesuffix(".py"))
+def test_each_part_of_the_package_has_a_row():
+    assert set(map(part_of, MODULES)) == ROW_OF.keys()
+
+
+def test_no_import_runs_upward_or_sideways():
+    found = ((module, name) for module in MODULES for name in imports((ROOT / module).read_text()))
+    assert not [
+        f"{module}: {name}" for module, name in found if not is_allowed(name, part_of(module))
+    ]
 
 
 @pytest.mark.parametrize(
-    "line",
+    ("part", "line"),
     [
-        "from optax_ema._state.read import ema_params",
-        "from optax_ema import _nadam",
-        "import optax_ema",
-        "def f():\n    import flax.nnx",
+        ("_math", "from optax_ema._state.read import ema_params"),
+        ("_math", "from optax_ema import _nadam"),
+        ("_math", "from optax_ema import ema"),
+        ("_math", "import optax_ema"),
+        ("_math", "def f():\n    import flax.nnx"),
+        ("_base", "from optax_ema._sharding.resharding import whole_along"),
+        ("posthoc", "from optax_ema._command import verbs"),
+        ("pytorch", "def f():\n    from optax_ema.posthoc._mixing import sums"),
+        ("_low_memory", "from optax_ema._migrate import migrate"),
     ],
 )
-def test_the_check_sees_each_form_of_import(line):
-    assert too_late(line, "_math")
+def test_the_check_sees_each_form_of_import(part, line):
+    (name,) = imports(line)
+    assert not is_allowed(name, part)
 
 
 def test_the_core_uses_no_name_that_the_tests_add_to_old_versions():

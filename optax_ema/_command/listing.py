@@ -16,7 +16,7 @@ from optax_ema.posthoc._snapshots import folders, rebuilding
 
 def show(path: str) -> None:
     if folders.holds_snapshots(orbax.locate(path)):
-        show_snapshots(path)
+        _show_snapshots(path)
         return
     checkpoints, passed_over = finding.survey(path)
     steps = ", ".join(str(c.step) for c in checkpoints if c.step is not None)
@@ -60,7 +60,7 @@ def _show_tree(checkpoint: epath.Path, tree: PyTree) -> None:
         print(f"average at {place} ({facts}): {size}")
 
 
-def show_snapshots(directory: str) -> None:
+def _show_snapshots(directory: str) -> None:
     snapshots = rebuilding.list_snapshots(directory)
     times = collections.defaultdict(list)
     for snapshot in snapshots:

@@ -11,7 +11,7 @@ _EXAMPLES = {
 }
 
 
-class Parser(argparse.ArgumentParser):
+class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}\n")
 
@@ -21,7 +21,7 @@ def parse(arguments: list[str] | None) -> dict[str, Any]:
     return vars(_parser().parse_args(arguments))
 
 
-def add_widths(group: argparse._MutuallyExclusiveGroup) -> None:
+def _add_widths(group: argparse._MutuallyExclusiveGroup) -> None:
     group.add_argument("--decay", type=float, help="the decay of a classic average, for each step")
     group.add_argument("--sigma-rel", type=float, help="the width of a power average, to 0.288")
 
@@ -33,9 +33,9 @@ def _coefficients(text: str) -> str | list[float]:
         return text
 
 
-def _parser() -> Parser:
+def _parser() -> _Parser:
     raw = argparse.RawDescriptionHelpFormatter
-    parser = Parser(
+    parser = _Parser(
         prog="optax-ema",
         description="Averages of a model's weights, from the checkpoints of its training.",
         epilog="examples:\n  " + "\n  ".join(_EXAMPLES.values()),
@@ -43,7 +43,7 @@ def _parser() -> Parser:
     )
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
 
-    def verb(name: str, purpose: str, path: str = "path", writes: bool = True) -> Parser:
+    def verb(name: str, purpose: str, path: str = "path", writes: bool = True) -> _Parser:
         sub = verbs.add_parser(
             name,
             help=purpose,
@@ -77,15 +77,13 @@ def _parser() -> Parser:
         "--item", help="the weights in a checkpoint, such as state/params or unet_ema"
     )
     merge.add_argument("--last", type=int, help="keep only this many of the latest")
-    # An abbreviation of --last, which --like would make ambiguous.
-    merge.add_argument("--l", dest="last", type=int, help=argparse.SUPPRESS)
     weighting = merge.add_mutually_exclusive_group()
     weighting.add_argument(
         "--coefficients",
         type=_coefficients,
         help="uniform (the default), 1-sqrt, or numbers such as 1,2,3",
     )
-    add_widths(weighting)
+    _add_widths(weighting)
 
     extract = verb("extract", "write the average that a training checkpoint holds")
     extract.add_argument("--step", type=float, help="the checkpoint's number (default: the latest)")
@@ -93,7 +91,7 @@ def _parser() -> Parser:
     extract.add_argument("--item", help="the live weights' path; they fill in what is masked out")
 
     rebuild = verb("rebuild", "write another average, from saved power averages")
-    add_widths(rebuild.add_mutually_exclusive_group(required=True))
+    _add_widths(rebuild.add_mutually_exclusive_group(required=True))
     rebuild.add_argument(
         "--step",
         type=float,

@@ -15,9 +15,10 @@ from optax_ema._base.messages import check_class
 from optax_ema._base.trees import Leaves, is_numeric
 from optax_ema._base.types import DType, Leaf, Params, Path, PyTree, Updates
 from optax_ema._base.underflow import refuse_float8_updates
-from optax_ema._low_memory import LowMemoryState, checks
+from optax_ema._low_memory import checks
 from optax_ema._low_memory.moments import IS_SIGNED, Narrowing, widened
 from optax_ema._sharding.resharding import sharded_like
+from optax_ema._state.classes import LowMemoryState
 from optax_ema._state.inventory import Inventory, StateLeaf
 from optax_ema._storage import ByPath, HeldLeaves, Noise, Stream
 

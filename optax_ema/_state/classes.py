@@ -8,10 +8,29 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Mapping
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from optax_ema._base.types import Leaf, Path
+from optax_ema._base.types import Leaf, OptState, Path
+
+
+class LowMemoryState(NamedTuple):
+    """The state of `low_memory`.
+
+    Attributes:
+        storage_count: The calls so far, from which the random bits come.
+        inner_state: The state of the wrapped transformation, with its moments narrowed. A moment
+            in 8 bits is a `NamedTuple` of two arrays, `codes` and `top`, which are not its
+            numbers. To get those, `migrate` into a state of the plain transformation.
+    """
+
+    storage_count: jax.Array
+    inner_state: OptState
+
+
+LowMemoryState.__module__ = "optax_ema._low_memory"  # Which is where users' pickles look for it.
 
 
 class Role(enum.Enum):

@@ -13,10 +13,9 @@ import optax
 from optax_ema._base.trees import Leaves, is_absent, is_array, is_numeric, strings
 from optax_ema._base.types import Leaf, OptState, Path, PyTree
 from optax_ema._ema import ParamsEmaState
-from optax_ema._low_memory import LowMemoryState
 from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._rounding import StochasticRoundingState
-from optax_ema._state.classes import Role, StateClass, described
+from optax_ema._state.classes import LowMemoryState, Role, StateClass, described
 from optax_ema._storage import is_coded
 from optax_ema._weight_decay import DecoupledWeightDecayState
 

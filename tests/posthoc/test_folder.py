@@ -293,31 +293,24 @@ def test_from_a_sharded_train_state(tmp_path, wrap):
         assert leaf.sharding == rows
 
 
-def test_the_command(sample):
-    command = functools.partial(python, "-m", "optax_ema.posthoc", cwd=sample.parent)
-    listing = command("snapshots")
-    assert "3 snapshots" in listing.stdout
-    assert "update_every=1: steps 1, 2, 3" in listing.stdout
+def test_the_command(sample, command):
+    listing = command("show", sample)
+    assert "3 snapshots" in listing
+    assert "update_every=1: steps 1, 2, 3" in listing
 
-    arguments = ["snapshots", "--sigma-rel", UNIFORM, "--step", 2, "--out", "out"]
-    written = command(*arguments)
-    assert (written.returncode, written.stderr) == (0, "")
-    assert "2/2" in written.stdout
-    assert "Fit error" in written.stdout
+    arguments = ["--sigma-rel", UNIFORM, "--step", 2, "--out", "out"]
+    assert "Fit error" in command("rebuild", sample, *arguments)
     np.testing.assert_allclose(restored(sample.parent / "out")["w"], 1.5, rtol=1e-6)
 
     truncate_data(sample / "step_0000000003")
     before = files(sample.parent)
     for bad, message in [
         (arguments, "already exists"),
-        (["snapshots", "--sigma-rel", UNIFORM, "--out", "new"], "0003 is damaged"),
-        (["snapshots", "--decay", 2, "--out", "new"], "decay=2.0 is out of range"),
-        (["snapshots", "--decay", 0.9], "Pass --out"),
+        (["--sigma-rel", UNIFORM, "--out", "new"], "0003 is damaged"),
+        (["--decay", 2, "--out", "new"], "decay=2.0 is out of range"),
+        (["--decay", 0.9], "required: --out"),
     ]:
-        result = command(*bad)
-        assert result.returncode != 0
-        (line,) = result.stderr.splitlines()
-        assert message in line
+        assert message in command("rebuild", sample, *bad)
     assert files(sample.parent) == before
 
 
