@@ -58,7 +58,7 @@ PYTEST = -m pytest -q
 QUICKLY = XLA_FLAGS=--xla_backend_optimization_level=0
 # The tests of the core that run there too. `ONLY=` runs all of them.
 ONLY = versions
-CORE = $(addprefix tests/, base sharding math storage schedules ema state low_memory migrate convert \
+CORE = $(addprefix tests/, base sharding math schedules ema state low_memory migrate convert \
 	pytorch test_lowered.py test_nadam.py test_narrow_updates.py test_rounding.py test_rules.py test_weight_decay.py)
 
 .PHONY: demo test test-newest test-oldest lint notebooks docs bench check-tpu check-gpu real-size

@@ -3,10 +3,10 @@
 import collections
 import itertools
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
-from optax_ema._base.trees import show
+from optax_ema._base.trees import is_under, show
 from optax_ema._base.types import Path, Unchecked
 
 _Item = TypeVar("_Item")
@@ -26,9 +26,35 @@ def prefixes_of(keys: Path, prefixes: Mapping[Path, object]) -> list[Path]:
     return [keys[:n] for n in range(len(keys), -1, -1) if keys[:n] in prefixes]
 
 
-def renamed(keys: Path, prefixes: Mapping[Path, Path]) -> Path | None:
-    """The path with its longest prefix replaced, if it has one."""
-    return next((prefixes[old] + keys[len(old) :] for old in prefixes_of(keys, prefixes)), None)
+class Rename:
+    """The argument `rename`: a dict of prefixes, or a function of the name."""
+
+    def __init__(self, rename: Unchecked, split: Callable[[str], Path] = split) -> None:
+        self._split, self._function = split, rename if callable(rename) else None
+        pairs = {} if rename is None or callable(rename) else rename
+        is_dict = isinstance(pairs, Mapping)
+        if not (is_dict and all(isinstance(text, str) for text in (*pairs, *pairs.values()))):
+            raise TypeError(
+                f'rename is {rename!r}. Pass a dict of prefixes, as {{"old/path": "new/path"}}, '
+                "or a function of the name."
+            )
+        self.prefixes = {split(old): split(new) for old, new in pairs.items()}
+
+    def speaks_of(self, name: str) -> bool:
+        return self._function is not None or is_under(self._split(name), self.prefixes)
+
+    def __call__(self, name: str) -> Path | None:
+        """The new path, or None to leave it out. Of several prefixes, the longest counts."""
+        if self._function is None:
+            keys = self._split(name)
+            olds = prefixes_of(keys, self.prefixes)
+            return self.prefixes[olds[0]] + keys[len(olds[0]) :] if olds else keys
+        if not isinstance(new := self._function(name), str | None):
+            raise TypeError(
+                f"rename gave {new!r} for {name!r}. Return the new path as text, or None to leave "
+                "it out."
+            )
+        return None if new is None else self._split(new)
 
 
 class Stacks:

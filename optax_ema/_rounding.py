@@ -9,12 +9,9 @@ import optax
 from optax_ema import _storage as storage
 from optax_ema._base import checks
 from optax_ema._base.dtypes import cast, dtype_of, is_half, is_real
-from optax_ema._base.messages import check_class
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Leaf, Params, Updates
-from optax_ema._base.underflow import refuse_float8_updates
-from optax_ema._sharding.placing import scalars_beside
-from optax_ema._sharding.resharding import sharded_like
+from optax_ema._sharding.placing import scalars_beside, sharded_like
 from optax_ema._storage import ByPath, Noise, Stream
 
 
@@ -54,10 +51,10 @@ def stochastic_rounding() -> optax.GradientTransformationExtraArgs:
         **extra_args: object,
     ) -> tuple[Updates, StochasticRoundingState]:
         checks.require_params(params, "stochastic_rounding")
-        check_class(state, StochasticRoundingState._fields, "stochastic_rounding")
+        checks.check_class(state, StochasticRoundingState._fields, "stochastic_rounding")
         weights, steps = Leaves(params), Leaves(updates)
         weights.match(steps, "updates", optional=True)
-        refuse_float8_updates(steps, weights)
+        checks.refuse_float8_updates(steps, weights)
         count = state.rounding_count
         rounded = rounded_updates(weights, steps, count)
         return steps.rebuild(rounded), StochasticRoundingState(optax.safe_increment(count))

@@ -14,13 +14,10 @@ from optax_ema import _storage as storage
 from optax_ema._base import checks
 from optax_ema._base.dtypes import cast, is_float
 from optax_ema._base.masks import check_fit, check_mask, refuse_flattened, selected
-from optax_ema._base.messages import check_class
 from optax_ema._base.trees import Leaves, is_masked
 from optax_ema._base.types import Leaf, Mask, Params, Path, PyTree, Scalar, Schedule, Updates
-from optax_ema._base.underflow import refuse_float8_updates
 from optax_ema._math import weight_decay as formulas
-from optax_ema._sharding.placing import scalars_beside
-from optax_ema._sharding.resharding import sharded_like
+from optax_ema._sharding.placing import scalars_beside, sharded_like
 from optax_ema._storage import Noise, Stream
 
 
@@ -77,10 +74,10 @@ def add_decoupled_weight_decay(
         **extra_args: object,
     ) -> tuple[Updates, DecoupledWeightDecayState]:
         checks.require_params(params, "weight decay")
-        check_class(state, ("decay_count",), "add_decoupled_weight_decay")
+        checks.check_class(state, ("decay_count",), "add_decoupled_weight_decay")
         weights, steps, count = Leaves(params), Leaves(updates), state.decay_count
         matched = weights.match(steps, "updates", optional=True)
-        refuse_float8_updates(steps, weights)
+        checks.refuse_float8_updates(steps, weights)
         decaying = {p: weight for p, weight in selected(mask, params).items() if p in matched}
         floats = {p: (matched[p], weight) for p, weight in decaying.items() if is_float(weight)}
         shrinkage = cast(learning_rate_at(count), float) * cast(weight_decay_at(count), float)

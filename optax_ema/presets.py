@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_ema._base import checks
-from optax_ema._base.types import Count, DType, Mask, Scalar, Schedule, Unchecked
+from optax_ema._base.types import Count, DType, Mask, Scalar, Schedule
 from optax_ema._ema.classic import ema
 from optax_ema._schedules import decay_pair, decays, ramp
 
@@ -193,6 +193,21 @@ def _copy_through(last: Count, curve: decay_pair.DecayAt) -> decay_pair.DecaySch
     )
 
 
-def _average(decay: Scalar | Schedule, *values: Unchecked) -> optax.GradientTransformationExtraArgs:
-    names = "update_after_step", "update_every", "mask", "state_dtype", "compensated", "offload"
-    return ema(decay, **dict(zip(names, values, strict=True)))
+def _average(
+    decay: Scalar | Schedule,
+    start: Count,
+    every: Count,
+    mask: Mask,
+    state_dtype: DType,
+    compensated: bool,
+    offload: bool,
+) -> optax.GradientTransformationExtraArgs:
+    return ema(
+        decay,
+        update_after_step=start,
+        update_every=every,
+        mask=mask,
+        state_dtype=state_dtype,
+        compensated=compensated,
+        offload=offload,
+    )

@@ -16,7 +16,7 @@ from flax import nnx
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from optax_ema._command import listing
+from optax_ema._command import verbs
 from tests.helpers import DATA, MODEL, files, lay_out, manage, python, restored
 
 
@@ -213,7 +213,7 @@ def test_ctrl_c_in_a_finalizer_is_not_lost(command, monkeypatch):
         for _ in range(1000):
             time.sleep(0.01)
 
-    monkeypatch.setattr(listing, "show", show)
+    monkeypatch.setattr(verbs, "show", show)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         assert command("show", ".") == "error: interrupted by Ctrl-C"

@@ -1,17 +1,20 @@
-"""Argument checks. Each returns the argument in its clean form, or says how to mend it.
+"""Checks of what a user passes. Each says how to mend it, and a number comes back clean.
 
 A concrete value, whatever its type, comes back as a Python number, so that `1 - value` is taken in
 float64. A traced value comes back as an array and has no range to check.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema._base.types import Count, Params, Scalar, Schedule, Unchecked
+from optax_ema._base.dtypes import dtype_of, is_float
+from optax_ema._base.messages import or_migrate
+from optax_ema._base.trees import Leaves, contents, is_array, is_numeric
+from optax_ema._base.types import Count, Leaf, OptState, Params, Path, Scalar, Schedule, Unchecked
 
 LAST_COUNT = 2**31 - 1
 
@@ -118,3 +121,31 @@ def patterns(name: str, value: Unchecked) -> tuple[str, ...]:
     if not all(isinstance(pattern, str) for pattern in listed):
         raise TypeError(f'{name} is {value!r}. Pass a shell pattern such as "*/bias", or a list.')
     return listed
+
+
+def refuse_float8_updates(updates: Leaves, params: Mapping[Path, Leaf]) -> None:
+    for path, param in params.items():
+        update: Leaf = updates.get(path)
+        is_float8 = is_array(update) and update.dtype.itemsize == 1 and is_float(update)
+        if is_float8 and is_numeric(param) and dtype_of(param).itemsize > 1:
+            raise ValueError(
+                f"The gradient at {updates.show(path)} is {update.dtype} and its parameter "
+                f"{dtype_of(param)}. An update keeps its gradient's dtype, which cannot hold such "
+                "a parameter's steps. Cast the gradients up to the parameters' dtype first."
+            )
+
+
+def check_class(state: OptState, fields: tuple[str, ...], needed_by: str) -> None:
+    if not all(hasattr(state, field) for field in fields):
+        fault = f"The state is not one of {needed_by}: it holds {contents(state)}."
+        raise ValueError(or_migrate(fault))
+
+
+def check_numeric(leaves: Leaves, paths: Iterable[Path]) -> None:
+    for path in paths:
+        if not is_numeric(leaves[path]):
+            raise TypeError(
+                f"params holds {leaves[path]!r} at {leaves.show(path)}, which is not an array. "
+                "Pass the arrays alone, as nnx.state(model) or eqx.filter(model, eqx.is_array) "
+                "gives them."
+            )

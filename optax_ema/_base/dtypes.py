@@ -52,12 +52,15 @@ def saturated(x: Leaf, dtype: DType) -> Leaf:
 
     Attention masks hold the lowest float32, which is just beyond the lowest bfloat16.
     """
-    if dtype not in (BFLOAT16, np.float32) or dtype_of(x) not in (np.float32, np.float64):
-        return x
-    if dtype_of(x) == dtype:
+    is_wider = dtype in (BFLOAT16, np.float32) and dtype_of(x) in (np.float32, np.float64)
+    if not is_wider or dtype_of(x) == dtype:
         return x
     xp, largest = jnp if isinstance(x, jax.Array) else np, float(jnp.finfo(dtype).max)
     return xp.where(xp.isfinite(x), xp.clip(x, -largest, largest), x)
+
+
+def as_float32(value: jax.Array) -> jax.Array:
+    return saturated(value, jnp.float32).astype(jnp.float32)
 
 
 def widen(x: jax.Array, dtype: DType) -> jax.Array:

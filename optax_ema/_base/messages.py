@@ -5,8 +5,7 @@ import traceback
 import warnings
 from collections.abc import Iterable
 
-from optax_ema._base.trees import MIGRATE, contents
-from optax_ema._base.types import OptState
+from optax_ema._base.trees import MIGRATE
 
 # What may stand between a user's line and this package, as `jit` and `optax.chain` do.
 _LIBRARIES = {"chex", "contextlib", "equinox", "flax", "jax", "optax", "optax_ema"}
@@ -29,9 +28,3 @@ def some(names: Iterable[str]) -> str:
 def or_migrate(fault: str) -> str:
     """The message for a state that another transformation has made."""
     return f"{fault} If the run has changed, {MIGRATE}."
-
-
-def check_class(state: OptState, fields: tuple[str, ...], needed_by: str) -> None:
-    if not all(hasattr(state, field) for field in fields):
-        fault = f"The state is not one of {needed_by}: it holds {contents(state)}."
-        raise ValueError(or_migrate(fault))

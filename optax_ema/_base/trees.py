@@ -6,8 +6,7 @@ a restored dict for a NamedTuple, bare arrays for NNX Variables.
 
 import collections
 import functools
-import zlib
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import NamedTuple
 
 import jax
@@ -34,11 +33,6 @@ def without_value(path: Path) -> Path:
 
 def show(path: Path) -> str:
     return repr("/".join(path)) if path else "the root"
-
-
-def fingerprint(path: Path) -> int:
-    """32 bits that tell a leaf from the others, in any container and process."""
-    return zlib.crc32("/".join(path).encode())
 
 
 def is_under(path: Path, prefixes: Container[Path]) -> bool:
@@ -160,16 +154,6 @@ def _spell(tree: PyTree, ends_at: Callable[[PyTree], bool]) -> dict[Path, Spelli
         return Spelling(full, full[:-1] if is_variable else full)
 
     return {without_value(each.full): each for each in map(spelling, key_paths)}
-
-
-def check_numeric(leaves: Leaves, paths: Iterable[Path]) -> None:
-    for path in paths:
-        if not is_numeric(leaves[path]):
-            raise TypeError(
-                f"params holds {leaves[path]!r} at {leaves.show(path)}, which is not an array. "
-                "Pass the arrays alone, as nnx.state(model) or eqx.filter(model, eqx.is_array) "
-                "gives them."
-            )
 
 
 def contents(tree: PyTree) -> str:

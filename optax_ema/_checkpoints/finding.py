@@ -36,13 +36,13 @@ def find(
 ) -> list[Checkpoint]:
     """Those in a folder, or those in a list. It warns of what a user could miss."""
     if not isinstance(checkpoints, str | os.PathLike):
-        return _in_list(list(map(_existing, checkpoints)), keep_order, order_matters)
+        return _in_list([orbax.existing(x, KINDS) for x in checkpoints], keep_order, order_matters)
     found, passed_over = survey(checkpoints)
     for rule in rules.RULES:
         names = [path.name for path, own in passed_over.items() if own is rule]
         if names and rule.remedy:
             warn(
-                f"In {_existing(checkpoints)}, these are passed over, each as {rule.name}: "
+                f"In {orbax.locate(checkpoints)}, these are passed over, each as {rule.name}: "
                 f"{some(names)}. {rule.remedy}"
             )
     return found
@@ -50,7 +50,7 @@ def find(
 
 def survey(location: Location) -> Survey:
     """The series of checkpoints in a folder. Without one, the location is a checkpoint itself."""
-    path = _existing(location)
+    path = orbax.existing(location, KINDS)
     entries = [] if orbax.is_step(path) else models.entries(path)
     taken_for = {entry: rule for entry in entries if (rule := rules.rule_for(entry))}
     numbered = [entry for entry, rule in taken_for.items() if rule is rules.NUMBERED]
@@ -78,13 +78,6 @@ def checked_step(location: Location, step: int, known: Sequence[int | None]) -> 
             f"{location} has no checkpoint of step {number} that can be used. Pass one of {known}."
         )
     return number
-
-
-def _existing(location: Location) -> epath.Path:
-    path = orbax.locate(location)
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist. {KINDS}")
-    return path
 
 
 def _has_trainers_state(folder: epath.Path) -> bool:

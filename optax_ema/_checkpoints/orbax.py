@@ -1,21 +1,17 @@
 """Orbax checkpoints, through Orbax."""
 
-import asyncio
-import collections
 import contextlib
-import functools
 import os
 import pathlib
 import re
-from collections.abc import Coroutine, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from optax_ema._base.dtypes import is_key
-from optax_ema._base.types import KeyPath, Leaf
+from optax_ema._base.types import KeyPath, Leaf, PyTree
 from optax_ema._checkpoints.stored import Location, Part, Stored, reading
 
 try:
@@ -37,6 +33,12 @@ def locate(location: Location) -> epath.Path:
     for part in pathlib.Path(os.path.expanduser(text)).absolute().parts:
         path = path.resolve().parent if part == ".." else path / part
     return epath.Path(path)
+
+
+def existing(location: Location, remedy: str) -> epath.Path:
+    if not (path := locate(location)).exists():
+        raise FileNotFoundError(f"{path} does not exist. {remedy}")
+    return path
 
 
 def check_writable(path: epath.Path) -> None:
@@ -87,7 +89,7 @@ class Item:
 
     def __init__(self, path: epath.Path, named: epath.Path | None = None) -> None:
         self.path, self._folder = named or path, path
-        with reading(self.path), contextlib.closing(_handler()) as handler:
+        with reading(self.path), _handler() as handler:
             self._metadata = handler.metadata(path).tree
 
         def stored(keys: KeyPath, leaf: Leaf) -> Stored:
@@ -95,83 +97,43 @@ class Item:
             return Stored(shape, dtype, self, jax.tree_util.keystr(keys))
 
         self.tree = jax.tree.map_with_path(stored, self._metadata)
-        keys = (leaf.key for leaf in jax.tree.leaves(self.tree))
-        self._leaves = dict(zip(keys, jax.tree.leaves(self._metadata), strict=True))
 
     def read(self, wanted: Mapping[str, Part]) -> dict[str, Leaf]:
-        requests = collections.defaultdict[type, dict[str, Any]](dict)
-        for key, sharding in wanted.items():
-            arguments = _arguments(self._leaves[key], sharding)
-            requests[arguments.restore_type][key] = arguments
-        arrays = dict[str, Leaf]()
-        # A context that is kept fills a cache of 100 MB, and each checkpoint would have its own.
-        anew = {"ts_context": ocp.type_handlers.get_ts_context(), "byte_limiter": None}
-        with reading(self.path):
-            for kind, request in requests.items():
-                places = [self._places[key].replace(**anew) for key in request]
-                handler = ocp.type_handlers.get_type_handler(kind)
-                values = _run(handler.deserialize(places, list(request.values())))
-                arrays |= zip(request, values, strict=True)
-        plain = (
-            k
-            for k, x in arrays.items()
-            if isinstance(x, jax.Array) and not (wanted[k] or is_key(x))
-        )
-        return arrays | {key: np.asarray(arrays[key]) for key in plain}
+        def request(leaf: Stored, metadata: Leaf) -> Any:
+            return _request(leaf, metadata, wanted[leaf.key]) if leaf.key in wanted else None
 
-    @functools.cached_property
-    def _places(self) -> dict[str, Any]:
-        """Each leaf's ParamInfo. A restore works these out for all leaves, so it is done once."""
-        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), self._metadata)
-        registry = ocp.type_handlers.create_type_handler_registry(
-            (np.ndarray, _Locator()), (jax.Array, ocp.type_handlers.get_type_handler(jax.Array))
-        )
-        with contextlib.closing(_handler(type_handler_registry=registry)) as handler:
-            places = handler.restore(
-                self._folder, args=ocp.args.PyTreeRestore(self._metadata, as_numpy)
-            )
-        return dict(zip(self._leaves, jax.tree.leaves(places), strict=True))
+        requests = _trimmed(jax.tree.map(request, self.tree, self._metadata))
+        item = jax.tree.map(lambda _: 0, requests)
+        with reading(self.path), _handler() as handler:
+            arguments = ocp.args.PyTreeRestore(item, requests, partial_restore=True)
+            arrays = jax.tree.leaves(handler.restore(self._folder, args=arguments))
+        keys = (leaf.key for leaf in jax.tree.leaves(self.tree) if leaf.key in wanted)
+        return {
+            key: np.asarray(x) if isinstance(x, jax.Array) and not (wanted[key] or is_key(x)) else x
+            for key, x in zip(keys, arrays, strict=True)
+        }
 
 
-class _Locator(ocp.type_handlers.NumpyHandler):
-    """Restores the place of an array, instead of its values."""
-
-    async def deserialize(self, infos: Any, args: Any = None) -> Any:
-        return infos
-
-    def memory_size(self, values: Any) -> list[tuple[int, int]]:
-        return [(0, 0)] * len(values)
+def _trimmed(tree: PyTree) -> PyTree:
+    """Without the keys that lead to no leaf, which Orbax would work through. No dict is emptied."""
+    if isinstance(tree, dict):
+        return {key: _trimmed(x) for key, x in tree.items() if jax.tree.leaves(x)} or tree
+    return type(tree)(map(_trimmed, tree)) if isinstance(tree, list | tuple) else tree
 
 
-def _arguments(metadata: Leaf, sharding: Part) -> Any:
-    dtype = np.dtype(getattr(metadata, "dtype", str))
+def _request(leaf: Stored, metadata: Leaf, sharding: Part) -> Any:
     # Only as a JAX array does a PRNG key, whose metadata says uint32, come back as one.
-    if dtype == np.uint32 and getattr(metadata, "sharding", None) and not sharding:
+    if leaf.dtype == np.uint32 and getattr(metadata, "sharding", None) and not sharding:
         sharding = jax.numpy.zeros((), device=jax.local_devices()[0]).sharding
-    # The other thread of _run lacks the caller's 64-bit mode, so NumPy reads such a leaf whole.
-    may_narrow = dtype in (np.float64, np.complex128, np.int64, np.uint64) and _in_event_loop()
-    if sharding and not may_narrow:
+    # In a notebook, Orbax reads on a thread that lacks the caller's 64-bit mode.
+    if sharding and leaf.dtype not in (np.float64, np.complex128, np.int64, np.uint64):
         return ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)
     # NumPy arrays do not need the devices that wrote them.
-    return ocp.RestoreArgs(restore_type=str if dtype.kind == "U" else np.ndarray)
+    return ocp.RestoreArgs(restore_type=str if leaf.dtype.kind == "U" else np.ndarray)
 
 
-def _in_event_loop() -> bool:
-    with contextlib.suppress(RuntimeError):
-        return asyncio.get_running_loop().is_running()
-    return False
-
-
-def _run(task: Coroutine[Any, Any, Any]) -> Any:
-    """On this thread, whose JAX settings count, unless a notebook's event loop has taken it."""
-    if not _in_event_loop():
-        return asyncio.run(task)
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, task).result()
-
-
-def _handler(**options: Any) -> Any:
+def _handler() -> contextlib.closing[Any]:
     """One that waits for no other process, so that one host of many can read."""
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    return ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, **options)
+    return contextlib.closing(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone))

@@ -4,14 +4,15 @@ import collections
 import contextlib
 import os
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from typing import Protocol, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from optax_ema._base.types import DType, Leaf
+from optax_ema._base.trees import Leaves
+from optax_ema._base.types import DType, Leaf, Path, PyTree
 
 Location: TypeAlias = str | os.PathLike[str]
 # What is wanted of an array: the shards of this host, some of its rows, or all of it.
@@ -44,6 +45,11 @@ class Stored(jax.ShapeDtypeStruct):
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def may_be_key(self) -> bool:
+        """On disk, a PRNG key is 2 or 4 of uint32."""
+        return self.dtype == np.uint32 and self.shape[-1:] <= (4,)
+
 
 def read(
     leaves: Mapping[_Key, Stored], parts: Mapping[_Key, Part] | None = None
@@ -53,6 +59,12 @@ def read(
         wanted[leaf.store][leaf.key] = (parts or {}).get(name)
     arrays = {store: store.read(keys) for store, keys in wanted.items()}
     return {name: arrays[leaf.store][leaf.key] for name, leaf in leaves.items()}
+
+
+def outline(leaves: Leaves, wanted: Container[Path] = ()) -> PyTree:
+    """The tree, of which only `wanted` is read, and what only reading can tell from a PRNG key."""
+    needed = {path: x for path, x in leaves.items() if path in wanted or x.may_be_key}
+    return leaves.rebuild(read(needed))
 
 
 @contextlib.contextmanager

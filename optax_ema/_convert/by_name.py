@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema import _names
 from optax_ema._base import checks
 from optax_ema._base.messages import some, warn
 from optax_ema._base.trees import Leaves, is_array, show
@@ -20,6 +19,7 @@ from optax_ema._base.types import Leaf, Params, Path
 from optax_ema._convert import calling, tensors
 from optax_ema._convert.calling import LackError, MisfitError, random_streams
 from optax_ema._convert.tensors import Arrays, StateDict
+from optax_ema._names import Rename, Stacks, checked_axis, inside_collection, split
 
 _Name = TypeVar("_Name")
 _Shape: TypeAlias = tuple[int, ...]
@@ -69,7 +69,7 @@ def by_name(
     streams, patterns = random_streams(leaves), checks.patterns("in_out", in_out)
     shapes = {p: np.shape(x) for p, x in leaves.items() if is_array(x) or isinstance(x, float)}
     keys = {path: _split(leaves.name(path)) for path in shapes if path not in streams}
-    renamed, stacks = _renamer(rename), _names.Stacks(stacked)
+    renamed, stacks = Rename(rename, _split), Stacks(stacked)
     in_stacks = {path: k for path, k in keys.items() if stacks.path_above(k) is not None}
     if unused := stacks.axes.keys() - set(map(stacks.path_above, in_stacks.values())):
         raise ValueError(
@@ -88,7 +88,7 @@ def by_name(
             return converted(arrays)
 
     def converted(arrays: Arrays) -> Params:
-        spelled = {name: _split(new) for name in arrays if (new := renamed(name)) is not None}
+        spelled = {name: new for name in arrays if (new := renamed(name)) is not None}
         alone = _pair(keys, spelled)
         paired = set(alone.values())
         groups = stacks.layers_in((k, name) for name, k in spelled.items() if name not in paired)
@@ -133,9 +133,9 @@ def by_name(
     return convert
 
 
-def _axis(stacks: _names.Stacks, keys: Path, shape: _Shape, layers: int) -> int:
+def _axis(stacks: Stacks, keys: Path, shape: _Shape, layers: int) -> int:
     try:
-        return _names.checked_axis(keys, shape, stacks.axis(keys), layers, _FROZEN)
+        return checked_axis(keys, shape, stacks.axis(keys), layers, _FROZEN)
     except ValueError as error:
         raise LackError(*error.args) from None
 
@@ -148,23 +148,7 @@ def _has_heads(keys: Path, shape: _Shape, flat: _Shape) -> bool:
 
 
 def _split(name: str) -> Path:
-    return _names.split(name.replace(".", "/"))
-
-
-def _renamer(rename: object) -> Callable[[str], str | None]:
-    if callable(rename):
-        return rename
-    if not isinstance(rename, Mapping | None):
-        raise TypeError(
-            f"rename is {rename!r}. Pass a dict of prefixes, or a function of the name."
-        )
-    prefixes = {_split(old): _split(new) for old, new in (rename or {}).items()}
-
-    def renamed(name: str) -> str:
-        keys = _names.renamed(_split(name), prefixes)
-        return name if keys is None else "/".join(keys)
-
-    return renamed
+    return split(name.replace(".", "/"))
 
 
 def _pair(leaves: Mapping[Path, Path], tensors: Mapping[_Name, Path]) -> dict[Path, _Name]:
@@ -175,7 +159,7 @@ def _pair(leaves: Mapping[Path, Path], tensors: Mapping[_Name, Path]) -> dict[Pa
 
     names: dict[Path, _Name] = {}
     for index_form, trim, last_key in itertools.product(
-        (_as_is, _plain_indices), (_as_is, _names.inside_collection), (_as_is, in_torch)
+        (_as_is, _plain_indices), (_as_is, inside_collection), (_as_is, in_torch)
     ):
         used = set(names.values())
         sides = collections.defaultdict[Path, tuple[list[Path], list[_Name]]](lambda: ([], []))

@@ -7,28 +7,19 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_ema import _storage as storage
 from optax_ema._base import checks
 from optax_ema._base.dtypes import cast, is_half
 from optax_ema._base.masks import check_mask, selected
-from optax_ema._base.trees import Leaves, check_numeric
+from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Count, DType, Mask, Params, Scalar, Updates
-from optax_ema._base.underflow import refuse_float8_updates
 from optax_ema._ema import ParamsEmaState
 from optax_ema._ema.checks import check_leaves, check_options, next_profile
-from optax_ema._ema.moving import Averaged, Pace, Rate, TowardParams, updated
-from optax_ema._ema.rules import rule_of
+from optax_ema._ema.moving import Averaged, Pace, Rate, TowardParams, rule_of, updated
 from optax_ema._math import average as formulas
 from optax_ema._schedules.decay_pair import Decay
 from optax_ema._sharding.placing import copy_of, scalars_beside, zeros_like
-from optax_ema._storage import (
-    ByPath,
-    Storage,
-    centred,
-    fetching_state,
-    is_rounded,
-    placed_like,
-    seed_for,
-)
+from optax_ema._storage import ByPath, Storage
 
 
 def averaging(
@@ -44,8 +35,8 @@ def averaging(
 ) -> optax.GradientTransformationExtraArgs:
     """An average for which `on_call(n)` says whether call `n` updates it, and with which decay."""
     check_mask(mask)
-    storage = Storage(state_dtype, offload)
-    if checks.flag("compensated", compensated) and storage.is_rounded:
+    holding = Storage(state_dtype, offload)
+    if checks.flag("compensated", compensated) and holding.is_rounded:
         raise ValueError(
             "compensated=True with state_dtype=bfloat16 takes the memory of float32 and is less "
             "exact. Drop one of the two."
@@ -56,14 +47,14 @@ def averaging(
     def init(params: Params) -> ParamsEmaState:
         leaves = Leaves(params)
         kept = selected(mask, params)
-        check_numeric(leaves, kept)
+        checks.check_numeric(leaves, kept)
         scalar = scalars_beside(leaves.values())
         return ParamsEmaState(
             ema_count=scalar(0, jnp.int32),
             ema_decay=scalar(0, float),
-            ema_params=storage.init(copy_of, params, kept),
+            ema_params=holding.init(copy_of, params, kept),
             ema_weight=scalar(0, float) if debias else None,
-            ema_residual=storage.init(zeros_like, params, kept) if compensated else None,
+            ema_residual=holding.init(zeros_like, params, kept) if compensated else None,
             ema_profile=None
             if sigma_rel is None
             else {"sigma_rel": scalar(sigma_rel, float), "update_every": scalar(every, jnp.int32)},
@@ -81,30 +72,30 @@ def averaging(
         weights, changes = averages.match(live, "params"), ByPath()
         if steps is not None:
             averages.match(steps, "updates", optional=True)
-            refuse_float8_updates(steps, live)
+            checks.refuse_float8_updates(steps, live)
             # A weight in half precision has its step rounded, whether or not it is averaged.
             weights |= {path: leaf for path, leaf in live.items() if is_half(leaf)}
             changes = {path: steps[path] for path in weights if path in steps}
         unwanted = check_leaves(averages, params, steps, mask)
-        storage.check(averages, weights)
+        holding.check(averages, weights)
 
         due, decay = on_call(state.ema_count)
         without_leaves = state._replace(ema_params=None, ema_residual=None)
-        is_narrow = any(map(is_rounded, averages.values()))
+        is_narrow = any(map(storage.is_rounded, averages.values()))
         new, rate, seed = _step_scalars(without_leaves, due, decay, profile, is_narrow)
         held = {path: Averaged(leaf, residuals.get(path)) for path, leaf in averages.items()}
         copied = {path: held.pop(path) for path in unwanted}
         pace = Pace(state.ema_count, rate, seed, due if strided else None)
-        moved, replaced = rule.move(storage.placed(held), weights, changes, pace)
+        moved, replaced = rule.move(holding.placed(held), weights, changes, pace)
         for path, (average, residual) in copied.items():
             weight = updated(weights[path], replaced.get(path, changes.get(path)))
-            moved[path] = Averaged(placed_like(weight, average), residual)
+            moved[path] = Averaged(storage.placed_like(weight, average), residual)
         return steps.rebuild(replaced) if steps and replaced else updates, new._replace(
             ema_params=averages.rebuild({path: leaf.average for path, leaf in moved.items()}),
             ema_residual=residuals.rebuild({path: leaf.residual for path, leaf in moved.items()}),
         )
 
-    fetching = fetching_state(update, except_for=("ema_params", "ema_residual"))
+    fetching = storage.fetching_state(update, except_for=("ema_params", "ema_residual"))
     return optax.GradientTransformationExtraArgs(init, fetching)
 
 
@@ -118,7 +109,7 @@ def _step_scalars(
 ) -> tuple[ParamsEmaState, Rate, jax.Array]:
     """The state's scalars after this call, and the rate and the seed that its leaves move by."""
     value, rate = cast(decay, state.ema_decay.dtype)
-    weight, r = state.ema_weight, centred(seed_for(state.ema_count))
+    weight, r = state.ema_weight, storage.centred(storage.seed_for(state.ema_count))
     if weight is not None:
         total, rate = formulas.debias(weight, rate, formulas.dither_for(rate, r))
         value, weight = 1 - rate, jnp.where(due, total, weight)
@@ -128,7 +119,7 @@ def _step_scalars(
         ema_weight=weight,
         ema_profile=next_profile(state, profile),
     )
-    seed = seed_for(state.ema_count, rate)
+    seed = storage.seed_for(state.ema_count, rate)
     if is_narrow:
         return new, Rate(formulas.coarse_rate(rate, r), None), seed
     return new, Rate(rate, formulas.dither_for(rate, r)), seed

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_ema._base.checks import check_class
 from optax_ema._base.dtypes import cast, is_float
 from optax_ema._base.masks import known_flags
-from optax_ema._base.messages import check_class, or_migrate, warn
+from optax_ema._base.messages import or_migrate, warn
 from optax_ema._base.trees import Leaves, contents, is_array, is_masked, is_numeric
 from optax_ema._base.types import Mask, Params, Path, Scalar, Unchecked
 from optax_ema._ema import ParamsEmaState

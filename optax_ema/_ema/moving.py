@@ -1,7 +1,13 @@
-"""The one place where an average's leaves move."""
+"""How an average's leaves move, and the rules by which a wrapper varies what they move toward.
 
+A rule rides in the state for the length of one call. A wrapper may drop an extra argument, but it
+has to pass the state on, and as a part of a tree the rule gets through `jit` too.
+"""
+
+import collections
 import functools
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +15,16 @@ import optax
 
 from optax_ema import _storage as storage
 from optax_ema._base.dtypes import cast, dtype_of, is_float, is_key, widen
-from optax_ema._base.types import Leaf
+from optax_ema._base.types import Leaf, OptState, Params, Updates
+from optax_ema._ema import ParamsEmaState
 from optax_ema._math import average as formulas
 from optax_ema._rounding import rounded_updates
-from optax_ema._sharding.resharding import following, sharded_like
+from optax_ema._sharding.placing import following, sharded_like
 from optax_ema._storage import ByPath, Noise, Stream
 
 # The moved leaves, and the updates that take the place of those that came in.
 Moved: TypeAlias = tuple[ByPath, ByPath]
+_FIELDS = ParamsEmaState._fields
 
 
 class Averaged(NamedTuple):
@@ -40,6 +48,12 @@ class Pace(NamedTuple):
     rate: Rate
     seed: jax.Array
     due: jax.Array | None
+
+
+class Rule(Protocol):
+    """How one call moves the leaves. It is a tree of numbers."""
+
+    def move(self, held: ByPath, params: ByPath, updates: ByPath, pace: Pace) -> Moved: ...
 
 
 class TowardUpdated(NamedTuple):
@@ -93,3 +107,31 @@ def updated(param: jax.Array, update: jax.Array | None) -> jax.Array:
         return (cast(param, jnp.float32) + cast(update, jnp.float32)).astype(dtype_of(param))
     with jax.numpy_dtype_promotion("standard"):
         return optax.apply_updates(param, update)
+
+
+class _RuledState(collections.namedtuple("_RuledState", [*_FIELDS, "rule"]), ParamsEmaState):  # type: ignore[misc]
+    """To a wrapper, it is an average's state like any other."""
+
+
+def rule_of(state: OptState) -> Rule:
+    return getattr(state, "rule", TowardUpdated())
+
+
+def update_by(
+    rule: Rule, tx: Any, updates: Updates, state: OptState, params: Params, **extra_args: Any
+) -> tuple[Updates, OptState]:
+    """`tx.update`, with every average in it under `rule`."""
+    ruled = _each_average(lambda fields: _RuledState(*fields, rule), state)  # type: ignore[call-arg]
+    updates, new = optax.with_extra_args_support(tx).update(updates, ruled, params, **extra_args)
+    if isinstance(state, _RuledState):  # It goes back to its caller as it came.
+        return updates, new
+    return updates, _each_average(ParamsEmaState._make, new)
+
+
+def _each_average(remake: Callable[[tuple[Any, ...]], OptState], state: OptState) -> OptState:
+    def is_average(node: OptState) -> bool:
+        return isinstance(node, ParamsEmaState)
+
+    return jax.tree.map(
+        lambda x: remake(x[: len(_FIELDS)]) if is_average(x) else x, state, is_leaf=is_average
+    )

@@ -1,5 +1,7 @@
 """The power average of Karras et al., arXiv 2312.02696."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -58,15 +60,8 @@ def power_ema(
     sigma_rel = check_sigma_rel(sigma_rel)
     every = checks.whole("update_every", update_every, 1)
     g = exponent(sigma_rel) if checks.is_traced(sigma_rel) else float(exponent(sigma_rel))
-    return averaging(
-        lambda n: _on_call(n, every, g),
-        every,
-        mask,
-        state_dtype,
-        compensated,
-        offload,
-        sigma_rel=sigma_rel,
-    )
+    on_call = functools.partial(_on_call, every=every, g=g)
+    return averaging(on_call, every, mask, state_dtype, compensated, offload, sigma_rel=sigma_rel)
 
 
 @jax.jit

@@ -13,12 +13,19 @@ from optax_ema._base.dtypes import cast, dtype_of, is_float, is_half, widen, wor
 from optax_ema._base.types import Leaf, OptState, Params, Scalar, Updates
 from optax_ema._ema import moving
 from optax_ema._ema.checks import check_is_classic_average
-from optax_ema._ema.moving import Averaged, Moved, Pace, Rate, TowardParams, TowardUpdated
-from optax_ema._ema.rules import rule_of, update_by
+from optax_ema._ema.moving import (
+    Averaged,
+    Moved,
+    Pace,
+    Rate,
+    TowardParams,
+    TowardUpdated,
+    rule_of,
+    update_by,
+)
 from optax_ema._math.average import primal_target, primal_update
 from optax_ema._rounding import rounded_updates
-from optax_ema._sharding.placing import copy_of
-from optax_ema._sharding.resharding import sharded_like
+from optax_ema._sharding.placing import copy_of, sharded_like
 from optax_ema._storage import ByPath, Noise, Stream
 
 

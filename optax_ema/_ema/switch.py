@@ -13,11 +13,10 @@ from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Count, Leaf, Params, Scalar, Updates
 from optax_ema._ema import ParamsEmaState
 from optax_ema._ema.checks import check_is_classic_average
-from optax_ema._ema.moving import TowardParams
-from optax_ema._ema.rules import rule_of
+from optax_ema._ema.moving import TowardParams, rule_of
 from optax_ema._math.average import move_average
 from optax_ema._rounding import rounded_update
-from optax_ema._sharding.resharding import sharded_like
+from optax_ema._sharding.placing import sharded_like
 from optax_ema._storage import ByPath, Noise, Stream
 
 

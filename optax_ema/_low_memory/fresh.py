@@ -15,8 +15,8 @@ from optax_ema._base.types import Leaf, Params, Path, PyTree
 from optax_ema._base.variables import value_of
 from optax_ema._low_memory import checks
 from optax_ema._low_memory.moments import Narrowing, widened
-from optax_ema._sharding.placing import bound_sharding, scalars_beside
-from optax_ema._sharding.resharding import sharded_like, tied_to, whole_along
+from optax_ema._sharding.annotations import whole_along
+from optax_ema._sharding.placing import bound_sharding, scalars_beside, sharded_like, tied_to
 from optax_ema._state.classes import LowMemoryState
 from optax_ema._state.inventory import Inventory, StateLeaf
 from optax_ema._storage import Coded

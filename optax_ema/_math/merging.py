@@ -1,11 +1,6 @@
 """The weighted mean of checkpoints `i = 1..n`. F(i) is how much the first `i` count together."""
 
-from typing import TypeAlias
-
-import jax
 import numpy as np
-
-_Array: TypeAlias = np.ndarray | jax.Array
 
 
 def one_minus_sqrt(n: int) -> np.ndarray:
@@ -23,7 +18,9 @@ def coefficients(cumulative: np.ndarray) -> np.ndarray:
     return np.diff(cumulative, prepend=0)
 
 
-def add_gap(gaps: _Array, origin: _Array, array: _Array, coefficient: float) -> _Array:
+def add_gap(
+    gaps: np.ndarray, origin: np.ndarray, array: np.ndarray, coefficient: float
+) -> np.ndarray:
     """g + c * (x0 - x). Over all x, the mean is x0 - g, and exactly x0 where they are all equal."""
     gap = origin - array
     gap *= coefficient  # In place, NumPy needs no further arrays.

@@ -3,20 +3,20 @@
 import collections
 import fnmatch
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 
 import numpy as np
 
-from optax_ema import _names
 from optax_ema._base import checks
 from optax_ema._base.trees import show
 from optax_ema._base.types import Path, Unchecked
+from optax_ema._names import Rename, Stacks, inside_collection, prefixes_of, split
 from optax_ema._state.inventory import StateLeaf
 
 
 def split_keys(path: Path) -> Path:
     """A flat dict may have a whole path in one key."""
-    return _names.split("/".join(path))
+    return split("/".join(path))
 
 
 def is_flattened(leaf: StateLeaf) -> bool:
@@ -26,50 +26,22 @@ def is_flattened(leaf: StateLeaf) -> bool:
 
 def renamed(leaves: list[StateLeaf], rename: Unchecked) -> dict[StateLeaf, Path | None]:
     """The new path of each old leaf that `rename` speaks of."""
-    if rename is None:
-        return {}
-    names = {leaf: split_keys(leaf.name) for leaf in leaves if leaf.name}
-    distinct = list(dict.fromkeys(names.values()))
-    targets = (_by_function if callable(rename) else _by_prefixes)(distinct, rename)
-    origins = dict[Path, Path]()
+    rule, names = Rename(rename), {x: "/".join(split_keys(x.name)) for x in leaves if x.name}
+    paths = set(map(split, names.values()))
+    used = {prefix for path in paths for prefix in prefixes_of(path, rule.prefixes)}
+    if unused := rule.prefixes.keys() - used:
+        raise ValueError(
+            f"rename has {_some(unused)}, with which no path in old_state starts. Use a prefix of "
+            f"its paths, which include {_some(paths)}. A state under optax.flatten has no paths."
+        )
+    targets = {name: rule(name) for name in dict.fromkeys(names.values()) if rule.speaks_of(name)}
+    origins = dict[Path, str]()
     for name, target in targets.items():
         if target is not None and origins.setdefault(target, name) != name:
             raise ValueError(
-                f"rename sends both {show(origins[target])} and {show(name)} to {show(target)}. "
-                "Keep one."
+                f"rename sends both {origins[target]!r} and {name!r} to {show(target)}. Keep one."
             )
     return {leaf: targets[name] for leaf, name in names.items() if name in targets}
-
-
-def _by_function(names: list[Path], rename: Callable[[str], object]) -> dict[Path, Path | None]:
-    targets: dict[Path, Path | None] = {}
-    for name in names:
-        target = rename("/".join(name))
-        if not isinstance(target, str | None):
-            raise TypeError(
-                f"rename gave {target!r} for {show(name)}. Return the new path as text, or None to "
-                "drop the leaf."
-            )
-        targets[name] = None if target is None else _names.split(target)
-    return targets
-
-
-def _by_prefixes(names: list[Path], rename: Unchecked) -> dict[Path, Path | None]:
-    if not isinstance(rename, Mapping) or not all(
-        isinstance(text, str) for pair in rename.items() for text in pair
-    ):
-        raise TypeError(
-            f'rename is {rename!r}. Pass a dict of paths, as {{"old/path": "new/path"}}, or a '
-            "function of the old path."
-        )
-    prefixes = {_names.split(old): _names.split(new) for old, new in rename.items()}
-    used = {prefix for name in names for prefix in _names.prefixes_of(name, prefixes)}
-    if unused := prefixes.keys() - used:
-        raise ValueError(
-            f"rename has {_some(unused)}, with which no path in old_state starts. Use a prefix of "
-            f"its paths, which include {_some(names)}. A state under optax.flatten has no paths."
-        )
-    return {name: new for name in names if (new := _names.renamed(name, prefixes)) is not None}
 
 
 def resized(leaves: list[StateLeaf], resize: Unchecked) -> set[StateLeaf]:
@@ -77,7 +49,7 @@ def resized(leaves: list[StateLeaf], resize: Unchecked) -> set[StateLeaf]:
 
     @functools.cache
     def matches(name: Path) -> set[str]:
-        texts = {"/".join(name), "/".join(_names.inside_collection(name))}
+        texts = {"/".join(name), "/".join(inside_collection(name))}
         return {p for p in patterns if any(fnmatch.fnmatchcase(text, p) for text in texts)}
 
     named = [leaf for leaf in leaves if patterns and not is_flattened(leaf)]
@@ -89,7 +61,7 @@ def resized(leaves: list[StateLeaf], resize: Unchecked) -> set[StateLeaf]:
     return {leaf for leaf in named if matches(leaf.name)}
 
 
-def check_stacks(stacks: _names.Stacks, news: Iterable[Path], olds: Iterable[Path]) -> None:
+def check_stacks(stacks: Stacks, news: Iterable[Path], olds: Iterable[Path]) -> None:
     """Each path must lead to a stack and its layers, or to leaves that need no stacking."""
     if not stacks.axes:
         return

@@ -7,11 +7,11 @@ from typing import NamedTuple, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema import _names
 from optax_ema._base.dtypes import bare, dtype_of, is_float, is_key
 from optax_ema._base.trees import show, without_value
 from optax_ema._base.types import Path, Unchecked
 from optax_ema._migrate import arguments
+from optax_ema._names import Stacks, checked_axis
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, ListedState, StateLeaf
 
@@ -49,7 +49,7 @@ class Matching:
         news, olds = ([x for x in side.leaves if x.is_per_parameter] for side in (new, old))
         self.renamed = arguments.renamed(olds, rename)
         self._resized = arguments.resized(news, resize)
-        self._stacks = _names.Stacks(stacked)
+        self._stacks = Stacks(stacked)
         # The path by which each leaf pairs. One that `rename` drops has none.
         paths = {x: self.renamed.get(x, arguments.split_keys(x.path)) for x in (*news, *olds)}
         self.keys = {leaf: without_value(path) for leaf, path in paths.items() if path is not None}
@@ -110,7 +110,7 @@ class Matching:
                 f"The layers of {show(keys)} have the shapes {sorted(shapes)}, so they make no "
                 "stack. Use rename to move the odd ones from under the path in stacked."
             )
-        return _names.checked_axis(keys, shape, axis, len(layers), _OTHER_LAYERS)
+        return checked_axis(keys, shape, axis, len(layers), _OTHER_LAYERS)
 
     def _given_axis(self, stack: StateLeaf, other: StateLeaf) -> int | None:
         if is_key(stack.value) or is_key(other.value):
@@ -130,7 +130,7 @@ class Matching:
             return
         if len(shape) == len(other) and -len(shape) <= axis < len(shape):
             remedy = "To keep the first layers, pass this path in resize."
-            _names.checked_axis(keys, shape, axis, other[axis], remedy)
+            checked_axis(keys, shape, axis, other[axis], remedy)
 
     def _fitted(self, new: StateLeaf, source: Source) -> Source | None:
         if not all(are_alike(old, new) for old in source.leaves):

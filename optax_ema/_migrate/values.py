@@ -12,9 +12,8 @@ from optax_ema._base.checks import is_traced
 from optax_ema._base.dtypes import bare, cast, dtype_of, is_float, saturated
 from optax_ema._base.types import Leaf, OptState, PyTree
 from optax_ema._migrate.matching import Source, Sources
-from optax_ema._sharding import tiles
 from optax_ema._sharding.placing import bound_sharding
-from optax_ema._sharding.resharding import resharded
+from optax_ema._sharding.tiles import Tile, assembled, resharded, tiles_of
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, StateLeaf
 from optax_ema._storage import fetched, is_coded, numbers_of, placed_like, read
@@ -68,26 +67,18 @@ def _rearranged(arrays: list[Leaf], source: Source, fresh: Leaf) -> Leaf:
 
 def _rearranged_by_shard(arrays: list[Leaf], source: Source, fresh: Leaf) -> Leaf:
     """Each shard is put together on its host, whatever the two meshes are."""
-    axis, layer, shape = source.axis, source.layer, np.shape(fresh)
-    pieces = [tiles.tiles_of(_within_reach(array, source, fresh)) for array in arrays]
-    under = tiles.tiles_of(fresh) if source.has_grown else []
-    # Where a stack is involved, all is laid out in its coordinates.
-    if axis is not None and layer is None:
-        pieces = [[tile.in_layer(axis, i) for tile in each] for i, each in enumerate(pieces)]
-    elif axis is not None and layer is not None:
-        under = [tile.in_layer(axis, layer) for tile in under]
-    covering = [tile for each in (under, *pieces) for tile in each]
+    pieces = [tiles_of(_within_reach(array, source, fresh)) for array in arrays]
+    tiles, axis, layer = tiles_of(fresh) if source.has_grown else [], source.axis, source.layer
+    for index, (box, data) in ((i, tile) for i, each in enumerate(pieces) for tile in each):
+        if axis is None:
+            tiles.append(Tile(box, data))
+        elif layer is None:
+            tiles.append(Tile((*box[:axis], (index, index + 1), *box[axis:]), data))
+        elif layer in range(*box[axis]):
+            data = np.moveaxis(np.asarray(data), axis, 0)[layer - box[axis][0]]
+            tiles.append(Tile(box[:axis] + box[axis + 1 :], data))
     dtype = fresh.dtype if isinstance(fresh, np.ndarray) else dtype_of(fresh)
-
-    def shard(index: tiles.Index | None) -> np.ndarray:
-        place = tiles.Tile(tiles.bounds(index, shape), None)
-        if axis is None or layer is None:
-            return tiles.block(place.bounds, covering, dtype)
-        return tiles.block(place.in_layer(axis, layer).bounds, covering, dtype).squeeze(axis)
-
-    if (sharding := bound_sharding(fresh)) is None:
-        return shard((slice(None),) * len(shape))
-    return jax.make_array_from_callback(shape, sharding, shard)
+    return assembled(tiles, np.shape(fresh), dtype, bound_sharding(fresh))
 
 
 def _within_reach(array: Leaf, source: Source, fresh: Leaf) -> Leaf:

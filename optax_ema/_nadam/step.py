@@ -11,16 +11,14 @@ from optax_ema import _storage as storage
 from optax_ema._base import checks
 from optax_ema._base.dtypes import BFLOAT16, cast, dtype_of, is_float
 from optax_ema._base.masks import check_fit, selected
-from optax_ema._base.messages import check_class, or_migrate
-from optax_ema._base.trees import Leaves, check_numeric, is_numeric
+from optax_ema._base.messages import or_migrate
+from optax_ema._base.trees import Leaves, is_numeric
 from optax_ema._base.types import DType, Leaf, Mask, Params, Path, PyTree, Scalar, Schedule, Updates
-from optax_ema._base.underflow import refuse_float8_updates
 from optax_ema._base.variables import unwrapped
 from optax_ema._math import nadam as formulas
 from optax_ema._math import weight_decay as decay_formulas
 from optax_ema._nadam import NAdamLeafState, NAdamState
-from optax_ema._sharding.placing import scalars_beside, zeros_like
-from optax_ema._sharding.resharding import sharded_like
+from optax_ema._sharding.placing import scalars_beside, sharded_like, zeros_like
 from optax_ema._storage import Noise, Storage, Stream
 
 
@@ -44,7 +42,7 @@ def transformation(
 
     def init(params: Params) -> PyTree:
         leaves = Leaves(params)
-        check_numeric(leaves, leaves)
+        checks.check_numeric(leaves, leaves)
         check_fit(decay.mask, params)
         scalar = scalars_beside(leaves.values())
         count = scalar(0, jnp.int32)
@@ -63,13 +61,13 @@ def transformation(
     def update(
         updates: Updates, state: PyTree, params: Params = None, **extra_args: object
     ) -> tuple[Updates, PyTree]:
-        check_class(state, kind._fields, f"nadam with per_leaf_count={per_leaf_count}")
+        checks.check_class(state, kind._fields, f"nadam with per_leaf_count={per_leaf_count}")
         mu, nu, grads = Leaves(state.mu), Leaves(state.nu), Leaves(updates)
         matched = mu.match(grads, "updates", optional=True)
         weights = {} if params is None else mu.match(Leaves(params), "params")
         _check_has_moments(mu, grads, weights)
         moments.check(mu, weights)
-        refuse_float8_updates(grads, weights)
+        checks.refuse_float8_updates(grads, weights)
 
         decaying, weight_decay = dict[Path, Leaf](), 0.0
         if decay.schedule is not None:

@@ -1,4 +1,4 @@
-"""New arrays that lie where a parameter lies: on its devices, with its sharding.
+"""Arrays that lie where a parameter lies: on its devices, with its sharding.
 
 A `ShapeDtypeStruct` in gives one out, so that `init` can make a restore template.
 """
@@ -8,21 +8,13 @@ from collections.abc import Callable, Iterable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AxisType, NamedSharding, PartitionSpec, Sharding
 
 from optax_ema._base.checks import is_traced
 from optax_ema._base.dtypes import is_key, saturated
-from optax_ema._base.types import DType, Leaf, PyTree, Scalar
-from optax_ema._base.variables import value_of
-from optax_ema._sharding.resharding import tied_to
+from optax_ema._base.types import DType, Leaf, Scalar
 
-
-def host_device() -> jax.Device:
-    """This process's CPU or, if JAX was told to start without it, its first device."""
-    try:
-        return jax.local_devices(backend="cpu")[0]
-    except RuntimeError:
-        return jax.local_devices()[0]
+_CAN_RESHARD = hasattr(jax.sharding, "reshard")
 
 
 def zeros_like(leaf: Leaf, dtype: DType) -> Leaf:
@@ -68,20 +60,38 @@ def bound_sharding(leaf: Leaf) -> Sharding | None:
     return getattr(leaf, "sharding", None)
 
 
-def sharded_for_optimizer(tree: PyTree) -> PyTree:
-    """The tree as `nnx.Optimizer` would shard it, in Variables that it will not place anew."""
+def sharded_like(value: Leaf, leaf: Leaf) -> Leaf:
+    """`value`, split over the explicit mesh axes as `leaf` is. Only those are known under `jit`."""
+    own, wanted = jax.typeof(value).sharding, jax.typeof(leaf).sharding
+    if (
+        not _CAN_RESHARD
+        or AxisType.Explicit not in wanted.mesh.axis_types
+        or own.spec == wanted.spec
+    ):
+        return value
+    mesh = wanted.mesh if is_traced(leaf) else leaf.sharding.mesh
+    return jax.sharding.reshard(value, NamedSharding(mesh, wanted.spec))
 
-    def is_annotated(node: PyTree) -> bool:
-        metadata = node.get_metadata() if hasattr(node, "get_metadata") else {}
-        return "out_sharding" in metadata or "optimizer_sharding" in metadata
 
-    def remade(node: PyTree) -> PyTree:
-        if not is_annotated(node):
-            return node
-        value, metadata = value_of(node.get_raw_value()), node.get_metadata()
-        if "optimizer_sharding" in metadata:  # A new Variable shards its value.
-            sharding = {"out_sharding": metadata["optimizer_sharding"]}
-            value = value_of(node.var_type(value, **metadata | sharding).get_raw_value())
-        return node.var_type(value, **metadata | {"eager_sharding": False})
+def tied_to(value: Leaf, leaf: Leaf) -> Leaf:
+    """`value`, seemingly computed from the traced `leaf`, whose automatic sharding then reaches it.
 
-    return jax.tree.map(remade, tree, is_leaf=is_annotated)
+    XLA drops the choice once it has sharded the program. JAX's `shard_alike` is no substitute: it
+    mixes up leaves of one shape, makes a program depend on earlier ones, and is gone in JAX 0.12.2.
+    """
+    return jnp.where(False, leaf if is_key(leaf) else leaf.astype(value.dtype), value)
+
+
+def following(value: Leaf, leaf: Leaf) -> Leaf:
+    """`value`, sharded as `leaf` is, as far as a traced program can see to that."""
+    own, mesh = (jax.typeof(x).sharding.mesh for x in (value, leaf))
+    if mesh.empty or AxisType.Manual in mesh.axis_types or not (own.empty or own == mesh):
+        return value
+    is_explicit = AxisType.Explicit in mesh.axis_types
+    if is_traced(leaf) and (_CAN_RESHARD or not is_explicit):
+        return tied_to(sharded_like(value, leaf), leaf)
+    if own.empty:  # The program may run on other devices than those of `leaf`.
+        return value
+    if is_explicit:
+        return sharded_like(value, leaf)
+    return jax.lax.with_sharding_constraint(value, leaf.sharding)

@@ -85,8 +85,7 @@ def _checkpoint(location: Location) -> epath.Path:
         "PEFT adapter, with safetensors. For a model on the hub, huggingface_hub.snapshot_download "
         "gives one."
     )
-    if not (given := orbax.locate(location)).exists():
-        raise FileNotFoundError(f"{given} does not exist. {remedy}")
+    given = orbax.existing(location, remedy)
     is_run = any(path.is_dir() and steps.is_trainers(path) for path in models.entries(given))
     if models.at_top(given) and not is_run:
         return given

@@ -11,8 +11,7 @@ import optax
 from optax_ema._base import checks
 from optax_ema._base.trees import Leaves, is_numeric, strings
 from optax_ema._base.types import Count, KeyPath, Leaf, Name, OptState, Params, Path, PyTree, Scalar
-from optax_ema._ema.moving import TowardParams
-from optax_ema._ema.rules import update_by
+from optax_ema._ema.moving import TowardParams, update_by
 from optax_ema._state import flattened
 from optax_ema._state.search import find_average, find_averages, leaves_of
 from optax_ema._state.walk import FoundState, class_of

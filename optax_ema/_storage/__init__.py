@@ -10,7 +10,6 @@ The rest of the package uses the names below, and none of the modules behind the
 """
 
 from optax_ema._math.rounding import Stream, centred, seed_for
-from optax_ema._storage.formats import is_rounded
 from optax_ema._storage.held import (
     copied,
     numbers_of,
@@ -23,6 +22,6 @@ from optax_ema._storage.held import (
 from optax_ema._storage.int8 import Coded, is_coded
 from optax_ema._storage.leafwise import ByPath, map_leaves, move_leaves, only_if
 from optax_ema._storage.memory import fetched, fetching_state, is_offloaded
-from optax_ema._storage.noise import Noise, noise_of
+from optax_ema._storage.noise import Noise, is_rounded, noise_of
 from optax_ema._storage.options import MomentFormat, Storage
 from optax_ema._storage.tree import HeldLeaves

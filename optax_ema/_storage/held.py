@@ -7,14 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ema._base.checks import is_traced
-from optax_ema._base.dtypes import dtype_of, is_float, is_key, saturated, working_dtype
+from optax_ema._base.dtypes import (
+    BFLOAT16,
+    as_float32,
+    dtype_of,
+    is_float,
+    is_key,
+    working_dtype,
+)
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import DType, Leaf, PyTree
-from optax_ema._math.rounding import Stream, round_to_other
-from optax_ema._sharding.placing import bound_sharding, copy_of, zeros_like
-from optax_ema._sharding.resharding import following, resharded
+from optax_ema._math.rounding import Stream, round_stochastically, round_to_other
+from optax_ema._sharding.placing import bound_sharding, copy_of, following, zeros_like
+from optax_ema._sharding.tiles import assembled, resharded, tiles_of
 from optax_ema._storage import int8
-from optax_ema._storage.formats import format_of
 from optax_ema._storage.memory import fetched, in_memory_of, is_on_host
 from optax_ema._storage.noise import Noise, needs_noise
 
@@ -22,35 +28,32 @@ from optax_ema._storage.noise import Noise, needs_noise
 def read(held: PyTree) -> jax.Array:
     """A leaf's numbers, on the device. Floats are at least float32."""
     held = jax.tree.map(fetched, held)
-    if narrow := format_of(held):
-        return narrow.decode(held)
+    if int8.holds(held):
+        return int8.decode(held)
     return jnp.asarray(held, working_dtype(dtype_of(held))) if is_float(held) else held
 
 
-def write(value: jax.Array, like: PyTree, noise: Noise, stream: Stream) -> PyTree:
-    """`value`, in the format and the memory of `like`. Below 32 bits, it has no bias."""
-    if narrow := format_of(like):
-        held = narrow.encode(value, like, noise.draw(value.shape, stream))
-    elif needs_noise(like):
-        held = round_to_other(
-            value.astype(jnp.float32), like.dtype, noise.draw(value.shape, stream)
-        )
-    else:
+def write(value: jax.Array, like: Leaf, noise: Noise, stream: Stream) -> jax.Array:
+    """`value`, in the dtype and the memory of `like`. Below 32 bits, it has no bias."""
+    if not needs_noise(like):
         held = value.astype(dtype_of(like))
-    return jax.tree.map(in_memory_of, like, held)
+    elif like.dtype == BFLOAT16:
+        held = round_stochastically(as_float32(value), noise.draw(value.shape, stream))
+    else:
+        held = round_to_other(as_float32(value), like.dtype, noise.draw(value.shape, stream))
+    return in_memory_of(like, held)
 
 
 def write_together(
     each: Sequence[tuple[jax.Array, PyTree, Noise, Stream]], is_divided: bool
 ) -> list[PyTree]:
-    """`write` for the moments of one parameter, which are on the device.
+    """`write` for the moments of one parameter, which are on the device and may be in 8 bits.
 
     If `is_divided`, the step may divide them by something that is not among them.
     """
-    if not all(int8.holds(like) for _, like, _, _ in each):
-        return [write(*arguments) for arguments in each]
-    drawn = [(x, like, noise.draw(x.shape, stream)) for x, like, noise, stream in each]
-    return int8.encode_together(drawn, is_divided)
+    drawn = [(x, like, n.draw(x.shape, s)) for x, like, n, s in each if int8.holds(like)]
+    coded = iter(int8.encode(drawn, is_divided))
+    return [next(coded) if int8.holds(like) else write(x, like, n, s) for x, like, n, s in each]
 
 
 def zeroed(tree: PyTree) -> PyTree:
@@ -101,9 +104,6 @@ def _placed(value: Leaf, leaf: Leaf, dtype: DType) -> Leaf:
         copy = copy_of(value, dtype)
     elif isinstance(value, jax.Array):
         copy = jax.device_put(copy_of(resharded(value, sharding), dtype), sharding)
-    else:
-        whole = np.asarray(value)  # Shard by shard, as it may not fit on one device.
-        copy = jax.make_array_from_callback(
-            whole.shape, sharding, lambda i: np.array(saturated(whole[i], dtype), dtype)
-        )
+    else:  # Shard by shard, as it may not fit on one device.
+        copy = assembled(tiles_of(value), np.shape(value), dtype, sharding)
     return in_memory_of(leaf, copy)

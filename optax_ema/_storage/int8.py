@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema._base.dtypes import saturated
+from optax_ema._base.dtypes import as_float32
 from optax_ema._base.types import Leaf, PyTree
 from optax_ema._math import codes as formulas
-from optax_ema._sharding.resharding import tied_to
+from optax_ema._sharding.placing import tied_to
 
 _SHORTEST_ROW = 64
 _WIDEST = 6  # A last axis over this many times the one before is likely to be a vocabulary.
@@ -79,22 +79,16 @@ def holds(held: PyTree) -> bool:
     return isinstance(held, Coded)
 
 
-def decode(held: PyTree) -> jax.Array:
+def decode(held: Coded) -> jax.Array:
     return (formulas.decode if isinstance(held.codes, np.ndarray) else _decode)(*held)
 
 
 _decode = jax.jit(formulas.decode)  # Step by step, it would hold several float32 copies.
 
 
-def encode(value: jax.Array, like: PyTree, noise: jax.Array) -> PyTree:
-    return encode_together([(value, like, noise)])[0]
-
-
-def encode_together(
-    each: Sequence[tuple[jax.Array, Coded, jax.Array]], is_divided: bool = False
-) -> list[Coded]:
-    """`encode` for moments that are computed from the same arrays."""
-    each = [(_as_float32(x), like, noise) for x, like, noise in each]
+def encode(each: Sequence[tuple[jax.Array, Coded, jax.Array]], is_divided: bool) -> list[Coded]:
+    """Moments that are computed from the same arrays, each with its old self and its noise."""
+    each = [(as_float32(x), like, noise) for x, like, noise in each]
     squares = next((x for x, like, _ in each if like.codes.dtype == np.uint8), None)
 
     def top(x: jax.Array, like: Coded) -> jax.Array:
@@ -119,7 +113,7 @@ def nearest(value: jax.Array, like: Coded) -> Coded:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _nearest(value: jax.Array, like: Coded) -> Coded:
-    x = jax.lax.stop_gradient(_as_float32(value))
+    x = jax.lax.stop_gradient(as_float32(value))
     # XLA takes a minute to fold the maxima of a fresh state, unless it cannot see their values.
     x *= jax.lax.optimization_barrier(tied_to(jnp.float32(1), x.sum()))  # Tied for old shard_maps.
     # Unlike one reduction, two at once need no copy of their input on a CPU.
@@ -132,7 +126,3 @@ def _nearest(value: jax.Array, like: Coded) -> Coded:
     largest = jnp.expand_dims(jnp.maximum(-least, most), like.rows)
     top = formulas.top_of(largest, like.codes.dtype, like.rows)
     return Coded(formulas.encode(x, top, like.codes.dtype, jnp.uint32(2**31)), top)
-
-
-def _as_float32(value: jax.Array) -> jax.Array:
-    return saturated(value, jnp.float32).astype(jnp.float32)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_ema._base.types import Leaf, Path, PyTree
-from optax_ema._sharding.resharding import tied_to
+from optax_ema._sharding.placing import tied_to
 from optax_ema._storage.memory import fetched, in_memory_of, is_offloaded
 from optax_ema._storage.noise import Noise, noise_for
 

@@ -5,17 +5,18 @@ need no key, and are the same after a resume and on any sharding.
 """
 
 import functools
+import zlib
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema._base.dtypes import is_float
-from optax_ema._base.trees import fingerprint, is_array
+from optax_ema._base.dtypes import BFLOAT16, is_float
+from optax_ema._base.trees import is_array
 from optax_ema._base.types import Leaf, Path, PyTree
 from optax_ema._math import rounding
-from optax_ema._storage.formats import is_rounded
+from optax_ema._storage import int8
 
 _LONGEST_CONSTANT = 2**16
 
@@ -40,6 +41,11 @@ class Noise(NamedTuple):
         return self._replace(salt=rounding.salt_of(update))
 
 
+def is_rounded(held: PyTree) -> bool:
+    """True for the two narrow formats of a state: bfloat16, and 8 bits."""
+    return int8.holds(held) or (hasattr(held, "dtype") and held.dtype == BFLOAT16)
+
+
 def needs_noise(held: PyTree) -> bool:
     """True for a narrow format, and for float16 and float8, which weights and updates may be."""
     return is_rounded(held) or (is_array(held) and held.dtype.itemsize < 4 and is_float(held))
@@ -52,7 +58,7 @@ def noise_for(path: Path, arrays: PyTree, seed: jax.Array) -> Noise:
 
 
 def noise_of(path: Path, shape: tuple[int, ...], seed: jax.Array) -> Noise:
-    own = fingerprint(path)
+    own = zlib.crc32("/".join(path).encode())  # The same in any container and process.
 
     def along(axis: int, size: int) -> Leaf:
         # A symbolic size has no constant, and a very long one would swell the program.

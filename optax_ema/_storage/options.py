@@ -12,10 +12,10 @@ from optax_ema._base.dtypes import BFLOAT16, dtype_of, is_float, working_dtype
 from optax_ema._base.messages import or_migrate, warn
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import DType, Leaf, Params, Path, PyTree, Unchecked
-from optax_ema._sharding.placing import sharded_for_optimizer
+from optax_ema._sharding.annotations import sharded_for_optimizer
 from optax_ema._storage import int8
-from optax_ema._storage.formats import is_rounded
 from optax_ema._storage.memory import HAS_HOST_MEMORY, fetched, to_host
+from optax_ema._storage.noise import is_rounded
 
 
 class Storage:

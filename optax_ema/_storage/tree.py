@@ -7,7 +7,7 @@ import jax
 from optax_ema._base.trees import Leaves, is_absent
 from optax_ema._base.types import Leaf, Path, PyTree
 from optax_ema._base.variables import is_wrapper, rewrapped, value_of
-from optax_ema._sharding.resharding import unsharded_along
+from optax_ema._sharding.annotations import unsharded_along
 from optax_ema._storage import int8
 from optax_ema._storage.int8 import Coded, is_coded
 

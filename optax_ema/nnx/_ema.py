@@ -12,8 +12,8 @@ from optax_ema._base.trees import Leaves, is_array
 from optax_ema._base.types import Name, OptState, PyTree, Scalar, Schedule
 from optax_ema._base.variables import unwrapped
 from optax_ema._ema.classic import ema
-from optax_ema._sharding.resharding import sharded_like
-from optax_ema._state.order import refuse_misplaced
+from optax_ema._sharding.placing import sharded_like
+from optax_ema._state.read import refuse_misplaced
 from optax_ema._state.search import find_average, find_averages, merged
 from optax_ema._state.write import as_stored, fields_holding, rewrite, update_ema
 from optax_ema._storage import fetched, is_offloaded

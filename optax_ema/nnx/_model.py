@@ -12,8 +12,7 @@ from optax_ema._base import checks
 from optax_ema._base.trees import Leaves, is_array
 from optax_ema._base.types import Leaf, Name, Path, PyTree
 from optax_ema._base.variables import unwrapped, value_of
-from optax_ema._state.order import refuse_misplaced
-from optax_ema._state.read import averaged_leaves, ema_params
+from optax_ema._state.read import averaged_leaves, ema_params, refuse_misplaced
 from optax_ema._state.search import find_average, leaves_of
 from optax_ema._storage import copied
 from optax_ema.nnx._lock import locked

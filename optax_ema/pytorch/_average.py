@@ -17,8 +17,7 @@ from optax_ema._convert.calling import Convert
 from optax_ema._convert.probing import destinations
 from optax_ema._convert.tensors import Arrays, StateDict
 from optax_ema._convert.ties import tied_names
-from optax_ema._state.order import refuse_misplaced
-from optax_ema._state.read import refuse_masked
+from optax_ema._state.read import refuse_masked, refuse_misplaced
 from optax_ema._state.search import find_average, leaves_of
 from optax_ema._state.walk import FoundState
 from optax_ema._state.write import fields_holding, rewrite

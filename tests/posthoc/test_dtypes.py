@@ -6,7 +6,6 @@ import pytest
 
 from optax_ema import posthoc
 from optax_ema._checkpoints import safetensors
-from optax_ema.posthoc._mixing import arithmetic
 from tests.helpers import assert_same_bits, lay_out
 
 FLOAT8 = ["e4m3fn", "e5m2", "e8m0fnu", "e4m3fnuz", "e5m2fnuz"]
@@ -25,9 +24,7 @@ def test_every_pattern_of_bits_survives_where_all_are_equal(tmp_path, dtype):
 
 
 @pytest.mark.parametrize("kind", FLOAT8[:2])
-@pytest.mark.parametrize("block", [2**14, 2**21], ids=["XLA", "NumPy"])
-def test_every_pair_of_finite_float8_has_the_nearest_mean(tmp_path, monkeypatch, kind, block):
-    monkeypatch.setattr(arithmetic, "_XLA_BLOCK", block)
+def test_every_pair_of_finite_float8_has_the_nearest_mean(tmp_path, kind):
     values = np.arange(256, dtype=np.uint8).view(f"float8_{kind}")
     # Further apart than this, float32 does not hold their sum exactly.
     values = values[

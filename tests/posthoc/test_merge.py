@@ -406,3 +406,16 @@ def test_an_unfinished_save_is_passed_over(trainer_run, tmp_path):
     folder = shutil.copytree(trainer_run, tmp_path / "run")
     (folder / "step_0000000040").rename(folder / "step_0000000040.orbax-checkpoint-tmp")
     assert posthoc.merge(folder, item="default/params").steps == (10, 20, 30)
+
+
+def test_a_part_is_read_from_any_nesting_of_lists_and_dicts(tmp_path):
+    one = np.ones(2)
+    tree = {
+        "l": [one, {"a": 2 * one, "b": 3 * one}, [4 * one, {"c": 5 * one}], None, {}],
+        "z": 6 * one,
+    }
+    ocp.PyTreeCheckpointer().save(tmp_path / "saved", tree)
+    item = orbax.Item(orbax.locate(tmp_path / "saved"))
+    for value, leaf in enumerate(jax.tree.leaves(item.tree), 1):
+        assert jax.tree.map(list, item.read({leaf.key: None})) == {leaf.key: [value] * 2}
+    assert item.read({}) == {}

@@ -16,7 +16,7 @@ from optax_ema._checkpoints.stored import Location
 from optax_ema._ema.power import check_sigma_rel
 from optax_ema._math import merging, power
 from optax_ema.posthoc._mixing.loading import load, unfilled
-from optax_ema.posthoc._mixing.sums import Mix, Progress, Source, no_progress
+from optax_ema.posthoc._mixing.sums import Mix, Source
 
 
 class Merged(NamedTuple):
@@ -81,7 +81,6 @@ def plan(
     coefficients: str | Iterable[float] | None,
     decay: float | None,
     sigma_rel: float | None,
-    progress: Progress = no_progress,
 ) -> tuple[Mix, tuple[int | None, ...]]:
     """The mean, of which nothing is read yet, and the steps of its checkpoints."""
     if sum(given is not None for given in (coefficients, decay, sigma_rel)) > 1:
@@ -105,7 +104,7 @@ def plan(
     else:
         shares = _coefficients_by_step(found, decay, sigma_rel)
     sources = [Source(c.path, Leaves(items.weights(c.path, item), open_ended=True)) for c in found]
-    mix = Mix(sources, shares[None], progress=progress)
+    mix = Mix(sources, shares[None])
     models.warn_of_others((checkpoint.path for checkpoint in found), item)
     _warn_of_dtypes(sources)
     return mix, numbers

@@ -1,10 +1,9 @@
 """Weighted sums of trees on disk, of which only a few arrays are read at a time."""
 
-import collections
 import functools
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,11 +14,8 @@ from optax_ema._base.messages import some, warn
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import DType, Leaf, Path
 from optax_ema._checkpoints.stored import Location, Part, Stored, read
-from optax_ema.posthoc._mixing import shards
+from optax_ema._sharding.tiles import Tile, assembled, block, local_bounds, tiles_of
 from optax_ema.posthoc._mixing.arithmetic import weighted_sums
-
-# Called with how many trees' worth has been read, and with their number.
-Progress: TypeAlias = Callable[[float, int], None]
 
 
 class Source(NamedTuple):
@@ -27,22 +23,15 @@ class Source(NamedTuple):
     leaves: Leaves
 
 
-def no_progress(done: float, total: int) -> None:
-    """For callers that show none."""
-
-
 class Mix:
     """A sum of the sources for each row of `coefficients`, which adds up to 1.
 
-    What is not a float comes from the source `latest`.
+    What is not a float comes from the source `latest`. Nothing is read until `sums` is called,
+    which tells `progress` what share of all has been read.
     """
 
     def __init__(
-        self,
-        sources: Sequence[Source],
-        coefficients: np.ndarray,
-        latest: int = -1,
-        progress: Progress = no_progress,
+        self, sources: Sequence[Source], coefficients: np.ndarray, latest: int = -1
     ) -> None:
         latest %= len(sources)
         self.sources, self.coefficients, self.latest = sources, coefficients, sources[latest]
@@ -51,8 +40,9 @@ class Mix:
         counted = [index for index in range(len(sources)) if coefficients[:, index].any()]
         self._origin = latest if latest in counted or not counted else counted[-1]
         self._others = [index for index in counted if index != self._origin]
-        self._progress, self._has_warned, self._done = progress, False, 0
-        summed = sum(leaf.nbytes for leaf in self.latest.leaves.values() if _is_summed(leaf))
+        self.progress: Callable[[float], object] = lambda share: None
+        self._has_warned, self._done = False, 0
+        summed = sum(leaf.size for leaf in self.latest.leaves.values() if _is_summed(leaf))
         self._everything = summed * (1 + len(self._others))
 
     def sums(
@@ -67,37 +57,29 @@ class Mix:
             yield path, [array] * len(self.coefficients)
 
         floats = {path: leaf for path, leaf in leaves.items() if _is_summed(leaf)}
-        # The leaves of a group are summed together, so they must agree in every dtype.
-        batch, alike = _batch(floats), collections.defaultdict[tuple, dict[Path, Stored]](dict)
-        for path, leaf in floats.items():
-            dtype = working_dtype(leaf.dtype) if path in widened else leaf.dtype
-            alike[dtype, *(source.leaves[path].dtype for source in self.sources)][path] = leaf
-        for (dtype, *_), members in alike.items():
-            for group in _groups(members, batch):
-                yield from self._of_group(group, shardings, dtype, batch)
-
-    def _of_group(
-        self, group: list[Path], shardings: Mapping[Path, Sharding], dtype: DType, batch: int
-    ) -> Iterator[tuple[Path, list[Leaf]]]:
-        leaves, first = self.latest.leaves, group[0]
-        reads_rows = all(source.leaves[first].store.reads_rows for source in self.sources)
-        if leaves[first].nbytes > batch and reads_rows and first not in shardings:
-            yield first, self._by_rows(first, batch, dtype)
-            return
-        totals = self._totals(group, shardings, dtype)
-        for path in group:
-            shape, sharding = leaves[path].shape, shardings.get(path)
-            yield path, [shards.whole(total, shape, sharding) for total in totals.pop(0)]
+        batch = _batch(floats)
+        for group in _groups(floats, batch):
+            dtypes = [
+                working_dtype(floats[p].dtype) if p in widened else floats[p].dtype for p in group
+            ]
+            first = group[0]
+            reads_rows = all(source.leaves[first].store.reads_rows for source in self.sources)
+            if floats[first].nbytes > batch and reads_rows and first not in shardings:
+                yield first, self._by_rows(first, batch, *dtypes)
+                continue
+            totals = self._totals(group, shardings, dtypes)
+            for path in group:
+                yield path, [_whole(x, floats[path], shardings.get(path)) for x in totals.pop(0)]
 
     def _totals(
-        self, group: list[Path], parts: Mapping[Path, Part], dtype: DType
+        self, group: list[Path], parts: Mapping[Path, Part], dtypes: list[DType]
     ) -> list[list[np.ndarray]]:
         others = [
             (functools.partial(self._read, i, group, parts), self.coefficients[:, i].tolist())
             for i in self._others
         ]
         origins = self._read(self._origin, group, parts)
-        return weighted_sums(origins, others, len(self.coefficients), dtype)
+        return weighted_sums(origins, others, len(self.coefficients), dtypes)
 
     def _by_rows(self, path: Path, batch: int, dtype: DType) -> list[np.ndarray]:
         leaf = self.latest.leaves[path]
@@ -106,18 +88,18 @@ class Mix:
         wholes = [np.ndarray(leaf.shape, dtype, bytearray(size)) for _ in self.coefficients]
         ends = [*range(0, count, max(batch * count // leaf.nbytes, 1)), count]
         for rows in itertools.starmap(slice, itertools.pairwise(ends)):
-            (totals,) = self._totals([path], {path: rows}, dtype)
+            (totals,) = self._totals([path], {path: rows}, [dtype])
             for whole, total in zip(wholes, totals, strict=True):
-                whole[rows] = total.reshape(-1, *leaf.shape[1:])
+                whole[rows] = total
         return wholes
 
     def _read(self, index: int, group: list[Path], parts: Mapping[Path, Part]) -> list[np.ndarray]:
         """Of a sharded leaf, only this host's part."""
         arrays = read({path: self.sources[index].leaves[path] for path in group}, parts)
-        if _is_summed(leaf := self.latest.leaves[group[0]]):
-            self._done += leaf.dtype.itemsize * sum(array.size for array in arrays.values())
-            self._progress(len(self.sources) * self._done / self._everything, len(self.sources))
-        return [shards.local_part(arrays.pop(path), parts.get(path)) for path in group]
+        if _is_summed(self.latest.leaves[group[0]]):
+            self._done += sum(array.size for array in arrays.values())
+            self.progress(self._done / self._everything)
+        return [_local(arrays.pop(path), parts.get(path)) for path in group]
 
     def _compare(
         self,
@@ -132,7 +114,7 @@ class Mix:
             path
             for group, index in itertools.product(_groups(codes, _batch(codes)), earlier)
             for path, array in zip(group, self._read(index, group, shardings), strict=True)
-            if not np.array_equal(array, shards.local_part(latest[path], shardings.get(path)))
+            if not np.array_equal(array, _local(latest[path], shardings.get(path)))
         }
         if differing:
             self._has_warned = True
@@ -143,14 +125,29 @@ class Mix:
             )
 
 
+def _local(array: Leaf, sharding: Part) -> np.ndarray:
+    """The array or, if it is to be sharded, a stack of the distinct shards of this host."""
+    if not isinstance(sharding, Sharding):
+        return np.asarray(array)
+    boxes, tiles = local_bounds(array.shape, sharding), tiles_of(array)
+    return np.stack([block(box, tiles, array.dtype) for box in boxes])
+
+
+def _whole(local: np.ndarray, leaf: Stored, sharding: Sharding | None) -> Leaf:
+    if sharding is None:
+        return local
+    tiles = list(map(Tile, local_bounds(leaf.shape, sharding), local))
+    return assembled(tiles, leaf.shape, local.dtype, sharding)
+
+
 def _is_summed(leaf: Stored) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.size > 0
 
 
 def _is_codes(leaf: Stored) -> bool:
-    """Whether it could be a quantised weight. Stacked PRNG keys look much the same on disk."""
+    """Whether it could be a quantised weight."""
     is_matrix = jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.ndim > 1 and leaf.size > 0
-    return is_matrix and not (leaf.dtype == np.uint32 and leaf.shape[-1] <= 4)
+    return is_matrix and not leaf.may_be_key
 
 
 def _check_alike(source: Source, latest: Source) -> None:

@@ -12,7 +12,7 @@ from optax_ema._checkpoints import finding, items
 from optax_ema._checkpoints.orbax import epath
 from optax_ema._checkpoints.stored import Stored, read
 from optax_ema._ema import ParamsEmaState
-from optax_ema._state.order import refuse_misplaced
+from optax_ema._state.read import refuse_misplaced
 from optax_ema._state.search import find_all, merged
 from optax_ema._state.walk import FoundState
 from optax_ema.posthoc._mixing.sums import Source

@@ -17,7 +17,7 @@ from optax_ema._math.power import exponent
 from optax_ema._schedules.decay_pair import as_decays
 from optax_ema._state.read import refuse_masked
 from optax_ema.posthoc._mixing.loading import load
-from optax_ema.posthoc._mixing.sums import Mix, Progress, no_progress
+from optax_ema.posthoc._mixing.sums import Mix
 from optax_ema.posthoc._snapshots import fitting, folders, power_averages
 from optax_ema.posthoc._snapshots.power_averages import Snapshot
 
@@ -62,7 +62,7 @@ def reconstruct(
         params: As in `merge`. Without them, the result is nested dicts and lists of NumPy
             arrays.
     """
-    return rebuild(directory, [target(sigma_rel, decay)], step, params)[0]
+    return _rebuilt(directory, [target(sigma_rel, decay)], step, params)[0]
 
 
 def sweep(
@@ -75,7 +75,7 @@ def sweep(
     """`reconstruct` for each of several widths, reading each snapshot only once."""
     if np.isscalar(sigma_rels):
         raise TypeError(f"sigma_rels is {sigma_rels!r}. Pass a list of widths, or use reconstruct.")
-    return rebuild(directory, [target(width, None) for width in sigma_rels], step, params)
+    return _rebuilt(directory, [target(width, None) for width in sigma_rels], step, params)
 
 
 def target(sigma_rel: Unchecked, decay: Unchecked) -> Target:
@@ -88,11 +88,8 @@ def target(sigma_rel: Unchecked, decay: Unchecked) -> Target:
 
 def list_snapshots(directory: Location) -> list[Snapshot]:
     """Every power average in a folder of snapshots or of checkpoints, by step."""
-    folder = orbax.locate(directory)
     remedy = "Pass the folder of a SnapshotWriter, or of checkpoints that hold a power_ema."
-    if not folder.exists():
-        raise FileNotFoundError(f"{folder} does not exist. {remedy}")
-    found: list[Snapshot] = []
+    folder, found = orbax.existing(directory, remedy), list[Snapshot]()
     if folders.holds_snapshots(folder):
         saves = folders.list_saves(folder)[0].values()
         found = [snapshot for save in saves for snapshot in folders.snapshots_in(save)]
@@ -108,15 +105,20 @@ def list_snapshots(directory: Location) -> list[Snapshot]:
     return sorted(distinct.values(), key=lambda snapshot: snapshot.step)
 
 
-def rebuild(
-    directory: Location,
-    targets: list[Target],
-    step: int | None,
-    params: Params = None,
-    *,
-    keep_masked: bool = False,
-    progress: Progress = no_progress,
+def _rebuilt(
+    directory: Location, targets: list[Target], step: int | None, params: Params
 ) -> list[Reconstruction]:
+    mix, errors, step = plan(directory, targets, step)
+    if params is None:
+        refuse_masked(mix.latest.leaves)
+    trees = load(mix, params, widened=True)
+    return [Reconstruction(tree, error, step) for tree, error in zip(trees, errors, strict=True)]
+
+
+def plan(
+    directory: Location, targets: list[Target], step: int | None
+) -> tuple[Mix, list[float], int]:
+    """The sums, of which nothing is read yet, the error of each fit, and their step."""
     snapshots = list_snapshots(directory)
     step = snapshots[-1].step if step is None else step
     step, time = _step_and_time(directory, snapshots, step)
@@ -128,13 +130,10 @@ def rebuild(
 
     widths, _, times = np.array([snapshot.average for snapshot in snapshots], np.float64).T
     fits = [fit(fitting.Profiles(exponent(widths), times), time=time) for fit in targets]
-    if params is None and not keep_masked:
-        refuse_masked(snapshots[latest].source.leaves)
     _warn(snapshots, fits, step)
     coefficients = np.reshape([fit.coefficients for fit in fits], (len(fits), len(snapshots)))
-    sources = [snapshot.source for snapshot in snapshots]
-    trees = load(Mix(sources, coefficients, latest, progress), params, widened=True)
-    return [Reconstruction(tree, fit.error, step) for tree, fit in zip(trees, fits, strict=True)]
+    mix = Mix([snapshot.source for snapshot in snapshots], coefficients, latest)
+    return mix, [fit.error for fit in fits], step
 
 
 def _step_and_time(directory: Location, snapshots: list[Snapshot], step: int) -> tuple[int, int]:
