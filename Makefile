@@ -9,6 +9,8 @@ TOOLS = $(VENV)/$(or $(SHARED),tools)
 TREES ?= 23M 124M 1000-leaves
 # Arguments for pytest in `make test`, such as a folder.
 TESTS =
+# With COVER=all, no cross product of a test's parameters is thinned, and XLA optimizes as usual.
+COVER =
 # What `make parity` installs. Any other than the default gets an environment of its own, unpinned.
 JAX = jax
 BACK_END := $(if $(filter-out jax,$(JAX)),parity-$(shell printf %s '$(JAX)' | tr -c '[:alnum:].' -))
@@ -54,12 +56,18 @@ CACHED = JAX_COMPILATION_CACHE_DIR="$(CURDIR)/.jax_cache" JAX_PERSISTENT_CACHE_M
 # Each worker has a core, so threads of torch or NumPy would only fight over them.
 test notebooks: export OMP_NUM_THREADS = 1
 PYTEST = -m pytest -q
-# On the other versions of JAX, most of the time would go to optimizing tiny programs.
-QUICKLY = XLA_FLAGS=--xla_backend_optimization_level=0
-# The tests of the core that run there too. `ONLY=` runs all of them.
+WORKERS = $(CACHED) $(TEST)/bin/python $(PYTEST) -n auto --maxprocesses 4 --dist worksteal \
+	--cover=$(or $(COVER),pairs)
+# These tests hang on the last bits of a result, so they get the code that XLA makes by default.
+EXACT = $(addprefix tests/, math test_rounding.py ema/test_ema.py sharding/test_sharding.py \
+	parity/test_nadam.py parity/test_averages.py)
+QUICK = $(if $(filter all,$(COVER)),,--quick-code)
+# The tests of the core that run on the other versions of JAX too. `ONLY=` runs all of them.
 ONLY = versions
-CORE = $(addprefix tests/, base sharding math schedules ema state low_memory migrate convert \
-	pytorch test_lowered.py test_nadam.py test_narrow_updates.py test_rounding.py test_rules.py test_weight_decay.py)
+ELSEWHERE = $(PYTEST) $(QUICK) --cover=$(or $(COVER),values)
+CORE = $(addprefix tests/, base sharding math schedules ema state low_memory migrate convert pytorch \
+	test_lowered.py test_nadam.py test_narrow_updates.py test_rounding.py test_rules.py \
+	test_weight_decay.py)
 
 .PHONY: demo test test-newest test-oldest lint notebooks docs bench check-tpu check-gpu real-size
 .PHONY: bench-memory real-memory parity wheel constraints check-constraints upstream
@@ -68,18 +76,19 @@ demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/train_mnist.py
 
 test: $(TEST)/ready
-	$(CACHED) $(TEST)/bin/python $(PYTEST) -n auto --maxprocesses 4 --dist worksteal $(TESTS)
+	$(WORKERS) $(or $(TESTS),$(EXACT))
+	$(if $(TESTS),,$(WORKERS) $(QUICK) $(addprefix --ignore=,$(EXACT)))
 
 # Brackets, as in jax[cuda12], ask for an accelerator.
 parity: $(PARITY)/ready
 	$(PARITY)/bin/python parity/check.py $(if $(findstring [,$(subst [cpu],,$(JAX))),--accelerator)
 
 test-newest: $(VENV)/newest/ready $(VENV)/newest-nnx/ready
-	$(CACHED) $(QUICKLY) $(VENV)/newest/bin/python $(PYTEST) $(CORE) -m "$(ONLY)"
-	$(CACHED) $(QUICKLY) $(VENV)/newest-nnx/bin/python $(PYTEST) tests/nnx -m "$(ONLY)"
+	$(CACHED) $(VENV)/newest/bin/python $(ELSEWHERE) $(CORE) -m "$(ONLY)"
+	$(CACHED) $(VENV)/newest-nnx/bin/python $(ELSEWHERE) tests/nnx -m "$(ONLY)"
 
 test-oldest: $(VENV)/oldest/ready
-	$(CACHED) $(QUICKLY) $(VENV)/oldest/bin/python $(PYTEST) $(CORE) \
+	$(CACHED) $(VENV)/oldest/bin/python $(ELSEWHERE) $(CORE) \
 		-m "not extras$(if $(ONLY), and $(ONLY))"
 
 lint: $(TOOLS)/ready
@@ -124,7 +133,7 @@ check-gpu: $(VENV)/gpu/ready $(VENV)/gpu-newest/ready
 
 upstream:
 	rm -rf .venv/unpinned
-	$(MAKE) $(UNPINNED) --keep-going ONLY= test test-newest
+	$(MAKE) $(UNPINNED) --keep-going ONLY= COVER=all test test-newest
 
 constraints:
 	rm -rf .venv/unpinned

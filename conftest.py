@@ -12,12 +12,16 @@ import pytest
 import optax_ema as oe
 from tests.lower_bounds import add_missing_names
 
+pytest_plugins = ["tests.thinning"]
+
 add_missing_names()
 # The workers, and the programs that they start, may have to share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
 # A GPU's float32 products are coarser by default.
 jax.config.update("jax_default_matmul_precision", "highest")
+# Writing pytest's deep stack into each operation takes a tenth of the time.
+jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -50,6 +54,25 @@ def standard_promotion():
     """For code that is not ours and needs it, such as optax.MultiSteps and Flax's layers."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _optimized_only_if_long(request):
+    if request.config.getoption("quick_code"):
+        is_long = bool(request.node.get_closest_marker("long"))
+        jax.config.update("jax_disable_most_optimizations", not is_long)
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not is_long)  # For its processes.
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick-code", action="store_true", help="spend less time on compiling")
+
+
+def pytest_configure(config):
+    # XLA's older generator of code saves a quarter of the time. JAX 0.12 no longer has it.
+    if config.getoption("quick_code") and jax.__version_info__[:2] == (0, 10):
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 
 
 def pytest_collection_finish():

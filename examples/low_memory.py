@@ -103,6 +103,8 @@ def recipes(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
+    names = list(recipes(optax.identity()))
+    parser.add_argument("--recipes", nargs="+", choices=names, default=names)
     parser.add_argument("--steps", type=int, default=4000)
     parser.add_argument("--rate", type=float, default=3e-3)
     parser.add_argument("--seeds", type=int, default=3)
@@ -137,7 +139,8 @@ def main() -> None:
 
     print(f"Held-out losses after {args.steps} steps, as means of {args.seeds} seeds:")
     for optimizer in args.optimizers:
-        for name, (dtype, tx) in recipes(OPTIMIZERS[optimizer](args.rate)).items():
+        for name in args.recipes:
+            dtype, tx = recipes(OPTIMIZERS[optimizer](args.rate))[name]
             runs = np.array([run(tx, dtype, seed) for seed in range(args.seeds)])
             live, averaged, held = runs.mean(axis=0)
             print(

@@ -162,26 +162,27 @@ _command.main(arguments)
 """
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("out", ["out", "out.safetensors", "out --like=run"])
-def test_a_full_disk_ctrl_c_or_a_kill_leaves_no_out(tmp_path, out):
+@pytest.mark.parametrize(
+    ("trouble", "code", "cause"),
+    [
+        ("full", 1, "was not written.*File too large"),
+        ("SIGINT", 130, "Ctrl-C"),
+        ("SIGKILL", -signal.SIGKILL, None),
+    ],
+)
+def test_a_full_disk_ctrl_c_or_a_kill_leaves_no_out(tmp_path, out, trouble, code, cause):
     (tmp_path / "run").mkdir()
     noise = np.random.default_rng(0).random((40, 1000))
     save_file({f"w{index}": row for index, row in enumerate(noise)}, tmp_path / "run" / MODEL)
     before, arguments = files(tmp_path), ["merge", "run", *f"--out=new/{out}".split()]
-
-    def run(trouble):
-        return python("-B", "-c", TROUBLED, trouble, *arguments, cwd=tmp_path)
-
-    for trouble, code, cause in [
-        ("full", 1, "was not written.*File too large"),
-        ("SIGINT", 130, "Ctrl-C"),
-    ]:
-        result = run(trouble)
+    result = python("-B", "-c", TROUBLED, trouble, *arguments, cwd=tmp_path)
+    assert (result.returncode, (tmp_path / "new").exists()) == (code, False)
+    if cause:
         (line,) = result.stderr.splitlines()
         assert re.match(f"error: .*{cause}", line)
-        assert (result.returncode, os.listdir(tmp_path), files(tmp_path)) == (code, ["run"], before)
-    assert run("SIGKILL").returncode == -signal.SIGKILL
-    assert not (tmp_path / "new").exists()
+        assert (os.listdir(tmp_path), files(tmp_path)) == (["run"], before)
 
 
 def test_what_orbax_still_writes_after_a_failure_is_removed(command, tmp_path, monkeypatch):

@@ -66,6 +66,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "half"),
     [*((name, "bfloat16") for name in ENDINGS)]
@@ -145,6 +146,7 @@ def test_a_state_that_is_made_afresh_does_not_repeat_its_noise(tx):
     assert moved.std() < 0.05
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "tx",
     [oe.nadamw(1e-5, weight_decay=0.1), oe.add_decoupled_weight_decay(0.1, 1e-5)],

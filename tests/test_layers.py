@@ -76,7 +76,7 @@ def test_no_import_runs_upward_or_sideways():
         ("_math", "from optax_ema import ema"),
         ("_math", "import optax_ema"),
         ("_math", "def f():\n    import flax.nnx"),
-        ("_base", "from optax_ema._sharding.resharding import whole_along"),
+        ("_base", "from optax_ema._sharding.placing import whole_along"),
         ("posthoc", "from optax_ema._command import verbs"),
         ("pytorch", "def f():\n    from optax_ema.posthoc._mixing import sums"),
         ("_low_memory", "from optax_ema._migrate import migrate"),

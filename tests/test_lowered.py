@@ -94,6 +94,7 @@ def test_in_64_bit_mode_only_scalars_are_float64(setup):
     assert set(re.findall(r"tensor<(\w*)f64>", text)) == {""}
 
 
+@pytest.mark.each_once
 @pytest.mark.versions
 @pytest.mark.parametrize("sharded", [False, True], ids=["one device", "four"])
 def test_every_parameter_and_state_leaf_is_updated_in_place(setup, sharded):

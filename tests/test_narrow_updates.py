@@ -30,6 +30,7 @@ def full(value):
     return jnp.full(2**14, value, jnp.bfloat16)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", DECAYING)
 def test_weights_decay_under_steps_that_are_500_times_larger(name):
     tx, start = optax.chain(*DECAYING[name], oe.stochastic_rounding()), full(0.02)

@@ -85,6 +85,7 @@ def test_noise_is_independent_between_leaves_and_between_the_arrays_of_one(count
         assert abs(np.corrcoef(a, b)[0, 1]) < 0.07  # 4.5 standard deviations.
 
 
+@pytest.mark.each_once
 @pytest.mark.versions
 @pytest.mark.parametrize(
     "name", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]

@@ -26,14 +26,13 @@ from tests.lower_bounds import OLD_JAX
 
 # One of each kind, with the options that ask the most of JAX.
 ON_OTHER_VERSIONS = ("nadamw bfloat16", "decay", "ema exact", "primal", "low_memory int8")
+# Each of these is another with fewer options.
+SIMPLER = ("nadam", "direction", "ema", "ema strided", "low_memory bfloat16", "preset")
+MARKS = dict.fromkeys(ON_OTHER_VERSIONS, pytest.mark.versions)
+MARKS |= dict.fromkeys(SIMPLER, pytest.mark.full)
 
 
-@pytest.fixture(
-    params=[
-        pytest.param(name, marks=[pytest.mark.versions] * (name in ON_OTHER_VERSIONS))
-        for name in TRANSFORMATIONS
-    ]
-)
+@pytest.fixture(params=[pytest.param(name, marks=MARKS.get(name, ())) for name in TRANSFORMATIONS])
 def tx(request):
     if "optax" in request.param:  # Its Adam raises a float to the power of an integer.
         request.getfixturevalue("standard_promotion")
@@ -101,6 +100,7 @@ def test_shard_map(tx, close, request):
         close(actual, expected)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("precision", [jnp.bfloat16, None])
 def test_types_are_stable_and_it_traces_once(tx, dtype, precision):
     params = make_params(precision or dtype)
@@ -133,6 +133,7 @@ def test_derivatives_are_finite_at_a_zero_gradient(tx):
     chex.assert_tree_all_finite(jax.jit(jax.grad(total, (0, 1)))(zeros, zeros))
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("eager", [False, True])
 def test_odd_leaves(tx, eager):
     params = {
@@ -224,6 +225,7 @@ def test_vmap_over_a_hyperparameter(name, close):
     close(jax.vmap(run)(jnp.array(values)), stack([run(value) for value in values]))
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize(
     ("factory", "arguments"),
     [

@@ -64,6 +64,7 @@ def test_random_settings_follow_the_definition(seed):
     np.testing.assert_allclose(averages(tx, 3.0, targets), expected, atol=1e-6)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize("eager", [False, True])
 def test_copies_keeps_and_constants_are_exact(options, eager):
@@ -154,6 +155,7 @@ def test_a_switch_leaves_holes_and_infinite_constants_alone():
     assert train(tx, params, grads)[0] == {"w": (-4 - 2.25) / 2, "live": -4, "mask": -jnp.inf}
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("every", [1, 10])
 @pytest.mark.parametrize(("sigma_rel", "g"), [(0.05, 16.972), (0.10, 6.937), (12**-0.5, 0)])
 def test_the_impulse_response_of_a_power_average(sigma_rel, g, every):

@@ -59,6 +59,7 @@ LOOPS = {
 }
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("name", LOOPS)
 def test_it_equals_a_loop_that_stores_z(name, dtype, record_property):
     average, c, decay_at = LOOPS[name]
@@ -204,6 +205,7 @@ def coast(tx, start, push, steps):
     return [np.float64([y, oe.ema_params(state)]) for y, state in (first, run(first, 0.0, steps))]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", [{}, {"compensated": True}, {"update_every": 2}], ids=str)
 def test_without_updates_it_comes_to_rest_at_z(options):
     start = jnp.linspace(1.1, 1.9, 64)
@@ -213,6 +215,7 @@ def test_without_updates_it_comes_to_rest_at_z(options):
     np.testing.assert_array_equal(end, halfway)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("dtype", "state_dtype", "after"),
     [

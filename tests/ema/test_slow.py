@@ -34,6 +34,7 @@ SLOW = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.versions
 @pytest.mark.parametrize("name", SLOW)
 def test_after_a_million_steps_it_is_that_of_float64(name):
@@ -67,6 +68,7 @@ def test_one_step_is_right_on_average_where_the_spacing_changes(start, target):
     assert steps.mean() == pytest.approx(1e-6 * (target - start), rel=0.03)
 
 
+@pytest.mark.long
 def test_a_bfloat16_average_does_not_stall_either():
     tx = oe.ema(0.999999, state_dtype="bfloat16")
     start = np.float32(np.linspace(1, 1.9, 4096).astype(jnp.bfloat16))

@@ -53,6 +53,7 @@ def assert_within(actual, expected, error):
         np.testing.assert_allclose(a, b, rtol=error, atol=error * abs(b).max() * 2.0**-11)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize(
     "form", ["live", "flax", pytest.param("orbax", marks=pytest.mark.extras), "jit"]
 )

@@ -12,6 +12,7 @@ from tests.low_memory.test_steps import ADAM, normal, updates_of
 ONES = jnp.ones((64, 64))
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("ratio", [1e5, 1e6, 1e7])
 @pytest.mark.parametrize("steady", [False, True])
 @pytest.mark.parametrize(

@@ -66,6 +66,7 @@ def assert_same_shardings(actual, expected):
         assert a.sharding.is_equivalent_to(b.sharding, a.ndim)
 
 
+@pytest.mark.each_once
 @each_mesh
 @pytest.mark.parametrize(
     ("state_dtype", "spec"),
@@ -102,7 +103,9 @@ def test_where_each_row_is_whole_there_is_no_collective():
     assert not COLLECTIVE.findall(program.as_text())
 
 
-@pytest.mark.parametrize("shape", [(1601, 192), (50_257, 64), (64, 1601)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1601, 192), pytest.param((50_257, 64), marks=pytest.mark.full), (64, 1601)], ids=str
+)
 def test_awkward_shapes_have_the_codes_of_one_device(shape):
     tx, grad = oe.low_memory(optax.adam(0.1), "int8"), random_like(jnp.ones(shape), 0)
     sharded = shard(grad, ROWS if shape[1] % 4 else COLUMNS)
@@ -111,6 +114,7 @@ def test_awkward_shapes_have_the_codes_of_one_device(shape):
     assert_same_bits(state, train(tx, grad, [grad] * 2, jit=True)[1])
 
 
+@pytest.mark.each_once
 @each_mesh
 @each_format
 def test_the_state_is_sharded_over_replicated_weights(state_dtype, explicit):
@@ -126,6 +130,7 @@ def test_the_state_is_sharded_over_replicated_weights(state_dtype, explicit):
     assert_same_bits(result, on_one_device(state_dtype))
 
 
+@pytest.mark.each_once
 @each_format
 @pytest.mark.parametrize("round_trip", [through_orbax, through_flax])
 def test_a_run_resumes_on_another_mesh_in_as_many_bytes(state_dtype, round_trip, tmp_path):
@@ -137,6 +142,7 @@ def test_a_run_resumes_on_another_mesh_in_as_many_bytes(state_dtype, round_trip,
     assert_same_bits(train(tx, params, GRADS[2:], state, jit=True), on_one_device(state_dtype))
 
 
+@pytest.mark.each_once
 @each_mesh
 @pytest.mark.parametrize(
     ("old", "new"), [("float32", "int8"), ("int8", "int8"), ("int8", "float32")]

@@ -29,21 +29,19 @@ def normal(*shape):
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
-@pytest.mark.parametrize("name", INPUTS)
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.full] * (x == "Steady")) for x in INPUTS]
+)
 def test_a_step_has_the_length_of_float32s_and_no_spike(name):
-    sides = [ADAM, *(oe.low_memory(ADAM, dtype) for dtype in NARROW)]
-    states = [tx.init(jnp.zeros(SHAPE)) for tx in sides]
-    comparisons = [Comparison(INPUTS[name].watched) for _ in NARROW]
-
-    @jax.jit
-    def step(gradient, states):
-        return [tx.update(gradient, state) for tx, state in zip(sides, states, strict=True)]
-
-    for gradient in map(INPUTS[name].gradient, range(STEPS)):
-        (expected, *updates), states = zip(*step(gradient, tuple(states)), strict=True)
-        for comparison, update in zip(comparisons, updates, strict=True):
-            comparison.add(update, expected)
-    for comparison, noisiest in zip(comparisons, (0.06, 0.3), strict=True):
+    scale, rows = INPUTS[name].scale, 32  # The benchmark has more, of the same kind.
+    grads = normal(STEPS, rows, SHAPE[1])
+    grads *= np.float32([np.broadcast_to(scale(n), SHAPE)[:rows] for n in range(STEPS)])
+    expected = updates_of(ADAM, grads)
+    for state_dtype, noisiest in zip(NARROW, (0.06, 0.3), strict=True):
+        comparison = Comparison(INPUTS[name].watched)
+        for pair in zip(updates_of(oe.low_memory(ADAM, state_dtype), grads), expected, strict=True):
+            comparison.add(*pair)
         length, noise, spike = comparison.figures()
         assert 0.95 <= length <= 1.10
         assert spike < 2
@@ -60,6 +58,7 @@ def test_a_dead_elements_update_becomes_exactly_zero(state_dtype):
     assert not updates[-100:, 1].any()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "state_dtype"),
     [("adamw", "float32"), ("adamw", "bfloat16"), ("adamw", "int8"), ("adafactor", "bfloat16")],

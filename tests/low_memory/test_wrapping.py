@@ -1,5 +1,6 @@
 """What `low_memory` narrows, what it leaves alone, and what it refuses."""
 
+import functools
 import inspect
 import math
 import re
@@ -41,6 +42,10 @@ def formats(state):
     return found
 
 
+# One for each kind of state that is handled in a way of its own.
+EACH_KIND = ("adafactor", "adamw", "lbfgs", "momo_adam", "muon", "noisy_sgd", "sm3", "sophia")
+
+
 def optimizers():
     """All that Optax exports. Those that need more than a gradient get the loss too."""
     for module in (optax, optax.contrib):
@@ -50,7 +55,9 @@ def optimizers():
                 keyed = {"key": 0} if "key" in arguments else {}
                 required = {k for k, x in arguments.items() if x.default is x.empty}
                 if required <= {"learning_rate", *keyed}:
-                    yield pytest.param(lambda m=make, k=keyed: m(learning_rate=0.01, **k), id=name)
+                    marks = [pytest.mark.full] * (name not in EACH_KIND)
+                    made = functools.partial(make, learning_rate=0.01, **keyed)
+                    yield pytest.param(made, id=name, marks=marks)
     wrappers = {
         "schedule_free": lambda: optax.contrib.schedule_free_adamw(0.01),
         "mechanize": lambda: optax.contrib.mechanize(ADAM),

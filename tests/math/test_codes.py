@@ -50,6 +50,7 @@ def test_codes_follow_the_formula(dtype, platform, monkeypatch):
     np.testing.assert_array_equal(actual.codes, sign * (((b + (noise >> 12)) >> 20) - top + last))
 
 
+@pytest.mark.each_once
 @each_dtype
 @pytest.mark.parametrize("xp", [np, jnp], ids=["numpy", "jax"])
 @pytest.mark.parametrize("noise", [0, 2**32 - 1])

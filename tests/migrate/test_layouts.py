@@ -40,6 +40,7 @@ def jitted(fresh, old, **options):
     return jax.jit(lambda *states: oe.migrate(*states, **options).opt_state)(fresh, old)
 
 
+@pytest.mark.each_once
 @pytest.mark.versions
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_twelve_layers_into_a_stack_and_back(axis, saved):
@@ -216,6 +217,7 @@ def vocabulary(rows, width=4):
     return random_like({"embed": {"table": jnp.ones((rows, width))}, "head": jnp.ones(2)}, rows)
 
 
+@pytest.mark.each_once
 @pytest.mark.versions
 @pytest.mark.parametrize("resize", ["embed/*", ["*table"]])
 def test_a_vocabulary_grows_from_100_to_102(resize, saved):

@@ -385,29 +385,41 @@ def build(configuration):
     return tx, {"a": jnp.ones(2), "b": configuration["b"]}
 
 
+def held(configuration):
+    """The leaves that a configuration's state has, each with what it is a part of."""
+    average, trained = configuration["average"], "a" if configuration["b"] is None else "ab"
+    averaged = "a" if average["mask"] else trained
+    moments = {(f"{field}/{key}", "nadam") for field in ("mu", "nu") for key in trained}
+    return moments | {(f"ema_params/{key}", average.get("sigma_rel")) for key in averaged}
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_any_change_is_right_or_noticed_and_migrate_mends_it(seed):
     rng = np.random.default_rng(seed)
     before, other = draw(rng), draw(rng)
     changed = rng.choice(list(before), 1 + (seed % 4 == 0), replace=False)
-    (first, old_params), (second, params) = map(
-        build, (before, before | {k: other[k] for k in changed})
-    )
+    later = before | {key: other[key] for key in changed}
+    (first, old_params), (second, params) = build(before), build(later)
     old, fresh = after(first, params=old_params), second.init(params)
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The moments of 'b' start at zero")
-        state, started, _ = oe.migrate(fresh, old)
-    expected = second.update(params, state, params)  # Any warning here fails the test.
-    for index, name in ((0, "mu"), (0, "nu"), (1, "ema_params")):
-        for key, leaf in getattr(state[index], name).items():
-            if isinstance(leaf, jax.Array):
-                source = fresh if f"{name}/{key}" in started else old
-                expected_leaf = getattr(source[index], name)[key].astype(leaf.dtype)
-                # A residual that is dropped is added in, and may move the last bit.
-                rounded = name == "ema_params" and old[1].ema_residual is not None
-                np.testing.assert_allclose(*np.float32([leaf, expected_leaf]), rtol=2e-7 * rounded)
+        state, started, dropped = oe.migrate(fresh, old)
+    for listed, own in ((started, held(later)), (dropped, held(before))):
+        arrays = {name for name in listed if name.startswith(("mu/", "nu/", "ema_params/"))}
+        assert arrays == {name for name, _ in own - (held(before) & held(later))}
+    for name, part in held(later):
+        index, (field_name, key) = part != "nadam", name.split("/")
+        source = old if (name, part) in held(before) else fresh
+        leaf, expected = (getattr(x[index], field_name)[key] for x in (state, source))
+        # A residual that is dropped is added in, and may move the last bit.
+        rounded = index and old[1].ema_residual is not None
+        pair = np.float32([leaf, expected.astype(leaf.dtype)])
+        np.testing.assert_allclose(*pair, rtol=2e-7 * rounded)
+    is_same_average = before["average"].get("sigma_rel") == later["average"].get("sigma_rel")
+    assert (state[0].count, state[1].ema_count) == (2, 2 * is_same_average)
 
+    expected = second.update(params, state, params)  # Any warning here fails the test.
     try:
         updates, misused = second.update(params, old, params)
     except (UserWarning, ValueError) as complaint:

@@ -31,6 +31,7 @@ def ordered(**states):
     return collections.OrderedDict(states)
 
 
+@pytest.mark.each_once
 @pytest.mark.versions
 @pytest.mark.parametrize("new_holder", [Agent, dict, ordered])
 @pytest.mark.parametrize("tx", [ADAMW, optax.sgd(RATE), optax.MultiSteps(ADAM, 2)])
@@ -159,6 +160,7 @@ def test_also_around_an_optimizer_with_labels_of_its_own():
     assert next_step(tx, state) == [0.1, 0.1, 0.1]
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize(
     "tx",
     [
@@ -280,6 +282,7 @@ def test_any_new_denominator_under_an_old_count_warns(name):
         oe.migrate(tx.init(PARAMS), after(tx, 2, {"a": PARAMS["a"]}))
 
 
+@pytest.mark.each_once
 @pytest.mark.versions
 @pytest.mark.parametrize("per_leaf_count", [False, True])
 def test_an_ensemble_from_vmap_gains_a_leaf(per_leaf_count, saved):

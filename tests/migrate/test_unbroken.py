@@ -70,7 +70,13 @@ LAYOUTS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(len(OPTIMIZERS)))
+SEEDS = [  # The last few have this library's optimizers, and every wrapper.
+    pytest.param(seed, marks=[pytest.mark.full] * (seed < len(OPTIMIZERS) - len(WRAPPERS)))
+    for seed in range(len(OPTIMIZERS))
+]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_the_next_steps_are_those_of_the_unbroken_run(seed, tmp_path):
     rng = np.random.default_rng(seed)
 

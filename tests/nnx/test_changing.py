@@ -90,6 +90,7 @@ def test_a_leafs_count_does_not_inherit_its_sharding():
     assert (specs.leaf_count["w"], specs.mu["w"]) == (P(), P("x"))
 
 
+@pytest.mark.each_once
 @pytest.mark.versions
 @pytest.mark.parametrize("kind", [{"ref": True}, {"hijax": True}, {"ref": True, "hijax": True}])
 @pytest.mark.parametrize("everywhere", [False, True])

@@ -115,6 +115,7 @@ def noisy_step(model, ema):
     return masks
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("jit", [lambda step: step, nnx.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize(
     "make_ema",

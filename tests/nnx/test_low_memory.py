@@ -35,6 +35,7 @@ def assert_like_bare_arrays(model, optimizer, steps):
     assert_same_bits(*map(jax.tree.leaves, ((model, optimizer.opt_state), expected)))
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("explicit", [False, True])
 @pytest.mark.parametrize("key", ["out_sharding", "optimizer_sharding"])
 @pytest.mark.parametrize("form", ["names", "spec", "sharding"])

@@ -48,7 +48,9 @@ def nnx_step(model, optimizer, batch):
     optimizer.update(model, nnx.grad(lambda model: jnp.mean(model(batch) ** 2))(model))
 
 
-@pytest.mark.parametrize("axis", [0, pytest.param(1, marks=pytest.mark.versions)])
+@pytest.mark.parametrize(
+    "axis", [pytest.param(0, marks=pytest.mark.full), pytest.param(1, marks=pytest.mark.versions)]
+)
 def test_in_nnx(axis, tmp_path):
     def run(model, batches, saved=None):
         optimizer = nnx.Optimizer(model, TX, wrt=nnx.Param)
@@ -107,7 +109,7 @@ def linen_step(state, batch):
     return state.apply_gradients(grads=jax.grad(loss)(state.params))
 
 
-@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("axis", [0, pytest.param(1, marks=pytest.mark.full)])
 def test_in_linen_with_one_call_for_the_whole_train_state(axis, tmp_path):
     def run(model, seed, batches, saved=None):
         params = model.init(jax.random.key(seed), BATCHES[0])["params"]

@@ -96,6 +96,7 @@ PAIRS = [
 ]
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize(("tx", "oracle"), PAIRS)
 def test_5000_steps(tx, oracle, dtype, within):
     start, targets = walk(dtype)
@@ -126,6 +127,7 @@ def test_the_comparison_rejects_an_average_that_is_one_step_late():
     assert errors[30:].min() > 10 * TOLERANCE["float32"]
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("keep", [0.0, 0.3])
 @pytest.mark.parametrize("every", [7, 30])
 def test_switch_ema(keep, every, dtype, within):

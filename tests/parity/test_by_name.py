@@ -130,6 +130,7 @@ def in_linen(dtype, run, steps):
     return outputs, back(variables), (state, pytorch.inverse(of_params, weights)), (ema, back)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("in_flax", [in_nnx, in_linen])
 def test_adamw_and_a_whole_models_average_go_to_flax_and_back(in_flax, dtype, within):
     unbroken, first, last = TorchRun(), TorchRun(), TorchRun(seed=1)

@@ -29,6 +29,7 @@ def test_the_simulation_is_as_coarse_as_it_says(name, ulps):
     assert error == pytest.approx(ulps, abs=7)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("betas", [(0.9, 0.999), (0.99, 0.95), (0.5, 0.25), (0.0, 0.0)], ids=str)
 @pytest.mark.parametrize("form", ["plain", "per leaf", "injected"])
 def test_nadam(betas, form, record_property):

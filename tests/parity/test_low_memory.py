@@ -36,6 +36,7 @@ def torch_step(model, optimizer):
     return {name: param.grad for name, param in model.named_parameters()}
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("name", ALGORITHMS)
 @pytest.mark.parametrize(
     ("state_dtype", "share", "error"), [("bfloat16", 0.5, 2**-8), ("int8", 0.25, 2**-4)]

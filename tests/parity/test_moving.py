@@ -120,6 +120,7 @@ PRESETS = {
 }
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("library", PRESETS)
 @pytest.mark.parametrize("named", [False, True])
 def test_to_nnx_and_back(library, named, dtype, within):

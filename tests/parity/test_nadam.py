@@ -73,6 +73,7 @@ def test_every_update(name, foreach, complex, dtype, within):
     within("NAdam update", errors.max(), UPDATE)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("name", SETTINGS)
 def test_parameters_after_1000_steps_against_float64(name, dtype, within):
     start, grads = problem(dtype)
@@ -102,6 +103,7 @@ def test_a_beta_that_is_scheduled_through_inject_hyperparams():
     assert relative_error(moved, param.detach().numpy() - start) < PARAMETERS["float32"]
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("foreach", [False, True])
 def test_groups_with_a_scheduled_rate_and_a_scheduled_decay(foreach, dtype, within):
     start, grads = problem(dtype, steps=300)

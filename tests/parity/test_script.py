@@ -9,7 +9,6 @@ import pytest
 import optax_ema as oe
 from parity import check, record
 from tests.coarse import DIVISION, FUNCTIONS, coarse_arithmetic
-from tests.helpers import python
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -42,8 +41,7 @@ def test_it_fails_on_a_wrong_beta_and_on_nan(monkeypatch):
         check.main([])
 
 
-def test_falling_back_to_the_cpu_is_an_error(monkeypatch):
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    result = python("parity/check.py", "--accelerator")
-    assert result.returncode == 1
-    assert "JAX fell back to the CPU" in result.stderr
+@pytest.mark.usefixtures("on_the_cpu")
+def test_falling_back_to_the_cpu_is_an_error():
+    with pytest.raises(SystemExit, match="JAX fell back to the CPU"):
+        check.main(["--accelerator"])

@@ -63,7 +63,7 @@ class Transformer(nnx.Module):
         return scan(lambda x, block: block(x))(self.embed(tokens), self.layers)
 
 
-@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("axis", [pytest.param(0, marks=pytest.mark.full), 1])
 def test_into_scanned_attention_and_back(axis):
     torch.manual_seed(0)
     network = TorchTransformer()

@@ -36,7 +36,9 @@ def tracked(tx):
     return jax.device_get(states(tx, *walk()))
 
 
-@pytest.fixture(scope="module", params=BOUNDS, ids=str)
+@pytest.fixture(
+    params=[pytest.param(key, marks=[pytest.mark.full] * (key[0] > 16)) for key in BOUNDS], ids=str
+)
 def run(request, tmp_path_factory):
     (saves, every), folder = request.param, tmp_path_factory.mktemp("snapshots")
     tx = optax.chain(oe.power_ema(0.05, update_every=every), oe.power_ema(0.10, update_every=every))

@@ -38,7 +38,10 @@ EVERYTHING = optax.chain(
 AVERAGE = oe.ema(0.5, debias=True, compensated=True)
 
 
-@pytest.fixture(params=["automatic"] + ["explicit", "explicit, in context"] * (not OLD_JAX))
+EXPLICIT = ["explicit", pytest.param("explicit, in context", marks=pytest.mark.full)]
+
+
+@pytest.fixture(params=["automatic"] + EXPLICIT * (not OLD_JAX))
 def mesh(request):
     mesh = cpu_mesh(explicit=request.param != "automatic")
     with jax.set_mesh(mesh) if "context" in request.param else contextlib.nullcontext():
@@ -127,6 +130,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.each_once
 @pytest.mark.versions
 @pytest.mark.parametrize("name", WRITERS)
 def test_writing_keeps_the_sharding_also_under_jit(mesh, name):

@@ -54,13 +54,17 @@ def assert_sharded(tree, mesh):
         assert leaf.sharding.is_equivalent_to(expected.sharding, leaf.ndim)
 
 
-@pytest.fixture(params=["automatic"] + ["explicit", "explicit, in context"] * (not OLD_JAX))
+EXPLICIT = [pytest.param("explicit", marks=pytest.mark.full), "explicit, in context"]
+
+
+@pytest.fixture(params=["automatic"] + EXPLICIT * (not OLD_JAX))
 def mesh(request):
     mesh = make_mesh(explicit=request.param != "automatic")
     with jax.set_mesh(mesh) if "context" in request.param else contextlib.nullcontext():
         yield mesh
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("init", [TX.init, jax.jit(TX.init)], ids=["eager", "jit"])
 def test_state_follows_the_parameters_and_the_step_traces_once(mesh, init):
     params = shard(jax.tree.map(np.array, PARAMS), mesh)  # A copy, since it is donated.

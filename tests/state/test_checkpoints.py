@@ -29,6 +29,7 @@ def round_trip(request, tmp_path):
     return lambda *arguments: request.param(tmp_path, *arguments)
 
 
+@pytest.mark.each_once
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_a_resumed_run_is_bit_identical(name, round_trip):

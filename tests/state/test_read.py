@@ -41,6 +41,7 @@ def two_steps(tx):
     return train(tx, full(0), [full(1), full(3)])
 
 
+@pytest.mark.each_once
 @pytest.mark.versions
 @pytest.mark.parametrize("wrapper", WRAPPED)
 @pytest.mark.parametrize("compile", [jax.jit, lambda f: f])
