@@ -10,17 +10,21 @@ validation:
 markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
 nav:
   - Getting started: index.md
-  - Choosing an average: averages.md
-  - Training with the average: training.md
-  - Changing a run: changing.md
-  - Saving memory: memory.md
-  - Shipping the average: shipping.md
-  - Averages from checkpoints: checkpoints.md
-  - Choosing the width after training: posthoc.md
-  - Moving from and to PyTorch: pytorch.md
-  - Several devices and hosts: distributed.md
-  - Recipes: recipes.md
-  - Pitfalls: pitfalls.md
-  - Numerics: numerics.md
-  - Performance: performance.md
-  - API reference: api.md
+  - Training:
+      - Choosing an average: averages.md
+      - Training with the average: training.md
+      - Saving memory: memory.md
+      - Several devices and hosts: distributed.md
+      - Changing a run: changing.md
+      - Recipes: recipes.md
+      - Pitfalls: pitfalls.md
+  - After training:
+      - Averages from checkpoints: checkpoints.md
+      - Choosing the width after training: posthoc.md
+  - PyTorch and Hugging Face:
+      - Shipping the average: shipping.md
+      - Moving from and to PyTorch: pytorch.md
+  - Reference:
+      - Performance: performance.md
+      - Numerics: numerics.md
+      - API reference: api.md
