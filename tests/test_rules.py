@@ -26,10 +26,11 @@ from tests.lower_bounds import OLD_JAX
 
 # One of each kind, with the options that ask the most of JAX.
 ON_OTHER_VERSIONS = ("nadamw bfloat16", "decay", "ema exact", "primal", "low_memory int8")
-# Each of these is another with fewer options.
-SIMPLER = ("nadam", "direction", "ema", "ema strided", "low_memory bfloat16", "preset")
+# Each of these is much like another.
+ALIKE = ("nadam", "coupled", "direction", "ema", "ema strided", "preset")
+ALIKE += ("low_memory bfloat16", "low_memory int8 optax")
 MARKS = dict.fromkeys(ON_OTHER_VERSIONS, pytest.mark.versions)
-MARKS |= dict.fromkeys(SIMPLER, pytest.mark.full)
+MARKS |= dict.fromkeys(ALIKE, pytest.mark.full)
 
 
 @pytest.fixture(params=[pytest.param(name, marks=MARKS.get(name, ())) for name in TRANSFORMATIONS])

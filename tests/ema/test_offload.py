@@ -60,7 +60,7 @@ def test_an_old_jax_is_told_what_it_lacks():
 
 
 @pytest.mark.extras
-@pytest.mark.parametrize("name", AVERAGES)
+@pytest.mark.parametrize("name", [pytest.param("plain", marks=pytest.mark.full), *[*AVERAGES][1:]])
 def test_the_numbers_are_the_same_eagerly_jitted_donated_and_scanned(name):
     tx, plain = both(name)
 

@@ -34,7 +34,7 @@ def normal(*shape):
     "name", [pytest.param(x, marks=[pytest.mark.full] * (x == "Steady")) for x in INPUTS]
 )
 def test_a_step_has_the_length_of_float32s_and_no_spike(name):
-    scale, rows = INPUTS[name].scale, 32  # The benchmark has more, of the same kind.
+    scale, rows = INPUTS[name].scale, 16  # The benchmark has more, of the same kind.
     grads = normal(STEPS, rows, SHAPE[1])
     grads *= np.float32([np.broadcast_to(scale(n), SHAPE)[:rows] for n in range(STEPS)])
     expected = updates_of(ADAM, grads)

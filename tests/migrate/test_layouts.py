@@ -155,7 +155,7 @@ def test_adafactors_factors_stack_on_axis_0_and_start_again_on_another():
 
 def test_the_memory_of_lbfgs_keeps_its_own_axis_first():
     tx = optax.scale_by_lbfgs(memory_size=12)
-    old = after(tx, steps=3)
+    old = random_like(tx.init(APART), 0)
     state = oe.migrate(tx.init(stack(APART)), old, stacked=STACKED).opt_state
     assert_same_bits(state.diff_updates_memory, stack(old.diff_updates_memory, 1))
 

@@ -37,7 +37,8 @@ def tracked(tx):
 
 
 @pytest.fixture(
-    params=[pytest.param(key, marks=[pytest.mark.full] * (key[0] > 16)) for key in BOUNDS], ids=str
+    params=[pytest.param(key, marks=[pytest.mark.full] * (key != (16, 10))) for key in BOUNDS],
+    ids=str,
 )
 def run(request, tmp_path_factory):
     (saves, every), folder = request.param, tmp_path_factory.mktemp("snapshots")
