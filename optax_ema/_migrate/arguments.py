@@ -26,6 +26,8 @@ def is_flattened(leaf: StateLeaf) -> bool:
 
 def renamed(leaves: list[StateLeaf], rename: Unchecked) -> dict[StateLeaf, Path | None]:
     """The new path of each old leaf that `rename` speaks of."""
+    if rename is None:
+        return {}
     rule, names = Rename(rename), {x: "/".join(split_keys(x.name)) for x in leaves if x.name}
     paths = set(map(split, names.values()))
     used = {prefix for path in paths for prefix in prefixes_of(path, rule.prefixes)}
