@@ -70,7 +70,7 @@ CORE = $(addprefix tests/, base sharding math schedules ema state low_memory mig
 	test_weight_decay.py)
 
 .PHONY: demo test test-newest test-oldest lint notebooks docs bench check-tpu check-gpu real-size
-.PHONY: bench-memory real-memory parity wheel constraints check-constraints upstream
+.PHONY: bench-memory bench-smollm2 real-memory parity wheel constraints check-constraints upstream
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/train_mnist.py
@@ -112,6 +112,7 @@ bench: $(TEST)/ready
 	$(TEST)/bin/python benchmarks/compiling.py
 	$(TEST)/bin/python benchmarks/scaling.py
 	$(TEST)/bin/python benchmarks/merge.py
+	$(TEST)/bin/python benchmarks/weights.py
 	$(TEST)/bin/python benchmarks/posthoc.py
 	$(TEST)/bin/python benchmarks/step.py --trees $(TREES) --peers all
 
@@ -152,7 +153,13 @@ real-size: $(VENV)/real-size/ready
 	$(VENV)/real-size/bin/python examples/move_distilgpt2.py
 
 real-memory: $(VENV)/real-size/ready
-	$(VENV)/real-size/bin/python examples/fine_tune_smollm2.py
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
+		for run in 'fine_tune_smollm2.py --stop-at 20' fine_tune_smollm2.py check_smollm2.py; do \
+		$(VENV)/real-size/bin/python examples/$$run --folder "$$folder" || exit; done
+
+bench-smollm2: $(VENV)/real-size/ready
+	$(VENV)/real-size/bin/python benchmarks/smollm2.py shipping
+	$(VENV)/real-size/bin/python benchmarks/smollm2.py recipes
 
 .PRECIOUS: $(VENV)/%/ready
 $(VENV)/%/ready: pyproject.toml $(if $(PINNED),$(wildcard constraints/*.txt))

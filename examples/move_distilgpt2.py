@@ -10,14 +10,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import psutil
 import torch
 from ema_pytorch import EMA
 from flax import nnx
@@ -84,7 +82,6 @@ def ship(model: nnx.Module, average: nnx.State, convert: Callable[..., Any], tex
     like = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     with tempfile.TemporaryDirectory() as scratch:
         folder, start = f"{scratch}/average", time.perf_counter()
-        # It warns that it copies attn.bias, which is the causal mask of this old checkpoint.
         oe.pytorch.save_like(folder, average, like=like, convert=convert)
         print(f"save_like took {time.perf_counter() - start:.1f} s")
         shipped = AutoModelForCausalLM.from_pretrained(folder)
@@ -101,22 +98,6 @@ def ship(model: nnx.Module, average: nnx.State, convert: Callable[..., Any], tex
         sys.exit("That is over 1e-5.")
 
 
-def timed_inverse(
-    convert: Callable[..., Any], weights: dict[str, torch.Tensor]
-) -> Callable[..., Any]:
-    """`inverse`, with its time and the most memory that the process takes meanwhile."""
-    process, start = psutil.Process(), time.perf_counter()
-    idle = peak = process.memory_info().rss
-    with ThreadPoolExecutor(1) as pool:
-        result = pool.submit(oe.pytorch.inverse, convert, weights)
-        while not wait([result], timeout=0.002).done:
-            peak = max(peak, process.memory_info().rss)
-    size = sum(x.nbytes for name, x in weights.items() if name != TIED)
-    seconds, memory = time.perf_counter() - start, (peak - idle) / size
-    print(f"inverse took {seconds:.1f} s, and {memory:.1f} times the weights' memory")
-    return result.result()
-
-
 def main() -> None:
     unbroken, before = TorchRun.start(), TorchRun.start()
     names = [name for name, _ in unbroken.model.named_parameters()]
@@ -127,12 +108,8 @@ def main() -> None:
 
     weights = before.model.state_dict()
     model = flax_mirror(before.model.transformer)
-    convert = oe.pytorch.by_name(
-        nnx.state(model),
-        rename=lambda name: None if name == TIED else name.removeprefix("transformer."),
-        in_out="*.c_*.weight",  # GPT-2's Conv1D layers.
-    )
-    to_torch = timed_inverse(convert, weights)
+    convert = oe.pytorch.by_name(nnx.state(model), rename={"transformer": ""})
+    to_torch = oe.pytorch.inverse(convert, weights)
 
     def next_gradients() -> dict[str, torch.Tensor]:
         batch = next(batches)

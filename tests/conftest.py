@@ -1,4 +1,5 @@
 import logging
+import runpy
 import sys
 import warnings
 
@@ -9,7 +10,7 @@ import pytest
 
 import optax_ema as oe
 from optax_ema import _command
-from tests.helpers import manage
+from tests.helpers import ROOT, manage
 
 
 @pytest.fixture(scope="session")
@@ -47,3 +48,15 @@ def command(capsys, monkeypatch, tmp_path):
 
     yield call
     logging.disable(logging.NOTSET)
+
+
+@pytest.fixture
+def example(capsys, monkeypatch, standard_promotion):
+    """Runs a script in this process, and gives what it prints."""
+
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run

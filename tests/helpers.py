@@ -109,6 +109,14 @@ def assert_same_bits(actual, expected):
     assert [*map(bits, jax.tree.leaves(actual))] == [*map(bits, jax.tree.leaves(expected))]
 
 
+@contextlib.contextmanager
+def refused(message):
+    """A short error, whose text matches."""
+    with pytest.raises(ValueError, match=message) as caught:
+        yield caught
+    assert len(str(caught.value)) < 400
+
+
 def is_coded(node):
     return getattr(node, "_fields", None) == ("codes", "top")
 

@@ -1,23 +1,9 @@
 import re
-import runpy
-import sys
 
 import numpy as np
 import pytest
 
-from tests.helpers import ROOT, assert_same_bits, background, restored, wait_for
-
-
-@pytest.fixture
-def example(capsys, monkeypatch, standard_promotion):
-    """Runs a script in this process, and gives what it prints."""
-
-    def run(script, *arguments):
-        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
-        runpy.run_path(str(ROOT / script), run_name="__main__")
-        return capsys.readouterr().out
-
-    return run
+from tests.helpers import assert_same_bits, background, restored, wait_for
 
 
 def held_out(printed):

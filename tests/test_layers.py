@@ -30,7 +30,7 @@ ROW_OF = {part: index for index, row in enumerate(ROWS) for part in row.split()}
 ON_DISK = {"_checkpoints", "_shipping", "posthoc"}
 # The packages that the core does without, and the parts that may import each.
 OPTIONAL = dict.fromkeys(("etils", "orbax", "safetensors"), ON_DISK)
-OPTIONAL |= {"flax": {"nnx", "linen"}, "torch": {"_convert"}, "tqdm": {"_command"}}
+OPTIONAL |= {"flax": {"nnx", "linen"}, "torch": {"_convert"}, "tqdm": {"_shipping", "_command"}}
 MODULES = sorted(path.relative_to(ROOT) for path in (ROOT / "optax_ema").rglob("*.py"))
 
 

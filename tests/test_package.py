@@ -21,7 +21,8 @@ PUBLIC = {
     "linen": "recompute_batch_stats",
     "posthoc": "Merged Reconstruction SnapshotWriter merge read_average reconstruct sweep",
     "pytorch": """
-        by_name export_adam export_ema export_nadam inverse load_adam load_ema load_nadam save_like
+        by_name export_adam export_ema export_nadam inverse load_adam load_ema load_nadam
+        load_weights save_like
     """,
 }
 

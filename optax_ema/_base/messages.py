@@ -1,6 +1,7 @@
 """The one way to warn, and the parts that several messages share."""
 
 import inspect
+import itertools
 import traceback
 import warnings
 from collections.abc import Iterable
@@ -19,10 +20,18 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=[*inside, False].index(False) + 1)
 
 
-def some(names: Iterable[str]) -> str:
+def some(names: Iterable[str], most: int = 10) -> str:
     """The first few, for a message."""
     found = list(names)
-    return (", ".join(found[:10]) or "none") + f" and {len(found) - 10} more" * (len(found) > 10)
+    rest = len(found) - most
+    return (", ".join(found[:most]) or "none") + f" and {rest} more" * (rest > 0)
+
+
+def few(names: Iterable[str]) -> str:
+    """The same in about a line, for a message that has several lists."""
+    found = list(names)
+    ends = itertools.accumulate(len(name) + 2 for name in found[:10])
+    return some(found, max(sum(end < 80 for end in ends), 1))
 
 
 def or_migrate(fault: str) -> str:

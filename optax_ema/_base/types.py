@@ -14,6 +14,7 @@ OptState: TypeAlias = PyTree
 Leaf: TypeAlias = Any
 # A NumPy dtype, a name or a scalar type for one, or the dtype of a PRNG key.
 DType: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
 # What a user passed, before it is checked.
 Unchecked: TypeAlias = Any
 

@@ -1,11 +1,12 @@
 """Safetensors files, through the safetensors package."""
 
+import contextlib
 import json
 import math
 import os
 import pathlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import BinaryIO
 
@@ -100,10 +101,23 @@ class File:
         self._starts = dict(zip(headers, (starts + self._size - starts[-1]).tolist(), strict=False))
 
     def read(self, wanted: Mapping[str, Part]) -> dict[str, np.ndarray]:
+        with self._opened() as file:
+            return {name: self._array(file, name, part) for name, part in wanted.items()}
+
+    def mapped(self, name: str) -> np.ndarray:
+        """A tensor of which only what is used is read, and takes memory only while it lives."""
+        leaf = self.tree[name]
+        if not leaf.size:
+            return np.empty(leaf.shape, leaf.dtype)
+        with self._opened() as file:
+            return np.asarray(np.memmap(file, leaf.dtype, "r", self._starts[name], leaf.shape))
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
         with reading(self.path), open(self.path, "rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_size != self._size:
                 raise ValueError("it has changed since it was opened")
-            return {name: self._array(file, name, part) for name, part in wanted.items()}
+            yield file
 
     def _stored(self, name: str, shape: tuple[int, ...], code: str) -> Stored:
         if code not in _DTYPES:
@@ -128,6 +142,8 @@ def write(
 ) -> None:
     # It would write a transposed array's memory as it lies.
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    if metadata:  # Such as sshs_model_hash and modelspec.hash_sha256, which were of other values.
+        metadata = {key: text for key, text in metadata.items() if "hash" not in key.lower()}
     path.touch()
     usual_mode = os.stat(path).st_mode
     _package().numpy.save_file(contiguous, os.fspath(path), metadata)

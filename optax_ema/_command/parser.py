@@ -26,6 +26,37 @@ def _add_widths(group: argparse._MutuallyExclusiveGroup) -> None:
     group.add_argument("--sigma-rel", type=float, help="the width of a power average, to 0.288")
 
 
+def _add_like(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--like",
+        metavar="FOLDER",
+        help="a Hugging Face model or run: --out becomes such a folder, and not Orbax's",
+    )
+    group.add_argument(
+        "--rename",
+        metavar="OLD=NEW",
+        action="append",
+        type=_renaming,
+        help="a part of the names in FOLDER, and its path in the checkpoint; NEW,NEW splits it",
+    )
+    group.add_argument(
+        "--frozen",
+        metavar="PATTERN",
+        action="append",
+        help="tensors of FOLDER that are copied, if the checkpoint lacks them",
+    )
+    group.add_argument("--dtype", help="of the weights, such as float32 (default: that of FOLDER)")
+
+
+def _renaming(text: str) -> tuple[str, list[str]]:
+    old, equals, new = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} has no '='. Write OLD=NEW, as in model.h=layers"
+        )
+    return old, new.split(",")
+
+
 def _coefficients(text: str) -> str | list[float]:
     try:
         return [float(number) for number in text.split(",")]
@@ -59,11 +90,7 @@ def _parser() -> _Parser:
             sub.add_argument(
                 "--out", required=True, help="a new .safetensors file, or else a new folder"
             )
-            sub.add_argument(
-                "--like",
-                metavar="FOLDER",
-                help="a Hugging Face model or run: --out becomes such a folder, and not Orbax's",
-            )
+            _add_like(sub.add_argument_group("for a Hugging Face folder"))
         return sub
 
     verb(

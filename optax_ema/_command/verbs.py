@@ -1,6 +1,7 @@
 """What each verb calls, and what it prints."""
 
 import collections
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,12 +10,14 @@ from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Name, Params, PyTree
 from optax_ema._checkpoints import finding, items, models, orbax, output, stored
 from optax_ema._checkpoints.orbax import epath
+from optax_ema._convert.by_name import by_name
 from optax_ema._ema import ParamsEmaState
 from optax_ema._shipping.like import Like
+from optax_ema._shipping.weights import Shipment
 from optax_ema._state.search import find_all
 from optax_ema.posthoc._mixing.extract import average_in, live_weights
 from optax_ema.posthoc._mixing.merge import plan
-from optax_ema.posthoc._mixing.saving import save
+from optax_ema.posthoc._mixing.saving import save, save_like
 from optax_ema.posthoc._mixing.sums import Mix
 from optax_ema.posthoc._snapshots import folders, rebuilding
 
@@ -40,59 +43,74 @@ def show(path: str) -> None:
 
 def merge(
     paths: list[str],
-    out: str,
-    like: str | None,
     item: str | None,
     last: int | None,
     coefficients: str | list[float] | None,
     decay: float | None,
     sigma_rel: float | None,
+    **where: Any,
 ) -> None:
-    place = output.check(out, is_like=like is not None)
+    out = _Output(**where, item=item)
     mix, _ = plan(
         paths[0] if len(paths) == 1 else paths, item, last, coefficients, decay, sigma_rel
     )
-    _save(mix, place, None if like is None else Like(like, item))
-    print(f"Wrote the mean of {len(mix.sources)} checkpoints to {place}.")
+    out.save(mix)
+    print(f"Wrote the mean of {len(mix.sources)} checkpoints to {out.path}.")
     for source, coefficient in zip(mix.sources, mix.coefficients[0], strict=True):
         print(f"{coefficient:.4f}  {source.location}")
 
 
-def extract(
-    path: str, out: str, like: str | None, step: int | None, name: Name, item: str | None
-) -> None:
-    place, form = output.check(out, is_like=like is not None), None if like is None else Like(like)
-    checkpoint = finding.at_step(path, step).path
+def extract(path: str, step: int | None, name: Name, item: str | None, **where: Any) -> None:
+    out, checkpoint = _Output(**where), finding.at_step(path, step).path
     mix = average_in(checkpoint, name)
-    _save(mix, place, form, live_weights(checkpoint, item, mix.latest.leaves))
-    print(f"Wrote the average in {checkpoint} to {place}.")
+    # Beside a like, a gap that nothing fills is an error of its own.
+    is_filled = item is not None or out.shipment is None
+    out.save(mix, live_weights(checkpoint, item, mix.latest.leaves) if is_filled else None)
+    print(f"Wrote the average in {checkpoint} to {out.path}.")
 
 
 def rebuild(
-    path: str,
-    out: str,
-    like: str | None,
-    sigma_rel: float | None,
-    decay: float | None,
-    step: int | None,
+    path: str, sigma_rel: float | None, decay: float | None, step: int | None, **where: Any
 ) -> None:
-    place, form = output.check(out, is_like=like is not None), None if like is None else Like(like)
+    out = _Output(**where)
     mix, (error,), step = rebuilding.plan(path, [rebuilding.target(sigma_rel, decay)], step)
-    _save(mix, place, form, widened=True)
-    print(f"Wrote the average at step {step} to {place}. Fit error: {error:.2g}")
+    out.save(mix, widened=True)
+    print(f"Wrote the average at step {step} to {out.path}. Fit error: {error:.2g}")
 
 
-def _save(
-    mix: Mix, out: epath.Path, like: Like | None, params: Params = None, widened: bool = False
-) -> None:
-    from tqdm import tqdm  # Only now, since `show` does without it.
+class _Output:
+    """Where and how a verb writes, which is checked before any work is done."""
 
-    form = "reading {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
-    with tqdm(total=1, disable=None, leave=False, bar_format=form) as bar:
-        mix.progress = lambda share: bar.update(share - bar.n) if share < 1 else bar.close()
-        notes = save(mix, out, like, params, widened=widened)
-    for note in notes:
-        print(note)
+    def __init__(
+        self,
+        out: str,
+        like: str | None,
+        rename: list[tuple[str, list[str]]] | None,
+        frozen: list[str] | None,
+        dtype: str | None,
+        item: str | None = None,
+    ) -> None:
+        self.path, self.shipment = output.check(out, is_like=like is not None), None
+        if like is not None:
+            convert = by_name(None, rename=dict(rename or ()))
+            self.shipment = Shipment(self.path, Like(like, item), convert, frozen or (), dtype)
+        elif rename or frozen or dtype:
+            raise ValueError(
+                "--rename, --frozen and --dtype are for a Hugging Face folder. Pass --like."
+            )
+
+    def save(self, mix: Mix, params: Params = None, widened: bool = False) -> None:
+        from tqdm import tqdm  # Only now, since `show` does without it.
+
+        if self.shipment:
+            notes = save_like(mix, self.shipment, params)
+        else:
+            form = "reading {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+            with tqdm(total=1, disable=None, leave=False, bar_format=form) as bar:
+                mix.progress = lambda share: bar.update(share - bar.n) if share < 1 else bar.close()
+                notes = save(mix, self.path, params, widened=widened)
+        for note in notes:
+            print(note)
 
 
 def _show_models(checkpoint: epath.Path) -> None:

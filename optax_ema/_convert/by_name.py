@@ -1,63 +1,72 @@
 """A ready `convert`, for a Flax model whose names mirror the torch model's."""
 
-import collections
-import fnmatch
-import itertools
 import math
-import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from optax_ema._base import checks
-from optax_ema._base.messages import some, warn
-from optax_ema._base.trees import Leaves, is_array, show
+from optax_ema._base.dtypes import dtype_of
+from optax_ema._base.messages import few
+from optax_ema._base.trees import Leaves, show
 from optax_ema._base.types import Leaf, Params, Path
 from optax_ema._convert import calling, tensors
-from optax_ema._convert.calling import LackError, MisfitError, random_streams
-from optax_ema._convert.tensors import Arrays, StateDict
-from optax_ema._names import Rename, Stacks, checked_axis, inside_collection, split
+from optax_ema._convert.fitting import Fitting, Rules, Slot
+from optax_ema._convert.pairing import Pairing, Tensors
+from optax_ema._convert.spelling import keys_of
+from optax_ema._convert.tensors import StateDict, matches
+from optax_ema._convert.through import Function, Through
+from optax_ema._convert.ties import tied_names
+from optax_ema._names import Rename, Stacks
+from optax_ema._sharding.placing import bound_sharding, on_devices
+from optax_ema._sharding.tiles import distributed, local_bounds
 
-_Name = TypeVar("_Name")
-_Shape: TypeAlias = tuple[int, ...]
-
-_TORCH_NAMES = dict.fromkeys(("kernel", "scale", "embedding"), "weight")
-_TORCH_NAMES |= {"mean": "running_mean", "var": "running_var"}
-_BUFFERS = (*tensors.STATISTICS, "num_batches_tracked", tensors.EXTRA_STATE)
-_FROZEN = "If a loader lacks a frozen weight or a buffer, pass it weights=."
+_Paths = str | Sequence[str] | None
+RENAME = (
+    "Pair them with by_name's rename= (--rename), which also splits a fused tensor. Leave a new or "
+    "a tied leaf out of params."
+)
 
 
 def by_name(
     params: Params,
     *,
-    rename: Mapping[str, str] | Callable[[str], str | None] | None = None,
+    rename: Mapping[str, _Paths] | Callable[[str], _Paths] | None = None,
     in_out: str | Iterable[str] = (),
     stacked: Mapping[str, int] | None = None,
-) -> Callable[[StateDict], Params]:
-    """A `convert` from a torch state dict to a tree like `params`, which pairs them by name.
+    ignore: str | Iterable[str] = (),
+    through: Mapping[str, tuple[Function, Function]] | None = None,
+) -> "ByName":
+    """A `convert` that pairs torch's tensors with the leaves of `params`, in both directions.
 
-    `a.0.b.weight` pairs with the leaf `kernel`, `scale`, `embedding` or `weight` under `a/0/b`,
-    `a/layers/0/b`, `a_0/b` or `a/layers_0/b`, also below Linen's `params` and `batch_stats`.
-    `running_mean` and `running_var` pair with `mean` and `var`, and any other name with itself. A
-    kernel goes from `(out, in, *window)` to `(*window, in, out)`. A `Linear` also fits the kernels
-    `(in, heads, dim)` and `(heads, dim, out)` of attention, and its bias `(heads, dim)`. The result
-    holds copies, in the tensors' dtypes.
+    Called on a state dict, it gives copies in a tree with the dtypes and shardings of `params`.
 
-    A leaf without a tensor is an error, and a tensor without a leaf gets a warning. It sees only
-    names and shapes, so compare the two models' outputs once.
+    `a.0.b.weight` pairs with the leaf `kernel`, `w`, `scale`, `embedding` or `weight` under
+    `a/0/b`, `a/layers/0/b`, `a_0/b` or `a/layers_0/b`, also below Linen's `params` and
+    `batch_stats`. `bias` pairs with `b`, `running_mean` and `running_var` with `mean` and `var`,
+    and any name with itself. A tensor's `gamma` and `beta` are a weight and a bias. A kernel goes
+    from `(out, in, *window)` to `(*window, in, out)`. A `Linear` also fits the kernels
+    `(in, heads, dim)` and `(heads, dim, out)` of attention, and its bias `(heads, dim)`.
+
+    A leaf without a tensor is an error. So is a tensor without a leaf, unless it is a tied weight,
+    a buffer, or a batch statistic beside parameters alone. It sees only names and shapes, so
+    compare the two models' outputs once.
 
     Args:
         params: The Flax parameters or variables, which may be `ShapeDtypeStruct`s.
-        rename: Maps prefixes of torch names to prefixes of paths. Or it is a function of the torch
-            name, which gives the path, or None to leave the tensor out.
-        in_out: Shell patterns for the torch names of 2-D kernels that are already `(in, out)`, such
-            as those of GPT-2's `Conv1D`.
-        stacked: Maps the path of a stack of layers to the axis that `scan` runs over, as
-            `{"model/layers": 0}`. Its leaves are made of the tensors under `model.layers.0`,
-            `model.layers.1` and so on. It applies after `rename`.
+        rename: Maps prefixes of torch names to prefixes of paths. A key with which no name starts
+            applies anywhere inside the names. Or it is a function of the torch name. A tuple of
+            paths splits a fused tensor along its output axis, and None leaves a tensor out.
+        in_out: Shell patterns for the torch names of matrices that are already `(in, out)`. Without
+            it, a kernel that fits only so is, and a square one is as the others of its module are.
+        stacked: Maps the path of a stack of layers to its axis in the leaves, as
+            `{"model/layers": 0, "model/layers/experts": 1}`. It applies after `rename`, and is
+            needed only if several axes have the length of the stack.
+        ignore: Shell patterns for the torch names of tensors that may have no leaf.
+        through: Maps a shell pattern to two functions of a NumPy tensor in torch's layout, one for
+            the way in and one that undoes it for the way out. Floats reach them as float32 or
+            wider. An optimizer's moments skip a pair that adds a constant.
 
     Examples:
         >>> params = {"head": {"kernel": jnp.zeros((2, 1))}}
@@ -65,125 +74,105 @@ def by_name(
         >>> print(convert({"fc.weight": np.float32([[1, 2]])})["head"]["kernel"].T)
         [[1. 2.]]
     """
-    leaves = Leaves(params)
-    streams, patterns = random_streams(leaves), checks.patterns("in_out", in_out)
-    shapes = {p: np.shape(x) for p, x in leaves.items() if is_array(x) or isinstance(x, float)}
-    keys = {path: _split(leaves.name(path)) for path in shapes if path not in streams}
-    renamed, stacks = Rename(rename, _split), Stacks(stacked)
-    in_stacks = {path: k for path, k in keys.items() if stacks.path_above(k) is not None}
-    if unused := stacks.axes.keys() - set(map(stacks.path_above, in_stacks.values())):
-        raise ValueError(
-            f"stacked has {show(min(unused))}, under which params has no leaf. Pass the path of a "
-            f"stack. Those of params include {some(map(leaves.name, keys))}."
-        )
+    in_out, ignore = checks.patterns("in_out", in_out), checks.patterns("ignore", ignore)
+    renamed = Rename(rename, keys_of, may_fuse=True)
+    return ByName(params, Rules(renamed, in_out, Stacks(stacked), ignore, Through(through)))
 
-    def laid_out(name: str, array: np.ndarray, path: Path, shape: _Shape) -> np.ndarray:
-        is_in_out = array.ndim == 2 and any(fnmatch.fnmatchcase(name, p) for p in patterns)
-        if keys[path][-1:] == ("kernel",) and array.ndim > 1 and not is_in_out:
-            array = array.transpose(*range(2, array.ndim), 1, 0)
-        return array.reshape(shape) if _has_heads(keys[path], shape, array.shape) else array
 
-    def convert(state_dict: StateDict) -> Params:
+class ByName:
+    """The rules of a `by_name`, and the shapes of the model that it was made for."""
+
+    def __init__(self, params: Params, rules: Rules) -> None:
+        leaves, plain = Leaves(params), set(map(id, jax.tree.leaves(params)))
+        self.rules, self._slots = rules, _slots(leaves)
+        # It would otherwise keep the model's first weights in memory.
+        forms = {p: slot.form for p, slot in self._slots.items() if id(leaves[p]) in plain}
+        self._leaves = Leaves(leaves.rebuild(forms))
+        paths = [slot.keys for slot in self._slots.values()] if rules.stacks.axes else []
+        if unused := set(rules.stacks.axes).difference(*map(rules.stacks.above, paths)):
+            raise ValueError(
+                f"stacked has {show(min(unused))}, under which params has no leaf. Pass the path "
+                f"of a stack. Those of params include {few(map('/'.join, paths))}."
+            )
+
+    def __call__(self, state_dict: StateDict) -> Params:
+        return self.load_state_dict(state_dict, self._leaves)
+
+    def pair(
+        self,
+        forms: Mapping[str, Leaf],
+        leaves: Leaves | None = None,
+        *,
+        ignore: tuple[str, ...] = (),
+        may_resize: bool = False,
+        remedy: str = RENAME,
+    ) -> Pairing:
+        """With the tensors that `forms` describes. `leaves` may be others than the model's."""
+        slots = self._slots if leaves is None else _slots(leaves)
+        if not slots.keys().isdisjoint(self._slots):
+            slots = {p: slot._replace(is_wanted=False) for p, slot in self._slots.items()} | slots
+        rules = self.rules._replace(ignore=self.rules.ignore + ignore)
+        return Fitting(rules, slots, forms, int(may_resize)).pairing(remedy)
+
+    def load_state_dict(
+        self, state_dict: StateDict, leaves: Leaves, ignore: tuple[str, ...] = ()
+    ) -> Params:
         with calling.readable("state_dict", state_dict) as arrays:
-            return converted(arrays)
-
-    def converted(arrays: Arrays) -> Params:
-        spelled = {name: new for name in arrays if (new := renamed(name)) is not None}
-        alone = _pair(keys, spelled)
-        paired = set(alone.values())
-        groups = stacks.layers_in((k, name) for name, k in spelled.items() if name not in paired)
-        layers = _pair(
-            {p: k for p, k in in_stacks.items() if p not in alone}, {k: k for k in groups}
-        )
-        names = {p: [name] for p, name in alone.items()} | {p: groups[k] for p, k in layers.items()}
-
-        fitting, misfits = {}, []
-        for path, own in names.items():
-            shape, axis = shapes[path], None
-            if path in layers:
-                axis = _axis(stacks, keys[path], shape, len(own))
-                shape = shape[:axis] + shape[axis + 1 :]
-            parts = [laid_out(name, arrays[name], path, shape) for name in own]
-            if wrong := [(n, x.shape) for n, x in zip(own, parts, strict=True) if x.shape != shape]:
-                misfits.append(
-                    "{!r} gives {} for {} {}".format(*wrong[0], leaves.show(path), shape)
+            for name in set(tensors.clean_all(state_dict)) - arrays.keys():
+                is_excused = matches(name, self.rules.ignore + ignore) or not self.rules.rename(
+                    name
                 )
-            else:
-                fitting[path] = parts, axis
+                if not (is_excused or name.endswith(tensors.EXTRA_STATE)):
+                    raise calling.LackError(
+                        f"{name!r} would be lost. If that is meant, ignore= it."
+                    )
+            return self.load(arrays, arrays, leaves, ignore)
 
-        used = set(itertools.chain(*names.values()))
-        spare = [name for name in spelled if name not in used and not name.endswith(_BUFFERS)]
-        if len(fitting) < len(keys):
-            lacking = [leaves.name(path) for path in keys if path not in names]
-            raise (MisfitError if misfits else LackError)(
-                f"The names or shapes do not mirror. Leaves without a tensor: {some(lacking)}. "
-                f"Tensors without a leaf: {some(spare)}. Misfits: {some(misfits)}. Pass rename= "
-                "for names, stacked= for scanned layers, and in_out= for kernels that are already "
-                f"(in, out). {_FROZEN} For a fused qkv, or any other misfit, write a convert of "
-                "your own."
-            )
-        if spare:
-            warn(
-                f"These tensors have no leaf, and are left out: {some(spare)}. If that is meant, "
-                "as for a tied weight, let a function as rename give None for them."
-            )
-        whole = ((p, xs[0] if i is None else np.stack(xs, i)) for p, (xs, i) in fitting.items())
-        return leaves.rebuild({path: _copy(array) for path, array in whole})
-
-    return convert
+    def load(
+        self, arrays: Tensors, forms: Mapping[str, Leaf], leaves: Leaves, ignore: tuple[str, ...]
+    ) -> Params:
+        pairing, paths = self.pair(forms, leaves, ignore=ignore), list(_slots(leaves))
+        if calling.IS_NESTED.get():
+            return leaves.rebuild({path: _placed(pairing.leaf(path, arrays)) for path in paths})
+        refuse_spare(pairing.spare, pairing.shapes, arrays)
+        # The largest come first, while the result still takes little room.
+        paths.sort(key=lambda path: -math.prod(pairing.leaves[path].shape))
+        return leaves.rebuild({path: _loaded(pairing, path, arrays) for path in paths})
 
 
-def _axis(stacks: Stacks, keys: Path, shape: _Shape, layers: int) -> int:
-    try:
-        return checked_axis(keys, shape, stacks.axis(keys), layers, _FROZEN)
-    except ValueError as error:
-        raise LackError(*error.args) from None
+def refuse_spare(spare: list[str], used: Collection[str], arrays: Tensors) -> None:
+    """A tensor may be spare if it is tied, or if it is a statistic and the tree has none."""
+    if not any(name.endswith(tensors.STATISTICS) for name in used):
+        spare = [name for name in spare if not name.endswith(tensors.STATISTICS)]
+    ties = tied_names(spare, used, arrays)
+    if lost := [name for name in spare if name not in ties]:
+        raise ValueError(
+            f"These tensors have no leaf, and would be lost: {few(lost)}. Add them to the model. "
+            f"If it does without them, pass ignore={tensors.patterns_for(lost)}."
+        )
 
 
-def _has_heads(keys: Path, shape: _Shape, flat: _Shape) -> bool:
-    """Whether the leaf is a Linear's kernel or bias, with one axis split into heads."""
-    if (keys[-1:], len(flat), len(shape)) not in ((("kernel",), 2, 3), (("bias",), 1, 2)):
-        return False
-    return flat in ((*shape[:i], math.prod(shape[i : i + 2]), *shape[i + 2 :]) for i in (0, 1))
+def _slots(leaves: Leaves) -> dict[Path, Slot]:
+    def form(leaf: Leaf) -> jax.ShapeDtypeStruct:
+        # A NumPy array keeps a 64-bit dtype, which JAX would narrow.
+        dtype = leaf.dtype if isinstance(leaf, np.ndarray) else dtype_of(leaf)
+        return jax.ShapeDtypeStruct(np.shape(leaf), dtype, sharding=bound_sharding(leaf))
+
+    weights = calling.weights_in(leaves).items()
+    return {p: Slot(leaves.name(p), form(x)) for p, x in weights if not isinstance(x, int)}
 
 
-def _split(name: str) -> Path:
-    return split(name.replace(".", "/"))
+def _loaded(pairing: Pairing, path: Path, arrays: Tensors) -> Leaf:
+    form = pairing.leaves[path]
+    sharding = on_devices(form.sharding)
+    blocks = pairing.blocks(path, arrays, local_bounds(form.shape, sharding), form.dtype)
+    return (
+        _placed(blocks.popitem()[1])
+        if sharding is None
+        else distributed(blocks, form.shape, sharding)
+    )
 
 
-def _pair(leaves: Mapping[Path, Path], tensors: Mapping[_Name, Path]) -> dict[Path, _Name]:
-    """Each leaf's tensor. The closest spelling wins, and one that is ambiguous pairs nothing."""
-
-    def in_torch(keys: Path) -> Path:
-        return (*keys[:-1], *(_TORCH_NAMES.get(key, key) for key in keys[-1:]))
-
-    names: dict[Path, _Name] = {}
-    for index_form, trim, last_key in itertools.product(
-        (_as_is, _plain_indices), (_as_is, inside_collection), (_as_is, in_torch)
-    ):
-        used = set(names.values())
-        sides = collections.defaultdict[Path, tuple[list[Path], list[_Name]]](lambda: ([], []))
-        for path in leaves.keys() - names.keys():
-            sides[index_form(last_key(trim(leaves[path])))][0].append(path)
-        for name in tensors.keys() - used if sides else ():
-            if (keys := index_form(tensors[name])) in sides:
-                sides[keys][1].append(name)
-        names |= {a[0]: b[0] for a, b in sides.values() if len(a) == len(b) == 1}
-    return {path: names[path] for path in leaves if path in names}
-
-
-def _as_is(keys: Path) -> Path:
-    return keys
-
-
-def _plain_indices(keys: Path) -> Path:
-    """`a/0`, for that and for `a/layers/0`, `a_0` and `a/layers_0`."""
-    path = re.sub(r"_(?=\d+(/|$|_\d))", "/", "/".join(keys))
-    return _split(re.sub(r"(^|/)(layers/)+(?=\d+(/|$))", "/", path))
-
-
-def _copy(array: np.ndarray) -> Leaf:
+def _placed(array: np.ndarray) -> Leaf:
     # Outside 64-bit mode, a JAX array would not keep a 64-bit dtype.
-    is_kept = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
-    # JAX reads its input later, when the owner may have changed it.
-    return jnp.array(array).block_until_ready() if is_kept else array.copy()
+    return jax.device_put(array).block_until_ready() if dtype_of(array) == array.dtype else array

@@ -1,9 +1,10 @@
 """Deriving the exporters' `convert` from the loaders'.
 
-Every element of the weights gets a number, and `convert` is run on the digits of those numbers.
-That shows where each element of each leaf comes from.
+A `by_name` has a record of both directions. For a user's own function, every element of the weights
+gets a number, and it is run on the digits of those. That shows where each element comes from.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -11,9 +12,11 @@ import numpy as np
 
 from optax_ema._base.dtypes import BFLOAT16
 from optax_ema._base.trees import Leaves, show
-from optax_ema._base.types import Params, Path
+from optax_ema._base.types import Params, Path, Shape
 from optax_ema._convert import calling, tensors
+from optax_ema._convert.by_name import ByName, refuse_spare
 from optax_ema._convert.calling import Convert
+from optax_ema._convert.pairing import Pairing
 from optax_ema._convert.probing import quietly
 from optax_ema._convert.tensors import Arrays, StateDict
 
@@ -72,10 +75,10 @@ class _Piece(NamedTuple):
 def inverse(convert: Convert, weights: StateDict) -> Callable[[Params], Arrays]:
     """The `convert` for the exporters, worked out from the one for the loaders.
 
-    `convert` may rename, transpose, reshape, split, join, stack, permute and cast between floats.
-    Arithmetic, slicing, padding and a tensor used twice are refused. The result maps a tree of
-    parameters to `{torch name: NumPy array}`, without the names that `convert` ignores or whose
-    leaves the tree lacks.
+    Any `by_name` has one. A function of your own may rename, transpose, reshape, split, join,
+    stack, permute and cast between floats. Arithmetic, slicing, padding and a tensor used twice
+    are refused. The result maps a tree of parameters to `{torch name: NumPy array}`, without the
+    names that `convert` ignores or whose leaves the tree lacks.
 
     Args:
         convert: Maps `{torch name: NumPy array}` to the parameter tree, as `by_name` gives it.
@@ -88,21 +91,20 @@ def inverse(convert: Convert, weights: StateDict) -> Callable[[Params], Arrays]:
         {'fc.weight': array([[3., 4.]], dtype=float32)}
     """
     with calling.readable("weights", weights) as arrays:
+        if isinstance(convert, ByName):
+            pairing = convert.pair(arrays)
+            refuse_spare(pairing.spare, pairing.shapes, arrays)
+            pairing.check_passages(arrays)
+            return Inverse(pairing)
         numbering = _Numbering(arrays)
         origins, shapes = _trace(convert, numbering)
     sources = _check(convert, arrays, numbering, origins)
 
     def to_torch(params: Params) -> Arrays:
         leaves = Leaves(params)
-        given = [path for path in origins if path in leaves]
-        if origins and not given:
-            raise ValueError(
-                f"The tree has none of the leaves that convert makes, such as "
-                f"{show(next(iter(origins)))}. Derive the inverse from a convert for this tree."
-            )
+        given = _given(leaves, shapes)
         made: Arrays = {}
         for path in given:
-            calling.check_shape(leaves.show(path), np.broadcast_to(0, shapes[path]), leaves[path])
             values = tensors.to_numpy(leaves[path]).reshape(-1)
             for name, in_tensor, in_leaf in numbering.pieces(origins[path]):
                 if name not in made:
@@ -114,6 +116,32 @@ def inverse(convert: Convert, weights: StateDict) -> Callable[[Params], Arrays]:
         return {name: made[name] for name in numbering.names if name in made}
 
     return to_torch
+
+
+@dataclasses.dataclass(frozen=True)
+class Inverse:
+    """That of a `by_name`."""
+
+    pairing: Pairing
+
+    def __call__(self, params: Params) -> Arrays:
+        leaves, pairing = Leaves(params), self.pairing
+        given = set(_given(leaves, {path: form.shape for path, form in pairing.leaves.items()}))
+        names = (name for name in pairing.shapes if pairing.sent[name] & given)
+        return {name: np.array(pairing.tensor(name, leaves), order="C") for name in names}
+
+
+def _given(leaves: Leaves, shapes: dict[Path, Shape]) -> list[Path]:
+    """The leaves of a tree that `convert` makes, which must have the shapes that it gives them."""
+    given = [path for path in shapes if path in leaves]
+    if shapes and not given:
+        raise ValueError(
+            f"The tree has none of the leaves that convert makes, such as "
+            f"{show(next(iter(shapes)))}. Derive the inverse from a convert for this tree."
+        )
+    for path in given:
+        calling.check_shape(leaves.show(path), np.broadcast_to(0, shapes[path]), leaves[path])
+    return given
 
 
 def _refusal(fault: str) -> ValueError:
@@ -129,7 +157,7 @@ def _run(convert: Convert, arrays: Arrays) -> dict[Path, np.ndarray]:
 
 def _trace(
     convert: Convert, numbering: _Numbering
-) -> tuple[dict[Path, np.ndarray], dict[Path, tuple[int, ...]]]:
+) -> tuple[dict[Path, np.ndarray], dict[Path, Shape]]:
     """For each leaf, the number of each of its elements, and its shape."""
     total = int(numbering.starts[-1])
     origins, shapes = dict[Path, np.ndarray](), {}

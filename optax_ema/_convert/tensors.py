@@ -1,13 +1,17 @@
 """State dicts as NumPy arrays under clean names, and back. Torch is imported only for tensors."""
 
-from collections.abc import Iterable, Mapping
+import fnmatch
+import glob
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from optax_ema._base.dtypes import BFLOAT16
+from optax_ema._sharding.gathering import on_host
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 # A torch tensor, a NumPy array or a Python number.
@@ -17,6 +21,8 @@ StateDict: TypeAlias = Mapping[str, Any]
 STATISTICS = ("running_mean", "running_var")
 EXTRA_STATE = "_extra_state"  # Any object that a module cares to save.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+# Ever wider: the name itself, with any numbers, by its first two keys, by its last, and anything.
+_PATTERNS = [("^$", ""), (r"\d+", "*"), (r"(\.[^.]*\.).*", r"\1*"), (r"^.*\.", "*."), (".+", "*")]
 
 
 class UnreadableError(TypeError):
@@ -44,8 +50,8 @@ def to_numpy(value: Tensor) -> np.ndarray:
             value = value.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
         else:
             value = value.numpy(force=True)
-    elif isinstance(value, jax.Array) and not value.is_fully_addressable:
-        value = multihost_utils.process_allgather(value, tiled=True)
+    elif isinstance(value, jax.Array):
+        value = on_host(value)
     view = np.asarray(value).view()
     view.flags.writeable = False
     return view
@@ -91,6 +97,19 @@ def clean_all(names: Iterable[str]) -> list[str]:
             )
         seen[clean(name)] = name
     return list(seen)
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def patterns_for(names: Sequence[str], others: Sequence[str] = ()) -> str:
+    """A list to paste, of the narrowest shell patterns that are short and match no `others`."""
+    found = (sorted({re.sub(*form, glob.escape(name)) for name in names}) for form in _PATTERNS)
+    texts = [
+        json.dumps(p, ensure_ascii=False) for p in found if not any(matches(n, p) for n in others)
+    ]
+    return next((text for text in texts if len(text) < 100), min(texts, key=len))
 
 
 def to_array(name: str, value: Tensor) -> np.ndarray:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_ema._base.dtypes import BFLOAT16
+from optax_ema._base.dtypes import BFLOAT16, saturated
 from optax_ema._base.types import DType, Leaf, Scalar
 
 _GOLDEN_RATIO = 0x9E3779B9  # Its fractional part, in 32 bits.
@@ -96,3 +96,14 @@ def round_to_other(x: Array, dtype: DType, noise: Array) -> Array:
     rises = fixed - low > spacing * ((noise >> 8).astype(jnp.float32) * 2.0**-24)
     rounded = jnp.where(rises, low + spacing, low) + (x - fixed)
     return jnp.where(abs(x) < float(info.max), rounded, x).astype(dtype)
+
+
+def round_on_host(x: np.ndarray, dtype: DType, noise: np.ndarray) -> np.ndarray:
+    """The same in NumPy, from any float to any other, with 16 bits of noise."""
+    largest = float(jnp.finfo(BFLOAT16).max)
+    if (x.dtype, dtype) == (np.float32, BFLOAT16) and -largest < x.min() <= x.max() < largest:
+        return ((x.view(np.uint32) + noise) >> 16).astype(np.uint16).view(BFLOAT16)
+    near = saturated(x, dtype).astype(dtype)
+    far = np.nextafter(near, np.copysign(np.inf, x - near.astype(x.dtype)).astype(dtype))
+    gap, spacing = (abs(each.astype(np.float64) - near.astype(np.float64)) for each in (x, far))
+    return np.where(gap > spacing * (noise + 0.5) * 2.0**-16, far, near)

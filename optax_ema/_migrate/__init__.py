@@ -48,7 +48,7 @@ def migrate(
     opt_state: OptState,
     old_state: OptState,
     *,
-    rename: Mapping[str, str] | Callable[[str], str | None] | None = None,
+    rename: Mapping[str, str | None] | Callable[[str], str | None] | None = None,
     stacked: Mapping[str, int] | None = None,
     resize: str | Iterable[str] = (),
 ) -> Migration:
@@ -69,10 +69,11 @@ def migrate(
             shardings.
         old_state: Live, or as Orbax or `flax.serialization` restores it without a template.
         rename: Maps old prefixes of parameter paths to new ones, as `{"encoder": "model/encoder"}`.
-            Or it is a function of the old path, which gives the new one, or None to drop the leaf.
+            Or it is a function of the old path, which gives the new one. None drops a leaf.
         stacked: Maps the path of a stack of layers to the axis that `scan` runs over, as
             `{"model/layers": 0}`. Its leaves pair with those under `model/layers/0` or
             `model/layers_0`, and so on. Either side may be the stack. It applies after `rename`.
+            Stacks may nest, as `{"layers": 0, "layers/experts": 1}`.
         resize: Shell patterns for new paths. Such a leaf whose shape has changed keeps the leading
             block that both shapes have, as the old rows of a grown vocabulary.
 

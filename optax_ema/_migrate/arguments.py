@@ -1,6 +1,5 @@
 """`rename`, `resize` and `stacked`, checked against the paths that the two states have."""
 
-import collections
 import fnmatch
 import functools
 from collections.abc import Iterable
@@ -36,7 +35,8 @@ def renamed(leaves: list[StateLeaf], rename: Unchecked) -> dict[StateLeaf, Path 
             f"rename has {_some(unused)}, with which no path in old_state starts. Use a prefix of "
             f"its paths, which include {_some(paths)}. A state under optax.flatten has no paths."
         )
-    targets = {name: rule(name) for name in dict.fromkeys(names.values()) if rule.speaks_of(name)}
+    spoken_of = filter(rule.speaks_of, dict.fromkeys(names.values()))
+    targets = {name: next(iter(rule(name)), None) for name in spoken_of}
     origins = dict[Path, str]()
     for name, target in targets.items():
         if target is not None and origins.setdefault(target, name) != name:
@@ -63,27 +63,22 @@ def resized(leaves: list[StateLeaf], resize: Unchecked) -> set[StateLeaf]:
     return {leaf for leaf in named if matches(leaf.name)}
 
 
-def check_stacks(stacks: Stacks, news: Iterable[Path], olds: Iterable[Path]) -> None:
+def check_stacks(stacks: Stacks, news: set[Path], olds: set[Path]) -> None:
     """Each path must lead to a stack and its layers, or to leaves that need no stacking."""
-    if not stacks.axes:
-        return
-    # For each side and stack: its leaves, and those that its layers would make.
-    leaves = collections.defaultdict[tuple[int, Path | None], set[Path]](set)
-    made = collections.defaultdict[tuple[int, Path | None], set[Path]](set)
-    for side, own in enumerate((news, olds)):
-        for keys in own:
-            layer = stacks.as_layer(keys)
-            path = stacks.path_above(layer[0] if layer else keys)
-            leaves[side, path].add(keys)
-            made[side, path].update(layer[:1] if layer else ())
+
+    def made_of(layers: set[Path]) -> set[Path]:
+        return {run.keys for run in stacks.runs((keys, keys) for keys in layers)}
+
     for path in stacks.axes:
-        ours, theirs = leaves[0, path], leaves[1, path]
+        ours, theirs = (
+            {keys for keys in own if path in stacks.above(keys)} for own in (news, olds)
+        )
         is_same = ours and theirs and (ours <= theirs or theirs <= ours)
-        if not (is_same or ours & made[1, path] or theirs & made[0, path]):
+        if not (is_same or ours & made_of(theirs) or theirs & made_of(ours)):
             raise ValueError(
                 f"stacked has {show(path)}, which is no stack on one side with its layers on the "
-                f"other. The new paths include {_some(ours or leaves[0, None])}, and the old ones "
-                f"{_some(theirs or leaves[1, None])}. Pass the path up to the layers' numbers, and "
+                f"other. The new paths include {_some(ours or news)}, and the old ones "
+                f"{_some(theirs or olds)}. Pass the path up to the layers' numbers, and "
                 "use rename where the two sides differ in it."
             )
 

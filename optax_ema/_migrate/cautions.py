@@ -32,7 +32,7 @@ def cautions(pairing: Pairing, matching: Matching, sources: Sources) -> Iterator
 def _reordered(matching: Matching, sources: Sources) -> Iterator[str]:
     vectors = [leaf for leaf in sources if leaf.is_per_parameter and is_flattened(leaf)]
     is_renamed = any(path != leaf.name for leaf, path in matching.renamed.items())
-    if vectors and (is_renamed or any(source.axis is not None for source in sources.values())):
+    if vectors and (is_renamed or any(source.axes for source in sources.values())):
         yield (
             f"The state at {show(vectors[0].place)} is one vector, as optax.flatten makes, and "
             "keeps the old order of the leaves. If rename or stacked changes that order, it no "

@@ -9,9 +9,10 @@ import numpy as np
 
 from optax_ema._base.dtypes import bare, dtype_of, is_float, is_key
 from optax_ema._base.trees import show, without_value
-from optax_ema._base.types import Path, Unchecked
+from optax_ema._base.types import Path, Shape, Unchecked
 from optax_ema._migrate import arguments
-from optax_ema._names import Stacks, checked_axis
+from optax_ema._names import Run, Stacks, check_axes
+from optax_ema._sharding.tiles import Layer, with_axes, without_axes
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, ListedState, StateLeaf
 
@@ -21,15 +22,20 @@ _OTHER_LAYERS = "To add, remove or freeze layers as well, do that in a migration
 class Source(NamedTuple):
     """The old leaves that a new one stands for.
 
-    With no `axis`, the first gives its value. With one, the new leaf is their stack along it or,
-    given a `layer`, that layer of their only one.
+    With no `axes`, the first gives its value. With them, the new leaf is their stack, of `counts`
+    layers along each axis. Or, given its `numbers`, it is that layer of their only one.
     """
 
     leaves: list[StateLeaf]
-    axis: int | None = None
-    layer: int | None = None
+    axes: tuple[int, ...] = ()
+    counts: Shape = ()
+    numbers: tuple[int, ...] = ()
     has_grown: bool = False
     has_shrunk: bool = False
+
+    @property
+    def layer(self) -> Layer:
+        return dict(zip(self.axes, self.numbers, strict=False))
 
 
 Sources: TypeAlias = dict[StateLeaf, Source]
@@ -88,58 +94,67 @@ class Matching:
         )
 
     def _through_stacks(self, news: _ByKeys, olds: _ByKeys) -> Iterator[tuple[StateLeaf, Source]]:
-        for keys, layers in self._stacks.layers_in(olds.items()).items():
-            if (stack := news.get(keys)) and _are_placeholders(stack, *layers):
-                yield stack, Source(layers)
-            elif stack and (axis := self._axis(stack, layers)) is not None:
-                yield stack, Source(layers, axis)
-        for keys, layers in self._stacks.layers_in(news.items()).items():
-            if (stack := olds.get(keys)) and _are_placeholders(stack, *layers):
-                yield from ((new, Source([stack])) for new in layers)
-            elif stack and (axis := self._axis(stack, layers)) is not None:
-                yield from ((new, Source([stack], axis, i)) for i, new in enumerate(layers))
+        for run in self._stacks.runs(olds.items()):
+            if (stack := news.get(run.keys)) and _are_placeholders(stack, *run.layers):
+                yield stack, Source(run.layers)
+            elif stack and (axes := self._axes(stack, run)):
+                yield stack, Source(run.layers, axes, run.counts)
+        for run in self._stacks.runs(news.items()):
+            if (stack := olds.get(run.keys)) and _are_placeholders(stack, *run.layers):
+                yield from ((new, Source([stack])) for new in run.layers)
+            elif stack and (axes := self._axes(stack, run)):
+                for new, numbers in zip(run.layers, np.ndindex(run.counts), strict=True):
+                    yield new, Source([stack], axes, numbers=numbers)
 
-    def _axis(self, stack: StateLeaf, layers: list[StateLeaf]) -> int | None:
-        """None for a statistic that spans its leaf, and so is no stack of the layers' own."""
-        keys, shape = self.keys[stack], shape_of(stack)
-        axis = self._given_axis(stack, layers[0])
-        if axis is None or len(shape) != len(shape_of(layers[0])) + 1:
-            return None
-        if len(shapes := set(map(shape_of, layers))) > 1:
+    def _axes(self, stack: StateLeaf, run: Run[StateLeaf]) -> tuple[int, ...]:
+        """There are none for a statistic that spans its leaf, and so is no stack of the layers'."""
+        shape, first = shape_of(stack), run.layers[0]
+        axes = self._given_axes(stack, first, run)
+        if not axes or len(shape) != len(shape_of(first)) + len(axes):
+            return ()
+        if len(shapes := set(map(shape_of, run.layers))) > 1 or run.is_ragged:
             raise ValueError(
-                f"The layers of {show(keys)} have the shapes {sorted(shapes)}, so they make no "
-                "stack. Use rename to move the odd ones from under the path in stacked."
+                f"The {len(run.layers)} layers of {show(run.keys)} have the shapes "
+                f"{sorted(shapes)}, and make no whole stack. Use rename to move the odd ones from "
+                "under the path in stacked."
             )
-        return checked_axis(keys, shape, axis, len(layers), _OTHER_LAYERS)
+        check_axes(run.keys, shape, axes, run.counts, _OTHER_LAYERS)
+        return axes
 
-    def _given_axis(self, stack: StateLeaf, other: StateLeaf) -> int | None:
-        if is_key(stack.value) or is_key(other.value):
-            return 0
-        axis = self._stacks.axis(self.keys[stack])
-        if stack.role is Role.FACTOR and axis:  # Its shape does not show which axis it has lost.
-            return None
-        return axis + (stack.role is Role.HISTORY and axis >= 0)
+    def _given_axes(
+        self, stack: StateLeaf, other: StateLeaf, run: Run[StateLeaf]
+    ) -> tuple[int, ...]:
+        # A history has a further axis in front, and a key's data have one at the end.
+        shift, is_keys = stack.role is Role.HISTORY, is_key(stack.value) or is_key(other.value)
+        given = self._stacks.axes_in(run, len(shape_of(stack)) - shift - is_keys)
+        axes = tuple(axis + shift for axis in given if axis is not None)
+        # A factor's shape does not show which axis it has lost, unless the stacks come first.
+        is_first = all(
+            0 <= self._stacks.axes[s] < len(self._stacks.above(run.keys))
+            for s in run.stacks
+            if s is not None
+        )
+        return () if stack.role is Role.FACTOR and not is_first else axes
 
     def _check_depth(self, new: StateLeaf, old: StateLeaf) -> None:
         """Where both sides are stacked, only `resize` may change the number of layers."""
-        keys = self.keys[new]
-        if self._stacks.path_above(keys) is None or self._stacks.as_layer(keys):
+        keys, shape, other = self.keys[new], shape_of(new), shape_of(old)
+        if not self._stacks.axes or new in self._resized or len(shape) != len(other):
             return
-        shape, other, axis = shape_of(new), shape_of(old), self._given_axis(new, old)
-        if axis is None or new in self._resized:
-            return
-        if len(shape) == len(other) and -len(shape) <= axis < len(shape):
-            remedy = "To keep the first layers, pass this path in resize."
-            checked_axis(keys, shape, axis, other[axis], remedy)
+        apart = tuple(s for s in self._stacks.numbered(keys).values() if s is not None)
+        run = Run[StateLeaf](
+            keys, tuple(s for s in self._stacks.above(keys) if s not in apart), apart, {}
+        )
+        axes = [axis for axis in self._given_axes(new, old, run) if 0 <= axis < len(shape)]
+        remedy = "To keep the first layers, pass this path in resize."
+        check_axes(keys, shape, axes, tuple(other[axis] for axis in axes), remedy)
 
     def _fitted(self, new: StateLeaf, source: Source) -> Source | None:
         if not all(are_alike(old, new) for old in source.leaves):
             return None
-        shape, wanted = list(shape_of(source.leaves[0])), list(shape_of(new))
-        if source.axis is not None and source.layer is None:
-            shape.insert(source.axis, len(source.leaves))
-        elif source.axis is not None:
-            del shape[source.axis]
+        layers = dict(zip(source.axes, source.counts, strict=False))
+        shape = with_axes(without_axes(shape_of(source.leaves[0]), source.layer), layers)
+        wanted = shape_of(new)
         if shape == wanted:
             return source
         if new not in self._resized or len(shape) != len(wanted):
@@ -148,7 +163,7 @@ class Matching:
         return source._replace(has_grown=any(growth > 0), has_shrunk=any(growth < 0))
 
 
-def shape_of(leaf: StateLeaf) -> tuple[int, ...]:
+def shape_of(leaf: StateLeaf) -> Shape:
     return np.shape(bare(leaf.value))  # A checkpoint may hold a key's bare data.
 
 

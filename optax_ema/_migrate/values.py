@@ -13,7 +13,15 @@ from optax_ema._base.dtypes import bare, cast, dtype_of, is_float, saturated
 from optax_ema._base.types import Leaf, OptState, PyTree
 from optax_ema._migrate.matching import Source, Sources
 from optax_ema._sharding.placing import bound_sharding
-from optax_ema._sharding.tiles import Tile, assembled, resharded, tiles_of
+from optax_ema._sharding.tiles import (
+    as_layer,
+    assembled,
+    resharded,
+    tiles_in,
+    tiles_of,
+    with_axes,
+    without_axes,
+)
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, StateLeaf
 from optax_ema._storage import fetched, is_coded, numbers_of, placed_like, read
@@ -36,9 +44,9 @@ def filled(new: Inventory, sources: Sources) -> OptState:
 
 
 def _carried(new: StateLeaf, source: Source, numbers: Callable[[StateLeaf, bool], Leaf]) -> Leaf:
-    olds = source.leaves[:1] if source.axis is None else source.leaves
+    olds = source.leaves if source.axes else source.leaves[:1]
     adds_residual = new.role is Role.AVERAGE and not new.state.beside(Role.RESIDUAL, new.path)
-    if source.axis is None and not (source.has_grown or source.has_shrunk):
+    if not (source.axes or source.has_grown or source.has_shrunk):
         return numbers(olds[0], True) if adds_residual else olds[0].value
     arrays, fresh = [numbers(old, adds_residual) for old in olds], bare(numbers_of(new.value))
     is_in_jit = any(map(is_traced, (fresh, *arrays)))
@@ -55,10 +63,11 @@ def _numbers(leaf: StateLeaf, with_residual: bool) -> Leaf:
 
 def _rearranged(arrays: list[Leaf], source: Source, fresh: Leaf) -> Leaf:
     value, *_ = arrays = [saturated(fetched(x), dtype_of(fresh)) for x in arrays]
-    if source.axis is not None and source.layer is None:
-        value = jnp.stack(arrays, source.axis, dtype=dtype_of(fresh))
-    elif source.axis is not None and source.layer is not None:
-        value = jax.lax.index_in_dim(value, source.layer, source.axis, keepdims=False)
+    if source.counts:
+        stack = jnp.stack(arrays, dtype=dtype_of(fresh)).reshape(source.counts + np.shape(value))
+        value = jnp.moveaxis(stack, range(len(source.axes)), source.axes)
+    for axis, index in sorted(source.layer.items(), reverse=True):
+        value = jax.lax.index_in_dim(value, index, axis, keepdims=False)
     if not (source.has_grown or source.has_shrunk):
         return value
     corner = tuple(map(slice, map(min, np.shape(value), np.shape(fresh))))
@@ -67,16 +76,14 @@ def _rearranged(arrays: list[Leaf], source: Source, fresh: Leaf) -> Leaf:
 
 def _rearranged_by_shard(arrays: list[Leaf], source: Source, fresh: Leaf) -> Leaf:
     """Each shard is put together on its host, whatever the two meshes are."""
-    pieces = [tiles_of(_within_reach(array, source, fresh)) for array in arrays]
-    tiles, axis, layer = tiles_of(fresh) if source.has_grown else [], source.axis, source.layer
-    for index, (box, data) in ((i, tile) for i, each in enumerate(pieces) for tile in each):
-        if axis is None:
-            tiles.append(Tile(box, data))
-        elif layer is None:
-            tiles.append(Tile((*box[:axis], (index, index + 1), *box[axis:]), data))
-        elif layer in range(*box[axis]):
-            data = np.moveaxis(np.asarray(data), axis, 0)[layer - box[axis][0]]
-            tiles.append(Tile(box[:axis] + box[axis + 1 :], data))
+    tiles = tiles_of(fresh) if source.has_grown else []
+    for array, numbers in zip(arrays, np.ndindex(source.counts), strict=True):
+        array, place = (
+            _within_reach(array, source, fresh),
+            dict(zip(source.axes, numbers, strict=False)),
+        )
+        own = tiles_in(array, source.layer) if source.layer else tiles_of(array)
+        tiles += [as_layer(tile, place) for tile in own]
     dtype = fresh.dtype if isinstance(fresh, np.ndarray) else dtype_of(fresh)
     return assembled(tiles, np.shape(fresh), dtype, bound_sharding(fresh))
 
@@ -88,11 +95,10 @@ def _within_reach(array: Leaf, source: Source, fresh: Leaf) -> Leaf:
     sharding = bound_sharding(fresh)
     if not isinstance(sharding, NamedSharding):
         sharding = NamedSharding(array.sharding.mesh, PartitionSpec())
-    axes = list(zip(np.shape(fresh), (*sharding.spec, *[None] * np.ndim(fresh)), strict=False))
-    if source.axis is not None and source.layer is None:
-        del axes[source.axis]
-    elif source.axis is not None:
-        axes.insert(source.axis, (0, None))
+    axes = tuple(zip(np.shape(fresh), (*sharding.spec, *[None] * np.ndim(fresh)), strict=False))
+    if source.counts:
+        axes = without_axes(axes, source.axes)
+    axes = with_axes(axes, dict.fromkeys(source.layer, (0, None)))
     spec = (
         name if size == own else None for (size, name), own in zip(axes, array.shape, strict=True)
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, Sharding
 
 from optax_ema._base.checks import is_traced
 from optax_ema._base.dtypes import is_key, saturated
@@ -58,6 +58,20 @@ def bound_sharding(leaf: Leaf) -> Sharding | None:
     if is_traced(leaf) or not getattr(leaf, "committed", True):
         return None
     return getattr(leaf, "sharding", None)
+
+
+def on_devices(sharding: Sharding | None) -> Sharding | None:
+    """`eval_shape` shards over a mesh without devices, which stands for the current one."""
+    if not (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh)):
+        return sharding
+    if sharding.mesh.empty:
+        return None
+    if jax.sharding.get_abstract_mesh().shape != sharding.mesh.shape:
+        raise ValueError(
+            "params are sharded over a mesh that has no devices, as those from eval_shape are. "
+            "Make this call inside `with jax.set_mesh(mesh)`."
+        )
+    return NamedSharding(jax.sharding.get_mesh(), sharding.spec)
 
 
 def sharded_like(value: Leaf, leaf: Leaf) -> Leaf:

@@ -1,85 +1,201 @@
-"""Writing parameters as a Hugging Face folder, in the names and layouts of its tensors."""
+"""The tensors of a new folder: each from its leaves, from the one that it is tied to, or copied."""
 
-import warnings
+import collections
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
-from optax_ema._base.messages import some
+from optax_ema._base import checks
+from optax_ema._base.messages import few
 from optax_ema._base.trees import Leaves
-from optax_ema._base.types import Params, Path
+from optax_ema._base.types import DType, Leaf, Params, Path, Unchecked
 from optax_ema._checkpoints.orbax import epath
-from optax_ema._checkpoints.stored import read
-from optax_ema._convert import calling, tensors
-from optax_ema._convert.by_name import by_name
-from optax_ema._convert.calling import Convert, LackError, MisfitError
+from optax_ema._convert import calling, casts, tensors
+from optax_ema._convert.by_name import RENAME, ByName, by_name
+from optax_ema._convert.calling import Convert
 from optax_ema._convert.inverse import inverse
+from optax_ema._convert.pairing import Pairing
+from optax_ema._convert.ties import tied_names
+from optax_ema._shipping import entries, folder
+from optax_ema._shipping.hosts import Hosts
 from optax_ema._shipping.like import Like
+from optax_ema._storage import narrowed
 
-_IN_PYTHON = (
-    "If the layers are scanned, the kernels are Conv1D's or the names differ, call "
-    "oe.pytorch.save_like(out, params, like=like, convert=oe.pytorch.by_name(params, stacked=..., "
-    "in_out=..., rename=...))."
+# Gives the values of some leaves, each of which is wanted in a tensor of some dtype.
+Fetch: TypeAlias = Callable[[dict[Path, DType]], Iterable[tuple[Path, Leaf]]]
+
+_DTYPES = ("bfloat16", "float16", "float32", "float64")
+_OTHER_FORMAT = (
+    "transformers renames some tensors as it loads them. For the names of state_dict(), pass a "
+    "like from save_pretrained(..., save_original_format=False)."
 )
 
 
-def write(out: epath.Path, params: Params, like: Like, convert: Convert | None = None) -> None:
+class Shipment(NamedTuple):
+    """The arguments of `save_like`, but for the parameters."""
+
+    out: epath.Path
+    like: Like
+    convert: Convert | None = None
+    frozen: Unchecked = ()
+    dtype: Unchecked = None
+    config: Unchecked = None
+
+
+def ship(shipment: Shipment, params: Params, fetch: Fetch | None = None) -> None:
+    """With `fetch`, `params` may be shapes, and a leaf is in memory only while it is needed."""
+    out, like, convert, frozen, dtype, config = shipment
+    frozen, dtype = checks.patterns("frozen", frozen), _checked_dtype(dtype)
+    new_config = entries.config_of(like.folder, config, dtype)
     params = jax.tree.map(lambda x: tensors.to_numpy(x) if tensors.is_tensor(x) else x, params)
-    leaves = Leaves(params)
-    if convert is None and (paths := own_names(leaves, like)) is not None:
-        arrays = {name: tensors.to_numpy(leaves[path]) for name, path in paths.items()}
-    else:
-        converted = inverse(fitting(params, like, convert), read(like.tensors))(params)
-        arrays = {_spelled(like)[name]: array for name, array in converted.items()}
+    hosts = Hosts((leaves := Leaves(params)).values())
+    if fetch is None:
+        _refuse_shapes(leaves)
+    if not isinstance(convert, ByName | None):
+        leaves, convert = Leaves(_converted(convert, leaves, like)), None
+    leaves = Leaves(leaves.rebuild(dict.fromkeys(_aliases(leaves, like))))
+    is_state_dict = any("." in leaves.name(path) for path in leaves)
+    pairing = (convert or by_name(None)).pair(
+        like.forms,
+        leaves,
+        ignore=frozen,
+        may_resize=config is not None,
+        remedy=f"Is like of the same model? {_OTHER_FORMAT}" if is_state_dict else RENAME,
+    )
+    if not pairing.pieces:
+        raise ValueError("params has no array to write. Pass the model's parameters.")
+    pairing.check_passages(like)
+    values = _Values(
+        pairing,
+        _ties(pairing, like, frozen),
+        like,
+        dtype,
+        fetch or (lambda paths: ((p, leaves[p]) for p in paths if p in leaves)),
+    )
+    folder.write(out, like, values.of, new_config, hosts)
 
-    is_shared = not all(getattr(x, "is_fully_addressable", True) for x in leaves.values())
-    if is_shared:  # All have seen that `out` is free before the first one makes it.
-        multihost_utils.sync_global_devices("optax_ema: model gathered")
+
+class _Values:
+    def __init__(
+        self,
+        pairing: Pairing,
+        ties: dict[str, str],
+        like: Like,
+        dtype: np.dtype | None,
+        fetch: Fetch,
+    ) -> None:
+        self._pairing, self._like, self._fetch = pairing, like, fetch
+        self._sources = {name: name for name in pairing.shapes} | ties
+        self._dtypes = {
+            name: dtype if dtype is not None and _is_weight(x.dtype) else x.dtype
+            for name, x in like.forms.items()
+        }
+        self._held: dict[Path, Leaf] = {}
+        self._uses = collections.Counter(p for name in self._sources for p in self._paths(name))
+
+    def of(self, names: list[str]) -> Iterator[tuple[str, np.ndarray]]:
+        """The largest come first, while the shard still takes little room."""
+        paths = {path: self._dtypes[name] for name in names for path in self._paths(name)}
+        self._held.update(self._fetch({p: x for p, x in paths.items() if p not in self._held}))
+        for name in sorted(names, key=lambda name: -self._like.forms[name].size):
+            yield name, self._tensor(name)
+            self._uses.subtract(self._paths(name))
+            for path in (path for path in self._paths(name) if self._uses[path] <= 0):
+                self._held.pop(path, None)
+
+    def _paths(self, name: str) -> list[Path]:
+        return [
+            piece.path for piece in self._pairing.pieces_of.get(self._sources.get(name, ""), ())
+        ]
+
+    def _tensor(self, name: str) -> np.ndarray:
+        dtype, source = self._dtypes[name], self._sources.get(name)
+        bits = np.random.PCG64(zlib.crc32((source or name).encode()))  # A tie gets the same.
+
+        def cast(array: np.ndarray) -> np.ndarray:
+            casts.refuse_codes(name, array.dtype, dtype)
+            casts.check_values(name, array, dtype)
+            is_wider = array.dtype != dtype and array.itemsize >= dtype.itemsize
+            if is_wider and _is_weight(array.dtype) and _is_weight(dtype):
+                return narrowed(array, dtype, bits)
+            return (array if dtype.kind == "c" else array.real).astype(dtype, copy=False)
+
+        if source is None:
+            return cast(np.array(self._like[name]))  # A map would keep its file open.
+        self._refuse_new_nan(name, array := self._pairing.tensor(source, self._held, cast))
+        return array
+
+    def _refuse_new_nan(self, name: str, array: np.ndarray) -> None:
+        flat = array.reshape(-1)
+        if all(np.isfinite(flat[at : at + 2**18]).all() for at in range(0, flat.size, 2**18)):
+            return
+        old = self._like[name]
+        if old.shape != array.shape or np.any(np.isfinite(old) & ~np.isfinite(array)):
+            raise ValueError(
+                f"{name!r} would hold NaN or an infinity where like has none, so the run has "
+                "diverged. Ship the weights of an earlier step."
+            )
+
+
+def _is_weight(dtype: np.dtype) -> bool:
+    return dtype.name in _DTYPES
+
+
+def _checked_dtype(dtype: Unchecked) -> np.dtype | None:
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    if dtype is not None and name not in _DTYPES:
+        raise ValueError(f"dtype is {dtype!r}. Pass one of {', '.join(_DTYPES)}.")
+    return None if dtype is None else np.dtype(name)
+
+
+def _refuse_shapes(leaves: Leaves) -> None:
+    if shapes := [leaves.show(p) for p, x in leaves.items() if isinstance(x, jax.ShapeDtypeStruct)]:
+        raise TypeError(f"params has only the shapes of {few(shapes)}. Pass real arrays.")
+
+
+def _aliases(leaves: Leaves, like: Like) -> list[Path]:
+    """A torch state dict has a tied weight under all its names, of which a folder may have one."""
+    arrays = {leaves.name(p): x for p, x in leaves.items() if isinstance(x, np.ndarray)}
+    own = {name for name in arrays if tensors.clean(name) in like}
+    ties = tied_names(arrays.keys() - own, own, arrays) if own else {}
+    return [path for path in leaves if leaves.name(path) in ties]
+
+
+def _converted(convert: Convert, leaves: Leaves, like: Like) -> tensors.Arrays:
+    """Through the inverse of a user's own function, which takes all the tensors at once."""
+    weights = {name: np.array(tensor) for name, tensor in like.items()}
     try:
-        if not is_shared or jax.process_index() == 0:
-            shapes = {name: array.shape for name, array in arrays.items()}
-            like.write(out, shapes, lambda names: ((name, arrays[name]) for name in names))
-    finally:
-        if is_shared:
-            multihost_utils.sync_global_devices("optax_ema: model written")
-
-
-def own_names(leaves: Leaves, like: Like) -> dict[str, Path] | None:
-    """Each tensor's leaf, if all leaves have a tensor's name, with `.` or `/` between the keys."""
-    spelled, paths = _spelled(like), calling.weights_in(leaves)
-    for separator in "/.":
-        names = {tensors.clean(leaves.name(path).replace("/", separator)): path for path in paths}
-        if names.keys() <= spelled.keys() and len(names) == len(paths):
-            return {spelled[name]: path for name, path in names.items()}
-    return None
-
-
-def fitting(params: Params, like: Like, convert: Convert | None = None) -> Convert:
-    """`convert` or its default, once a run on the shapes alone has shown that it makes `params`."""
-    chosen, leaves = by_name(params) if convert is None else convert, Leaves(params)
-    zeros = {
-        name: np.broadcast_to(np.zeros((), like.tensors[own].dtype), like.tensors[own].shape)
-        for name, own in _spelled(like).items()
-    }
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Like.write names the spare tensors.
-            made = Leaves(chosen(zeros))
-    except KeyError as error:
-        raise ValueError(
-            f"convert needs {error}, which {like.path} lacks. It has {some(zeros)}."
-        ) from error
-    except (LackError, MisfitError) as error:
-        remedy = f" {_IN_PYTHON}" * (convert is None)
-        raise ValueError(f"The weights do not fit {like.path}. {error}{remedy}") from None
+        made = calling.to_tree(convert, weights).keys()
+    except calling.LackError as error:
+        cause = str(error).partition(". If")[0]
+        raise ValueError(f"{cause}. Pass a convert for the tensors of like: {few(like)}.") from None
     if lacking := [leaves.show(path) for path in calling.weights_in(leaves) if path not in made]:
         raise ValueError(
-            f"convert makes no leaf at {some(lacking)} from {like.path}, so those would be lost. "
-            "Pass a convert that makes all of params, or leave them out, as for a tied weight."
+            f"convert makes no leaf at {few(lacking)}, so those would be lost. Pass a convert that "
+            "makes all of params, or leave them out, as for a tied weight."
         )
-    return chosen
+    del made
+    return inverse(convert, weights)(leaves.rebuild({}))
 
 
-def _spelled(like: Like) -> dict[str, str]:
-    """The tensors' names, under the clean ones that a `convert` knows them by."""
-    return dict(zip(tensors.clean_all(like.tensors), like.tensors, strict=True))
+def _ties(pairing: Pairing, like: Like, frozen: tuple[str, ...]) -> dict[str, str]:
+    """The tensors that get the value of another. Any other that is spare would be left behind."""
+    config = like.folder / "config.json"
+    # Loading may do without a head that the config ties, but the base's would untie it again.
+    heads = [
+        n
+        for n in pairing.excused
+        if n.endswith("lm_head.weight") and not tensors.matches(n, frozen)
+    ]
+    is_tied = heads and config.exists() and entries.read_json(config).get("tie_word_embeddings")
+    ties = tied_names(pairing.spare + (heads if is_tied else []), pairing.shapes, like)
+    if stale := [name for name in pairing.spare if name not in ties]:
+        raise ValueError(
+            f"These tensors of like have no leaf, and would keep their old values: {few(stale)}. "
+            "Pass all that has changed, batch statistics too. If they have not changed, pass "
+            f"frozen={tensors.patterns_for(stale, list(ties))} (--frozen)."
+        )
+    return ties

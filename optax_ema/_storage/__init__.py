@@ -12,6 +12,7 @@ The rest of the package uses the names below, and none of the modules behind the
 from optax_ema._math.rounding import Stream, centred, seed_for
 from optax_ema._storage.held import (
     copied,
+    narrowed,
     numbers_of,
     placed_like,
     read,

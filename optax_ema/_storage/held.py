@@ -17,12 +17,14 @@ from optax_ema._base.dtypes import (
 )
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import DType, Leaf, PyTree
-from optax_ema._math.rounding import Stream, round_stochastically, round_to_other
+from optax_ema._math.rounding import Stream, round_on_host, round_stochastically, round_to_other
 from optax_ema._sharding.placing import bound_sharding, copy_of, following, zeros_like
 from optax_ema._sharding.tiles import assembled, resharded, tiles_of
 from optax_ema._storage import int8
 from optax_ema._storage.memory import fetched, in_memory_of, is_on_host
 from optax_ema._storage.noise import Noise, needs_noise
+
+_BLOCK = 2**15  # The elements that NumPy rounds at once, which stay in the cache meanwhile.
 
 
 def read(held: PyTree) -> jax.Array:
@@ -54,6 +56,16 @@ def write_together(
     drawn = [(x, like, n.draw(x.shape, s)) for x, like, n, s in each if int8.holds(like)]
     coded = iter(int8.encode(drawn, is_divided))
     return [next(coded) if int8.holds(like) else write(x, like, n, s) for x, like, n, s in each]
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def narrowed(array: np.ndarray, dtype: DType, bits: np.random.BitGenerator) -> np.ndarray:
+    """`write` on the host, where the noise comes from a seeded generator."""
+    flat, result = array.reshape(-1), np.empty(array.size, dtype)
+    noise = bits.random_raw(-(-flat.size // 4)).view(np.uint16)[: flat.size]
+    for part in (slice(start, start + _BLOCK) for start in range(0, flat.size, _BLOCK)):
+        result[part] = round_on_host(flat[part], dtype, noise[part])
+    return result.reshape(array.shape)
 
 
 def zeroed(tree: PyTree) -> PyTree:

@@ -4,7 +4,7 @@ from optax_ema._convert.by_name import by_name
 from optax_ema._convert.inverse import inverse
 from optax_ema.pytorch._average import export_ema, load_ema
 from optax_ema.pytorch._optimizer import export_adam, export_nadam, load_adam, load_nadam
-from optax_ema.pytorch._save_like import save_like
+from optax_ema.pytorch._weights import load_weights, save_like
 
 __all__ = [
     "by_name",
@@ -15,5 +15,6 @@ __all__ = [
     "load_adam",
     "load_ema",
     "load_nadam",
+    "load_weights",
     "save_like",
 ]

@@ -1,7 +1,6 @@
 """The averages of the PyTorch libraries, in and out."""
 
 import copy
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,9 +11,8 @@ from optax_ema._base.dtypes import is_float
 from optax_ema._base.messages import warn
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Name, OptState, Params
-from optax_ema._convert import calling, tensors
+from optax_ema._convert import calling, states, tensors
 from optax_ema._convert.calling import Convert
-from optax_ema._convert.probing import destinations
 from optax_ema._convert.tensors import Arrays, StateDict
 from optax_ema._convert.ties import tied_names
 from optax_ema._state.read import refuse_masked, refuse_misplaced
@@ -65,14 +63,13 @@ def load_ema(
     if count is not None:
         count = checks.whole("step", tensors.to_number(count), 0)
     averages = tensors.named_arrays("state_dict", layout.averages)
-    stored, run = leaves_of(parts, "ema_params"), functools.partial(calling.to_tree, convert)
+    stored = leaves_of(parts, "ema_params")
     with calling.readable("weights", weights) as live, calling.named_in(layout.order):
         ties = tied_names(live.keys() - averages.keys(), averages, live)
         arrays = live | {n: averages[other] for n, other in ties.items()} | averages
-        loaded = run(arrays)
-        sent = destinations(run, arrays, [*_parameters(averages, param_names), *ties]).outputs
-        calling.check_loaded(stored, loaded, sent)
-    calling.warn_of_copies({a: n for a, n in ties.items() if n in sent}, live, sent, stored)
+        traced = [*_parameters(averages, param_names), *ties]
+        (loaded,), (sent, _) = states.loaded(convert, stored, [arrays], traced, are_moments=False)
+    states.warn_of_copies({a: n for a, n in ties.items() if n in sent}, live, sent, stored)
 
     live = (layout.live or {}) | live
     # A path that NNX merely leaves out counts as masked only if no live value can show it frozen.
@@ -88,7 +85,7 @@ def load_ema(
     _warn_of_another_profile(layout, parts[0])
     if layout.counts_updates and step is None and count:
         _warn_of_counted_updates(opt_state, int(count))
-    values = loaded | {path: stored[path] for path in calling.random_streams(stored)}
+    values = {**stored, **loaded} | {p: stored[p] for p in calling.random_streams(stored)}
     return rewrite(opt_state, parts, lambda part: fields_holding(part, values, count))
 
 
@@ -123,10 +120,12 @@ def export_ema(
     stored = leaves_of(parts, "ema_params")
     if params is None:
         refuse_masked(stored)
-    run, leaves = calling.export(convert, stored, params, tensors.to_numpy)
-    values, old = run(leaves), tensors.named_arrays("state_dict", layout.averages)
-    traced = [path for path in stored if path in leaves]
-    calling.check_exported(destinations(run, leaves, traced).outputs, old)
+    traced, old = (
+        list(calling.weights_in(stored)),
+        tensors.named_arrays("state_dict", layout.averages),
+    )
+    (values,), (sent, _) = states.exported(convert, [stored], params, traced, are_moments=False)
+    states.check_exported(sent, old)
 
     ties = tied_names(old.keys() - values.keys(), values, old)
     values |= {n: values[other] for n, other in ties.items()}

@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,16 +11,15 @@ import optax
 from optax_ema._base.dtypes import dtype_of, is_float
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Leaf, OptState, Params, Path, PyTree
-from optax_ema._convert import calling, tensors
+from optax_ema._convert import calling, states, tensors
 from optax_ema._convert.calling import Convert
-from optax_ema._convert.probing import destinations
 from optax_ema._convert.tensors import Arrays, StateDict
 from optax_ema._convert.ties import tied_names
 from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._state.search import choose_one, find_all, leaves_of
 from optax_ema._state.walk import FoundState
 from optax_ema._state.write import refilled, rewrite
-from optax_ema._storage import HeldLeaves, zeroed
+from optax_ema._storage import HeldLeaves, read, zeroed
 from optax_ema.pytorch import _counters, _state_dicts
 from optax_ema.pytorch._state_dicts import ADAM, MOMENTS, NADAM, Algorithm
 
@@ -122,13 +120,13 @@ def _load(
     parts, keys = _parts(algorithm, opt_state), _state_dicts.index(state_dict, param_names)
     entries = _state_dicts.entries(algorithm, state_dict, keys)
     step = max((int(tensors.to_number(entry["step"])) for entry in entries.values()), default=0)
-    moments, sources = dict[str, Leaves](), dict[Path, list[str]]()
+    moments, sources = dict[str, Mapping[Path, Leaf]](), dict[Path, list[str]]()
     if entries:  # Otherwise the optimizer has taken no step.
         stored, order = leaves_of(parts, "mu"), _state_dicts.order_of(state_dict)
         with calling.readable("weights", weights) as live, calling.named_in(order):
             ties = tied_names(live.keys() - keys.keys(), entries, live)
             moments, sent = _converted_moments(entries, live, ties, convert, stored)
-        calling.warn_of_copies(ties, live, sent, stored)
+        states.warn_of_copies(ties, live, sent, stored)
         for name, paths in sent.items():
             for path in paths:
                 sources.setdefault(path, []).append(ties.get(name, name))
@@ -155,7 +153,7 @@ def _converted_moments(
     ties: Mapping[str, str],
     convert: Convert,
     stored: Leaves,
-) -> tuple[dict[str, Leaves], dict[str, set[Path]]]:
+) -> tuple[dict[str, Mapping[Path, Leaf]], dict[str, set[Path]]]:
     """Both moments as trees, and the leaves that each name goes to."""
 
     def arrays(key: str) -> Arrays:
@@ -166,23 +164,18 @@ def _converted_moments(
         zeros = {name: np.broadcast_to(np.zeros((), x.dtype), x.shape) for name, x in live.items()}
         return zeros | {alias: own[name] for alias, name in ties.items()} | own
 
-    run = functools.partial(calling.to_tree, convert)
-    first, second = map(arrays, MOMENTS.values())
-    moments = {"mu": run(first), "nu": run(second)}
-    sent, computed_with = destinations(run, first, [*entries, *ties])
-    calling.check_loaded(stored, moments["mu"], sent)
+    each, traced = list(map(arrays, MOMENTS.values())), [*entries, *ties]
+    (mu, nu), (sent, computed_with) = states.loaded(convert, stored, each, traced, are_moments=True)
     arrived = {
         ties.get(name, name) for name, paths in sent.items() if any(p in stored for p in paths)
     }
-    if lost := [name for name in entries if name not in arrived]:
+    if lost := [name for name in entries if name in sent and name not in arrived]:
         raise ValueError(
             f"The moments of {lost} would be lost: convert sends them to no parameter that "
             "opt_state trains. Check convert, and what is frozen on each side."
         )
-    _refuse_arithmetic(
-        computed_with, {stored.name(p): moments["nu"][p] for p in stored if p in moments["nu"]}
-    )
-    return moments, sent
+    _refuse_arithmetic(computed_with, {stored.name(p): nu[p] for p in stored if p in nu})
+    return {"mu": mu, "nu": nu}, sent
 
 
 def _refuse_arithmetic(computed_with: Sequence[object], squares: Mapping[str, Leaf]) -> None:
@@ -223,12 +216,12 @@ def _export(
 ) -> dict[str, Any]:
     parts, keys = _parts(algorithm, opt_state), _state_dicts.index(state_dict, param_names)
     old, stored = _state_dicts.entries(algorithm, state_dict, keys), leaves_of(parts, "mu")
-    run, leaves = calling.export(convert, stored, params, _zeros)
-    _, squares = calling.export(convert, leaves_of(parts, "nu"), params, _zeros)
-    moments = {"exp_avg": run(leaves), "exp_avg_sq": run(squares)}
-    trained = [path for path, leaf in stored.items() if is_float(leaf)]
-    sent, computed_with = destinations(run, leaves, trained)
-    calling.check_exported({p: sent[p] for p in trained if np.any(squares[p])}, keys)
+    trained, squares = [p for p, x in stored.items() if is_float(x)], leaves_of(parts, "nu")
+    each, (sent, computed_with) = states.exported(
+        convert, [stored, squares], params, trained, are_moments=True
+    )
+    moments = dict(zip(MOMENTS.values(), each, strict=True))
+    states.check_exported({p: sent[p] for p in trained if read(squares[p]).any()}, keys)
     _refuse_arithmetic([stored.name(path) for path in computed_with], moments["exp_avg_sq"])
     scalars = _scalars_by_name(algorithm, parts, sent)
 
@@ -275,7 +268,3 @@ def _scalars_by_name(
                         "one for each parameter. Export to a model in which they are apart."
                     )
     return dict(scalars)
-
-
-def _zeros(param: Leaf) -> np.ndarray:
-    return np.zeros(np.shape(param), np.float32)

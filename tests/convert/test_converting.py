@@ -1,4 +1,4 @@
-"""`by_name` and `inverse`."""
+"""The names and layouts that `by_name` knows, and the `inverse` of a user's own function."""
 
 import json
 
@@ -33,6 +33,12 @@ def nested(path, leaf):
             for path in ("a/layers/0", "a_0", "a/layers_0", "params/a_0")
         ),
         ("layers.10.bias", "layers/layers_10/bias"),
+        ("norm.weight", "norm/scale"),
+        ("norm.bias", "norm/b"),
+        ("LayerNorm.gamma", "LayerNorm/scale"),
+        ("LayerNorm.beta", "LayerNorm/bias"),
+        ("fc.kernel", "fc/kernel"),
+        ("fc.w", "module/fc/w"),
         ("conv_1.scale", "conv_1/scale"),
         ("module._orig_mod.norm.running_mean", "batch_stats/norm/mean"),
         ("norm.running_var", "norm/var"),
@@ -41,7 +47,7 @@ def nested(path, leaf):
 )
 def test_names_pair(name, path):
     tensor = normal(2, 3).astype(jnp.bfloat16)
-    result = by_name(nested(path, jax.ShapeDtypeStruct((2, 3), float)))({name: tensor})
+    result = by_name(nested(path, jax.ShapeDtypeStruct((2, 3), jnp.bfloat16)))({name: tensor})
     expected = nested(path, tensor.copy())
     tensor[:] = 0
     chex.assert_trees_all_equal(result, expected)
@@ -86,23 +92,6 @@ def test_rename(rename):
     assert converted == {"body": {"fc2": {"bias": 1}}, "head": {"bias": 2}}
 
 
-def test_leftovers():
-    params = {"fc": {"kernel": jnp.zeros((3, 2))}}
-    buffers = {"bn.running_mean": np.ones(1), "bn.num_batches_tracked": np.array(1)}
-    by_name(params)({"fc.weight": normal(2, 3)} | buffers)
-    with pytest.warns(UserWarning, match="no leaf, and are left out: extra"):
-        by_name(params)({"fc.weight": normal(2, 3), "extra": normal(1)})
-    by_name(params, rename={"fc.weight": "fc/kernel"}.get)(
-        {"fc.weight": normal(2, 3), "extra": normal(1)}
-    )
-    with pytest.raises(ValueError, match="without a tensor: fc/kernel. .* leaf: head.weight"):
-        by_name(params)({"head.weight": normal(2, 3)})
-    with pytest.raises(
-        ValueError, match=r"'fc.weight' gives \(2, 3\) for 'fc/kernel' \(3, 2\).*in_out"
-    ):
-        by_name(params)({"fc.weight": normal(3, 2)})
-
-
 @pytest.mark.parametrize("axis", [0, 1, -1])
 @pytest.mark.parametrize("wrap", [lambda tree: tree, lambda tree: {"params": tree}])
 def test_layers_are_stacked_in_the_order_of_their_numbers(axis, wrap):
@@ -119,10 +108,10 @@ def test_layers_are_stacked_in_the_order_of_their_numbers(axis, wrap):
     ("stacked", "shapes", "message"),
     [
         ({"layer": 0}, [3, 3], "has 'layer', under which params has no leaf.*layers/bias"),
-        ({"layers": 0}, [3, 3, 3], "'layers/bias'.* 2 layers.* has 3. Check the axis.*weights="),
+        ({"layers": 0}, [3, 3, 3], "'layers/bias'.* 2 layers.* has 3. Check the axis.*ignore="),
         ({"layers": 2}, [3, 3], "'layers/bias' the axis 2"),
-        ({"layers": 0}, [3, 4], r"'layers.1.bias' gives \(4,\) for 'layers/bias' \(3,\)"),
-        (None, [3, 3], "without a tensor: layers/bias.*stacked= for scanned layers"),
+        ({"layers": 0}, [3, 4], r"no stack.*'layers.1.bias' has the shape \(4,\)"),
+        (None, [4, 4], "'layers/bias'.* in no ways.*stacked="),
         (["layers"], [3, 3], "Pass a dict from the path of each stack"),
     ],
 )
@@ -148,7 +137,7 @@ def test_a_linear_splits_into_heads():
     ("leaf", "shape"), [("kernel", (3, 4, 2)), ("kernel", (4, 1, 2, 3)), ("embedding", (6, 2, 2))]
 )
 def test_and_into_no_other_shape(leaf, shape):
-    with pytest.raises(ValueError, match="Misfits: 'weight' gives.*write a convert"):
+    with pytest.raises(ValueError, match=r"'weight' has the shape \(6, 4\), which does not fit"):
         by_name({leaf: np.zeros(shape)})({"weight": normal(6, 4)})
 
 

@@ -294,12 +294,11 @@ NESTED = {"model": APART}
         (stack(APART), APART, {"stacked": {"layer": 0}}, "has 'layer', .*'layers/b'.*Pass the"),
         (stack(APART), NESTED, {}, "has 'layers', .*'model/embed'.*use rename"),
         ({"model": stack(APART)}, NESTED, {"stacked": {"model": 0}}, "has 'model', .*numbers"),
-        (APART, APART, {"stacked": {"a": 0, "a/b": 0}}, "'a/b' inside 'a'.*Pass one"),
         (APART, APART, {"stacked": "layers"}, "stacked is 'layers'. Pass a dict"),
         (APART, APART, {"stacked": {"layers": True}}, "stacked is .*'layers'.*the axis"),
         (APART, APART, {"resize": "emb"}, r"resize has \['emb'\].*whole path.*'embed'"),
         (APART, APART, {"resize": 3}, "resize is 3. Pass a shell pattern"),
-        (APART, APART, {"rename": lambda path: 3}, "rename gave 3 for 'embed'. Return the new"),
+        (APART, APART, {"rename": lambda path: 3}, "rename gave 3 for 'embed'. Give the new"),
         (APART, APART, {"rename": lambda path: "x"}, "both 'embed' and 'layers/0/b' to 'x'"),
     ],
 )

@@ -40,6 +40,7 @@ class NnxModel(nnx.Module):
         self.embed = nnx.Embed(11, 3, **options)
         self.conv = nnx.Conv(3, 4, 3, padding="VALID", use_bias=False, **options)
         self.norm = nnx.BatchNorm(4, use_running_average=True, **options)
+        nnx.update(self.norm, optax.tree.cast(nnx.state(self.norm), dtype))  # Its statistics too.
         self.dropout = nnx.Dropout(0.5, deterministic=True, rngs=nnx.Rngs(1))
         self.head = nnx.Sequential(
             nnx.Linear(4, 4, **options), jnp.tanh, nnx.Linear(4, 2, **options)
@@ -111,6 +112,7 @@ def in_nnx(dtype, run, steps):
 
 def in_linen(dtype, run, steps):
     shapes = jax.eval_shape(LinenModel().init, jax.random.key(0), TOKENS[0])
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, dtype), shapes)
     convert, of_params, weights = (
         pytorch.by_name(shapes),
         pytorch.by_name(shapes["params"]),

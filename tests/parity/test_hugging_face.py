@@ -1,6 +1,10 @@
 """transformers, PEFT and diffusers write the checkpoints, and load the folders that we write."""
 
 import hashlib
+import json
+import re
+import sys
+from pathlib import Path
 
 import diffusers
 import jax
@@ -14,12 +18,13 @@ import tokenizers
 import torch
 import transformers
 from accelerate import Accelerator
-from fine_tune_smollm2 import ROPE_BASE, Layer, Llama
 from flax import nnx
+from llama import Llama, config_in
+from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import optax_ema as oe
-from tests.helpers import files, manage, random_like, relative_error
+from tests.helpers import MODEL, files, lay_out, manage, random_like, refused, relative_error
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -30,7 +35,7 @@ TEMPLATE = "{{ messages[0].content }} w1"
 def llama(**options):
     torch.manual_seed(0)
     sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "rope_theta": ROPE_BASE}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **heads, **options))
 
 
@@ -176,23 +181,6 @@ def in_the_hubs_cache(original, cache):
     return found.removesuffix("config.json")
 
 
-class Unscanned(nnx.Module):
-    def __init__(self, config, rngs):
-        width, vocabulary = config.hidden_size, config.vocab_size
-        self.model = nnx.Dict(
-            embed_tokens=nnx.Embed(vocabulary, width, rngs=rngs),
-            layers=nnx.List([Layer(config, rngs) for _ in range(config.num_hidden_layers)]),
-            norm=nnx.RMSNorm(width, epsilon=config.rms_norm_eps, rngs=rngs),
-        )
-        self.dropout = nnx.Dropout(0.0, rngs=rngs)
-
-    def __call__(self, tokens):
-        x = self.model.embed_tokens(tokens)
-        for layer in self.model.layers:
-            x = layer(x)
-        return self.model.embed_tokens.attend(self.model.norm(x))
-
-
 def after_training(model):
     """The optimizer after two steps, and the logits of its average, which is made by hand."""
     optimizer = nnx.Optimizer(model, optax.chain(optax.sgd(0.2), oe.ema(0.5)), wrt=nnx.Param)
@@ -211,12 +199,10 @@ def assert_same_logits(folder, expected):
     assert not any(path.is_symlink() for path in folder.iterdir())
 
 
-def test_an_nnx_average_through_save_like_and_through_extract(command, tmp_path):
-    original = llama(tie_word_embeddings=True)
-    like, model = (
-        in_the_hubs_cache(original, tmp_path / "hub"),
-        Unscanned(original.config, nnx.Rngs(0)),
-    )
+def test_a_scanned_average_through_save_like_and_through_extract(command, tmp_path):
+    like = in_the_hubs_cache(llama(tie_word_embeddings=True), tmp_path / "hub")
+    model = Llama(config_in(like), nnx.Rngs(0))
+    model.dropout = nnx.Dropout(0.0, rngs=nnx.Rngs(0))
     optimizer, logits = after_training(model)
     oe.pytorch.save_like("saved", oe.ema_params(optimizer.opt_state), like=like)
     assert_same_logits(tmp_path / "saved", logits)
@@ -227,26 +213,106 @@ def test_an_nnx_average_through_save_like_and_through_extract(command, tmp_path)
     assert_same_logits(tmp_path / "extracted", logits)
 
 
-def test_a_scanned_average_needs_a_convert(command, tmp_path):
-    original = llama()
-    like, model = (
-        in_the_hubs_cache(original, tmp_path / "hub"),
-        Llama(original.config, False, nnx.Rngs(0)),
-    )
-    optimizer, logits = after_training(model)
-    params = oe.ema_params(optimizer.opt_state)
-    convert = oe.pytorch.by_name(params, rename={"model": ""}, stacked={"layers": 0})
-    oe.pytorch.save_like("saved", params, like=like, convert=convert)
-    assert_same_logits(tmp_path / "saved", logits)
-
-    manage(tmp_path / "run", lambda step: ocp.args.StandardSave(nnx.state(optimizer)), [2])
-    line = command("extract", "run", "--like", like, "--out=extracted")
-    assert "save_like(out, params, like=like, convert=oe.pytorch.by_name(params, stacked=" in line
-
-
 def test_a_torch_state_dict_in_bfloat16(tmp_path):
     llama().save_pretrained(tmp_path / "like")
     weights = {name: (x + 1).bfloat16() for name, x in llama().state_dict().items()}
     oe.pytorch.save_like(tmp_path / "out", weights, like=tmp_path / "like")
     for name, tensor in loaded(tmp_path / "out").state_dict().items():
         assert torch.equal(tensor, weights[name].float())
+
+
+def test_a_tied_head_that_the_folder_stores_too_stays_tied(tmp_path):
+    (original := llama(tie_word_embeddings=True)).save_pretrained(like := tmp_path / "like")
+    save_file(
+        {n: x.numpy() for n, x in original.state_dict().items()}, like / MODEL, {"format": "pt"}
+    )
+    params = oe.pytorch.load_weights(nnx.state(Llama(config_in(like), nnx.Rngs(0))), like)
+    oe.pytorch.save_like(tmp_path / "out", jax.tree.map(jnp.negative, params), like=like)
+    shipped = loaded(tmp_path / "out")
+    assert shipped.lm_head.weight is shipped.model.embed_tokens.weight
+    assert torch.equal(shipped.lm_head.weight, -original.lm_head.weight)
+
+
+@pytest.mark.parametrize(
+    "kind", ["ViTForImageClassification", "GPTNeoXForCausalLM", "MixtralForCausalLM"]
+)
+def test_names_that_transformers_changes_on_loading(tmp_path, kind):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 16}
+    heads, kind = {"num_attention_heads": 2, "num_key_value_heads": 2}, getattr(transformers, kind)
+    (model := kind(kind.config_class(**sizes, **heads))).save_pretrained(tmp_path / "original")
+    weights = {name: x + 1 for name, x in model.state_dict().items()}
+    with refused("save_original_format=False"):
+        oe.pytorch.save_like(tmp_path / "out", weights, like=tmp_path / "original")
+    model.save_pretrained(tmp_path / "new", save_original_format=False)
+    oe.pytorch.save_like(tmp_path / "out", weights, like=tmp_path / "new")
+    torch.testing.assert_close(loaded(tmp_path / "out", kind).state_dict(), weights, rtol=0, atol=0)
+
+
+def test_berts_old_names_for_its_norms(tmp_path):
+    sizes = {"hidden_size": 4, "vocab_size": 6, "num_hidden_layers": 0, "num_attention_heads": 1}
+    (bert := transformers.BertModel(transformers.BertConfig(**sizes))).save_pretrained(tmp_path)
+    old = {
+        n.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): x
+        for n, x in load_file(tmp_path / MODEL).items()
+    }
+    save_file(old, tmp_path / MODEL, {"format": "pt"})
+    norm = {"scale": np.float32([1, 2, 3, 4]), "bias": np.float32([5, 6, 7, 8])}
+    oe.pytorch.save_like(
+        tmp_path / "out", {"embeddings/LayerNorm": norm}, like=tmp_path, frozen="*"
+    )
+    shipped = loaded(tmp_path / "out", type(bert)).embeddings.LayerNorm
+    assert shipped.weight.tolist() + shipped.bias.tolist() == list(range(1, 9))
+
+
+def test_a_grown_vocabulary_in_another_dtype(tmp_path):
+    llama().bfloat16().save_pretrained(like := tmp_path / "like", max_shard_size=1000)
+    model = Llama(config_in(like) | {"vocab_size": 19}, nnx.Rngs(0))
+    options = {"config": {"vocab_size": 19}, "dtype": torch.float32}
+    oe.pytorch.save_like(out := tmp_path / "out", nnx.state(model), like=like, **options)
+    shipped = loaded(out)
+    assert (
+        relative_error(shipped(torch.tensor(TOKENS + 7)).logits.detach(), model(TOKENS + 7)) < 1e-5
+    )
+    shipped.save_pretrained(tmp_path / "again", max_shard_size=1000)
+    ours, theirs = (
+        json.loads((tmp_path / f / f"{MODEL}.index.json").read_text()) for f in ("out", "again")
+    )
+    assert ours["metadata"] == theirs["metadata"]
+
+
+def test_a_processors_second_tokenizer_is_copied(tmp_path):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"w0": 0, "w3": 1}, "w0"))
+    second = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    llama().save_pretrained(like := tmp_path / "like"), tokenizer().save_pretrained(like)
+    second.save_pretrained(like / "qformer_tokenizer")
+    oe.pytorch.save_like(out := tmp_path / "out", llama().state_dict(), like=like)
+    tokenizers_ = (
+        AutoTokenizer.from_pretrained(out, subfolder=s) for s in ("", "qformer_tokenizer")
+    )
+    assert [each("w3").input_ids for each in tokenizers_] == [[3], [1]]
+
+
+def test_every_file_that_a_tokenizer_of_transformers_names_is_copied(tmp_path):
+    sources = Path(transformers.__file__).parent.glob("models/*/tokenization_*.py")
+    tables = (
+        re.findall(r"^VOCAB_FILES_NAMES = \{(.*?)\}", p.read_text(), re.M | re.S) for p in sources
+    )
+    names = {
+        name for found in tables for table in found for name in re.findall(r': "(.+?)"', table)
+    }
+    assert "prophetnet.tokenizer" in names
+    lay_out(tmp_path / "like", {MODEL: 1} | {name: {} for name in names})
+    oe.pytorch.save_like(tmp_path / "out", {"w": np.ones(1)}, like=tmp_path / "like")
+    assert set(map(str, files(tmp_path / "out"))) == {MODEL, *names}
+
+
+def test_the_example_resumes_without_torch_and_transformers_agrees(example, monkeypatch, tmp_path):
+    llama(tie_word_embeddings=True).bfloat16().save_pretrained(base := tmp_path / "base")
+    tokenizer().save_pretrained(base)
+    where, job = ("--model", base, "--folder", tmp_path), "examples/fine_tune_smollm2.py"
+    steps = "--steps", 4, "--save-every", 2, "--rate", 0.01
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "torch", None), patch.setitem(sys.modules, "transformers", None)
+        example(job, *where, *steps, "--stop-at", 2)
+        assert "Resumed at step 2" in example(job, *where, *steps)
+    assert "In transformers" in example("examples/check_smollm2.py", *where)

@@ -69,7 +69,10 @@ def test_what_numpy_lacks_is_ignored_unless_it_is_used():
     extras = {"cache": float8, "_extra_state": {"a": [1, torch.ones(1)]}}
     extras |= {"a._extra_state": io.BytesIO(), "b._extra_state": torch.ones(1, dtype=torch.uint8)}
     weights = model.state_dict() | extras
-    np.testing.assert_array_equal(convert(weights)["bias"], weights["bias"])
+    with pytest.raises(ValueError, match="'cache' would be lost"):
+        convert(weights)
+    loaded = pytorch.load_weights(LINEAR, weights, ignore="cache")
+    np.testing.assert_array_equal(loaded["bias"], weights["bias"])
     assert list(pytorch.inverse(convert, weights)(LINEAR)) == ["weight", "bias"]
     adam, average = optax.adam(1.0).init(LINEAR), oe.ema().init(LINEAR)
     assert pytorch.load_adam(adam, saved, convert=convert, weights=weights)[0].count == 1

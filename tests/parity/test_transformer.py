@@ -96,9 +96,13 @@ def test_into_scanned_attention_and_back(axis):
         assert relative_error(array, weights[name]) < 1e-5
 
 
-def test_a_fused_qkv_asks_for_a_convert():
-    attention = nnx.MultiHeadAttention(HEADS, WIDTH, decode=False, rngs=nnx.Rngs(0))
-    with pytest.raises(ValueError, match="in_proj_weight.*fused qkv.*write a convert"):
-        pytorch.by_name(nnx.state(attention))(
-            torch.nn.MultiheadAttention(WIDTH, HEADS).state_dict()
-        )
+def test_the_fused_qkv_of_torchs_attention():
+    ours = nnx.MultiHeadAttention(HEADS, WIDTH, decode=False, rngs=nnx.Rngs(0))
+    theirs, x = torch.nn.MultiheadAttention(WIDTH, HEADS), torch.randn(5, WIDTH)
+    torch.nn.init.normal_(theirs.in_proj_bias)
+    rename = {
+        f"in_proj_{n}": [f"{p}/{n}" for p in ("query", "key", "value")] for n in ("weight", "bias")
+    }
+    convert = pytorch.by_name(nnx.state(ours), rename=rename | {"out_proj": "out"})
+    nnx.update(ours, convert(theirs.state_dict()))
+    assert relative_error(ours(x.numpy()), theirs(x, x, x)[0].detach()) < 1e-5

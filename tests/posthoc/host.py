@@ -9,13 +9,15 @@ import jax
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_ema as oe
-from optax_ema._checkpoints import orbax
+from optax_ema._checkpoints import orbax, safetensors
+from optax_ema._shipping.like import Like
 
-STEPS = 16
+STEPS, STACK = 16, np.arange(4 * 8 * 12, dtype=np.float32).reshape(4, 8, 12)
 TX = optax.chain(oe.nadamw(0.1, state_dtype="bfloat16"), oe.power_ema(0.05), oe.power_ema(0.10))
 TX_MEAN = oe.power_ema(12**-0.5)
 
@@ -86,6 +88,34 @@ def change_the_layout():
             check(array, expected)
 
 
+def load_and_ship(folder):
+    """A stack of four layers, in a file each. The first host alone cannot write the last folder."""
+    mesh, mapped, gather = (
+        Mesh(jax.devices("cpu"), "x"),
+        Like.__getitem__,
+        multihost_utils.process_allgather,
+    )
+    read, gathered = set(), []
+    Like.__getitem__ = lambda like, name: read.add(name) or mapped(like, name)
+    multihost_utils.process_allgather = lambda x, **k: gathered.append(x.size) or gather(x, **k)
+    for index, spec in enumerate([P("x"), P(None, "x"), P(None, None, "x")]):
+        shape = jax.ShapeDtypeStruct(STACK.shape, np.float32, sharding=NamedSharding(mesh, spec))
+        kernel = oe.pytorch.load_weights({"h/kernel": shape}, folder / "base")["h/kernel"]
+        assert sum(shard.data.size for shard in kernel.addressable_shards) == STACK.size // 2
+        if index == 0:
+            assert read == {f"h.{2 * jax.process_index() + n}.weight" for n in (0, 1)}
+        oe.pytorch.save_like(
+            folder / f"shipped{index}", {"h/kernel": -kernel}, like=folder / "base"
+        )
+    assert gathered == [STACK[0].size] * 12
+
+    safetensors.write = None
+    try:
+        oe.pytorch.save_like(folder / "failed", {"h/kernel": kernel}, like=folder / "base")
+    except OSError as error:
+        (folder / f"error{jax.process_index()}").write_text(str(error))
+
+
 if __name__ == "__main__":
     folder, process, port, stop_at = sys.argv[1:]
     jax.config.update("jax_platforms", "cpu")
@@ -111,3 +141,4 @@ if __name__ == "__main__":
     orbax.Item.read = read_only_own_shards
     run(Path(folder), int(stop_at))
     change_the_layout()
+    load_and_ship(Path(folder).parent)

@@ -1,6 +1,7 @@
 """Two real `jax.distributed` processes on this machine."""
 
 import contextlib
+import itertools
 import socket
 
 import numpy as np
@@ -27,6 +28,10 @@ def two_hosts(folder, stop_at):
 def test_two_hosts_are_killed_resume_and_match_one_process(tmp_path):
     one, two = tmp_path / "one", tmp_path / "two"
     lay_out(tmp_path / "like", {MODEL: {"w": np.zeros((8, 3), np.float32)}})
+    layers = {f"h.{n}.weight": x.T.copy() for n, x in enumerate(host.STACK)}
+    shards = {name: f"model-{n + 1}-of-4.safetensors" for n, name in enumerate(layers)}
+    lay_out(tmp_path / "base", {shards[name]: {name: x} for name, x in layers.items()})
+    lay_out(tmp_path / "base", {f"{MODEL}.index.json": {"weight_map": shards}})
     with two_hosts(two, stop_at=12) as processes:
         host.run(one)
         for index, process in enumerate(processes):
@@ -44,3 +49,11 @@ def test_two_hosts_are_killed_resume_and_match_one_process(tmp_path):
     np.testing.assert_allclose(halves, np.split(np.mean(saved, 0), 2), atol=2e-7)
     np.testing.assert_array_equal(load_file(two / "model" / MODEL)["w"], np.vstack(halves))
     assert oe.posthoc.reconstruct(two / "pmap", sigma_rel=12**-0.5).params == 1
+
+    for index, name in itertools.product(range(3), layers):
+        np.testing.assert_array_equal(
+            load_file(tmp_path / f"shipped{index}" / shards[name])[name], -layers[name]
+        )
+    assert "was not written" in (tmp_path / "error0").read_text()
+    assert "The first process" in (tmp_path / "error1").read_text()
+    assert not [*tmp_path.glob("failed"), *tmp_path.glob(".*")]

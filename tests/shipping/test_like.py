@@ -12,21 +12,12 @@ from safetensors.numpy import load_file
 import optax_ema as oe
 from optax_ema._checkpoints import safetensors
 from optax_ema.pytorch import save_like
-from tests.helpers import MODEL, assert_same_bits, files, lay_out, python
+from tests.helpers import MODEL, assert_same_bits, files, lay_out, python, refused
 
 INDEX, SHARDS = f"{MODEL}.index.json", [f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]
 WEIGHT = np.arange(6, dtype=np.float32).reshape(2, 3)
 FLAX = {"fc": {"kernel": jnp.asarray(WEIGHT.T + 1), "bias": jnp.float32([1, 2])}}
 OWN = {"fc.weight": WEIGHT + 1, "fc.bias": np.float32([1, 2])}
-DESCRIBING = """
-    config.json generation_config.json tokenizer.json tokenizer.model merges.txt modeling_x.py
-    chat_template.jinja additional_chat_templates/tools.jinja 1_Pooling/config.json
-""".split()  # noqa: SIM905
-NOT_DESCRIBING = """
-    trainer_state.json optimizer.pt training_args.bin rng_state.pth pytorch_model.bin README.md
-    pytorch_model.bin.index.json eval_results.json zero_to_fp32.py wandb/config.json tf_model.h5
-    adapter_config.json
-""".split()  # noqa: SIM905
 
 
 def model(folder, offset=0, dtype=np.float32, prefix=""):
@@ -42,14 +33,13 @@ def tensors_in(folder):
     return {n: x for file in folder.glob("*.safetensors") for n, x in load_file(file).items()}
 
 
-def test_the_folder_has_the_form_of_like_and_only_what_describes_the_model(tmp_path):
+def test_the_folder_has_the_form_of_like(tmp_path):
     model(tmp_path / "run/checkpoint-9")
     like = model(tmp_path / "run/checkpoint-10", dtype=jnp.bfloat16)
-    lay_out(like, {name: name for name in DESCRIBING + NOT_DESCRIBING})
     before, out = files(like), tmp_path / "new/best"
     save_like(out, FLAX, like=str(tmp_path / "run"))
     written = files(out)
-    assert sorted(map(str, written)) == sorted([*DESCRIBING, INDEX, *SHARDS])
+    assert written.keys() == before.keys()
     assert all(data == before[path] for path, data in written.items() if path.name not in SHARDS)
     for shard, (name, expected) in zip(SHARDS, OWN.items(), strict=True):
         assert_same_bits(load_file(out / shard), {name: expected.astype(jnp.bfloat16)})
@@ -68,6 +58,9 @@ def test_the_folder_has_the_form_of_like_and_only_what_describes_the_model(tmp_p
         ({f"module.{name}": x for name, x in OWN.items()}, None),
         ({"fc": {"weight": WEIGHT + 1, "bias": np.float64([1, 2])}}, None),
         ({"params": FLAX}, None),
+        ({"params": FLAX}, oe.pytorch.by_name(FLAX)),
+        ({"fc": {"w": FLAX["fc"]["kernel"], "b": FLAX["fc"]["bias"]}}, None),
+        (OWN | {"tied.weight": OWN["fc.weight"]}, None),
         ({"fc/kernel": FLAX["fc"]["kernel"], "fc/bias": FLAX["fc"]["bias"]}, None),
         ([WEIGHT[::-1] + 1, np.float32([1, 2])], lambda x: [x["fc.weight"][::-1], x["fc.bias"]]),
     ],
@@ -79,39 +72,28 @@ def test_each_form_of_params_gives_the_same_tensors(tmp_path, params, convert, p
     assert_same_bits(tensors_in(tmp_path / "out"), {prefix + name: x for name, x in OWN.items()})
 
 
-def test_the_lowest_float32_of_a_mask_stays_finite_in_bfloat16(tmp_path):
-    params = OWN | {"fc.bias": np.float32([np.finfo(np.float32).min, -np.inf])}
-    save_like(tmp_path / "out", params, like=model(tmp_path / "like", dtype=jnp.bfloat16))
-    assert tensors_in(tmp_path / "out")["fc.bias"].tolist() == [-(2 - 2**-7) * 2**127, -np.inf]
-
-
-@pytest.mark.parametrize("params", [{"fc.weight": WEIGHT + 1}, {"fc": FLAX["fc"] | {"bias": None}}])
-def test_a_tensor_without_a_leaf_is_copied_with_one_warning(tmp_path, params):
-    with pytest.warns(UserWarning, match="no leaf, so they are copied from .*: fc.bias") as seen:
-        save_like(tmp_path / "out", params, like=model(tmp_path / "like", 7))
-    assert [warning.filename for warning in seen] == [__file__]
-    assert_same_bits(tensors_in(tmp_path / "out"), OWN | {"fc.bias": np.float32([7, 7])})
-
-
 @pytest.mark.parametrize(
     ("params", "convert", "dtype", "message"),
     [
         (OWN | {"head.weight": WEIGHT}, None, "float32", "Leaves without a tensor: head.weight"),
-        (FLAX | {"head": WEIGHT}, oe.pytorch.by_name(FLAX), "float32", "no leaf at 'head'"),
+        (FLAX | {"head": WEIGHT}, oe.pytorch.by_name(FLAX), "float32", "without a tensor: head"),
+        (OWN | {"head": WEIGHT}, dict, "float32", "no leaf at 'head'"),
         (FLAX, lambda x: x["other"], "float32", "convert needs 'other'"),
         (OWN, lambda x: {n: 2 * a for n, a in x.items()}, "float32", "convert has no inverse"),
-        (OWN | {"fc.weight": WEIGHT.T}, None, "float32", r"shape \(3, 2\), but \(2, 3\)"),
-        ({"fc": {"kernel": WEIGHT}}, None, "float32", r"Misfits: 'fc.weight'.*convert=.*by_name"),
+        (OWN | {"fc.weight": WEIGHT.T}, None, "float32", r"shape \(2, 3\), .*\(3, 2\).*config="),
+        ({"fc": {"kernel": WEIGHT}}, None, "float32", "does not fit 'fc/kernel'"),
+        (OWN | {"fc.bias": np.float32([1, np.nan])}, None, "bfloat16", "'fc.bias' would hold NaN"),
+        (OWN | {"fc.bias": np.float32([1, np.inf])}, None, "float32", "or an infinity"),
         ({}, None, "float32", "no array to write"),
-        (OWN | {"fc.bias": np.float32([1, 1e6])}, None, "float16", "'fc.bias' is float16"),
-        (OWN | {"fc.bias": np.float32([1, 0.5])}, None, "int8", "'fc.bias' is int8"),
+        (OWN | {"fc.bias": np.float32([1, 1e6])}, None, "float16", "'fc.bias' is to be float16"),
+        (OWN | {"fc.bias": np.float32([1, 0.5])}, None, "int8", "'fc.bias' is to be int8"),
         (OWN | {"fc.bias": np.float32([1, 0.3])}, None, "float8_e4m3fn", "quantised only if"),
-        (OWN | {"fc.bias": np.int8([1, 2])}, None, "float32", "its values in int8"),
+        (OWN | {"fc.bias": np.int8([1, 2])}, None, "float32", "is int8 on one side"),
     ],
 )
 def test_a_misfit_is_named_and_leaves_nothing(tmp_path, params, convert, dtype, message):
     like = model(tmp_path / "like", dtype=dtype)
-    with pytest.raises(ValueError, match=message):
+    with refused(message):
         save_like(tmp_path / "new/out", params, like=like, convert=convert)
     assert os.listdir(tmp_path) == ["like"]
 
@@ -139,8 +121,11 @@ def test_an_index_that_leads_outside_its_folder_is_refused(command, tmp_path, ab
         ("merge like --like=RUN --out=out", "is an Orbax checkpoint"),
         ("merge like --like=other --out=out", "Leaves without a tensor: fc.bias, fc.weight"),
         ("merge like --like=pipeline --out=out", "several models"),
-        ("extract RUN --name=mean --like=like --out=out", "save_like(out, params, like=like, conv"),
-        ("rebuild RUN --sigma-rel=0.288 --like=like --out=out", "do not fit"),
+        ("extract RUN --name=mean --like=like --out=out", "(--rename)"),
+        ("rebuild RUN --sigma-rel=0.288 --like=like --out=out", "without a tensor: b, w"),
+        ("merge like --like=like --rename=fc --out=out", "Write OLD=NEW"),
+        ("merge like --like=like --dtype=int8 --out=out", "Pass one of bfloat16"),
+        ("merge like --frozen=x --out=out", "Pass --like"),
     ],
 )
 def test_a_bad_like_or_out_is_one_line(command, trainer_run, tmp_path, arguments, message):
@@ -205,6 +190,7 @@ sys.modules.update(dict.fromkeys({blocked}))
 import numpy as np, optax_ema as oe
 params = {{"fc": {{"kernel": np.ones((3, 2)), "bias": np.ones(2)}}}}
 oe.pytorch.save_like(sys.argv[1], params, like=sys.argv[2])
+assert oe.pytorch.load_weights(params, sys.argv[1])["fc"]["bias"].sum() == 2
 """
     assert python("-c", program, tmp_path / "out", model(tmp_path / "like")).stderr == ""
     assert tensors_in(tmp_path / "out")["fc.weight"].sum() == 6

@@ -2,32 +2,23 @@
 
 from collections.abc import Iterator
 
-import numpy as np
+import jax
 
+from optax_ema._base.dtypes import working_dtype
 from optax_ema._base.trees import Leaves
-from optax_ema._base.types import Params, Path
+from optax_ema._base.types import DType, Leaf, Params, Path
 from optax_ema._checkpoints import output, safetensors, stored
 from optax_ema._checkpoints.orbax import epath
-from optax_ema._shipping import weights
-from optax_ema._shipping.like import Like
+from optax_ema._shipping import files
+from optax_ema._shipping.weights import Shipment, ship
+from optax_ema._state import flattened
 from optax_ema.posthoc._mixing.loading import load
 from optax_ema.posthoc._mixing.sums import Mix
 
 
-def save(
-    mix: Mix, out: epath.Path, like: Like | None, params: Params = None, *, widened: bool = False
-) -> list[str]:
+def save(mix: Mix, out: epath.Path, params: Params = None, *, widened: bool = False) -> list[str]:
     """Returns what a user should know of the result. The last arguments are those of `load`."""
-    if like and params is None:
-        outline = stored.outline(mix.latest.leaves)
-        if (names := weights.own_names(Leaves(outline), like)) is not None:
-            _save_by_shards(mix, out, like, names)
-            return []
-        weights.fitting(outline, like)  # So a misfit is known before the sums are taken.
     (tree,) = load(mix, params, widened=widened)
-    if like:
-        weights.write(out, tree, like)
-        return []
     store = next((leaf.store for leaf in mix.latest.leaves.values()), None)
     source, notes = store if isinstance(store, safetensors.File) else None, []
     if left_out := output.write(out, tree, source.metadata if source else None):
@@ -40,14 +31,26 @@ def save(
     return notes
 
 
-def _save_by_shards(mix: Mix, out: epath.Path, like: Like, paths: dict[str, Path]) -> None:
-    """Takes each shard's sums when it is written, so that the whole mean is never in memory."""
-    leaves, names = mix.latest.leaves, {path: name for name, path in paths.items()}
-    # A sum is rounded only once, to the dtype that it is written in.
-    widened = {p for p, name in names.items() if leaves[p].dtype != like.tensors[name].dtype}
+def save_like(mix: Mix, shipment: Shipment, params: Params = None) -> list[str]:
+    """Takes each leaf's sum when it is written, so that the whole mean is never in memory.
 
-    def values(wanted: list[str]) -> Iterator[tuple[str, np.ndarray]]:
-        for path, (total,) in mix.sums([paths[name] for name in wanted], {}, widened):
-            yield names[path], total
+    `params` fill the gaps. Their dtypes do not count, so a sum is rounded only once.
+    """
+    leaves = mix.latest.leaves
+    live = Leaves(stored.outline(leaves) if params is None else params)
 
-    like.write(out, {name: leaves[path].shape for name, path in paths.items()}, values)
+    def fetch(dtypes: dict[Path, DType]) -> Iterator[tuple[Path, Leaf]]:
+        yield from ((path, live[path]) for path in dtypes if path not in leaves)
+        widened = {p for p, dtype in dtypes.items() if p in leaves and leaves[p].dtype != dtype}
+        for path, (total,) in mix.sums([path for path in dtypes if path in leaves], {}, widened):
+            yield path, total
+
+    if params is not None and flattened.is_flattened(leaves, live):
+        wide = live.map(lambda x: jax.ShapeDtypeStruct(x.shape, working_dtype(x.dtype)))
+        ship(shipment, *load(mix, wide))
+    else:
+        if params is not None:
+            leaves.match(live, "item (--item)")
+        ship(shipment, live.rebuild({}), fetch)
+    left_out = files.left_out(shipment.like)
+    return [f"Left out, since no model is loaded from them: {', '.join(left_out)}"] * bool(left_out)

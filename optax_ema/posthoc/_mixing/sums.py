@@ -14,7 +14,7 @@ from optax_ema._base.messages import some, warn
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import DType, Leaf, Path
 from optax_ema._checkpoints.stored import Location, Part, Stored, read
-from optax_ema._sharding.tiles import Tile, assembled, block, local_bounds, tiles_of
+from optax_ema._sharding.tiles import Tile, assembled, block, empty, local_bounds, tiles_of
 from optax_ema.posthoc._mixing.arithmetic import weighted_sums
 
 
@@ -83,9 +83,7 @@ class Mix:
 
     def _by_rows(self, path: Path, batch: int, dtype: DType) -> list[np.ndarray]:
         leaf = self.latest.leaves[path]
-        count, size = leaf.shape[0], leaf.size * np.dtype(dtype).itemsize
-        # np.empty asks for huge pages, which a virtual machine can be several times slower to give.
-        wholes = [np.ndarray(leaf.shape, dtype, bytearray(size)) for _ in self.coefficients]
+        count, wholes = leaf.shape[0], [empty(leaf.shape, dtype) for _ in self.coefficients]
         ends = [*range(0, count, max(batch * count // leaf.nbytes, 1)), count]
         for rows in itertools.starmap(slice, itertools.pairwise(ends)):
             (totals,) = self._totals([path], {path: rows}, [dtype])

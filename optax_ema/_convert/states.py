@@ -1,0 +1,116 @@
+"""Converting the trees of an optimizer's state, and checking that nothing is lost on the way.
+
+A `by_name` says where each tensor goes. A user's own function is probed for that.
+"""
+
+import functools
+from collections.abc import Container, Mapping, Sequence
+
+import jax
+import numpy as np
+
+from optax_ema._base.messages import warn
+from optax_ema._base.trees import Leaves, show
+from optax_ema._base.types import Leaf, Params, Path
+from optax_ema._convert.by_name import ByName
+from optax_ema._convert.calling import (
+    Convert,
+    LackError,
+    check_shape,
+    to_names,
+    to_tree,
+    weights_in,
+)
+from optax_ema._convert.inverse import Inverse
+from optax_ema._convert.probing import Destinations, destinations
+from optax_ema._convert.tensors import Arrays, to_numpy
+from optax_ema._convert.ties import share_memory
+from optax_ema._storage import numbers_of
+
+_WEIGHTS = "Check by_name's rename=. For a frozen or tied one, pass weights=model.state_dict()."
+
+
+def loaded(
+    convert: Convert, stored: Leaves, each: Sequence[Arrays], traced: list[str], are_moments: bool
+) -> tuple[Sequence[Mapping[Path, Leaf]], Destinations[str, Path]]:
+    """The leaves that each set of tensors gives, and where those in `traced` go, unless excused."""
+    if not isinstance(convert, ByName):
+        run = functools.partial(to_tree, convert)
+        trees, found = list(map(run, each)), destinations(run, each[0], traced)
+        _check_loaded(stored, trees[0], found.outputs)
+        return trees, found
+    pairing = convert.pair(each[0], stored, remedy=_WEIGHTS)
+    pairing = pairing.for_moments(set(traced)) if are_moments else pairing
+    accounted = {*pairing.spare, *pairing.sent} - pairing.excused
+    sent = {name: pairing.sent.get(name, set()) for name in traced if name in accounted}
+    paths = [path for path in stored if path in pairing.pieces_of]
+    return [{p: pairing.leaf(p, arrays) for p in paths} for arrays in each], Destinations(sent, [])
+
+
+def exported(
+    convert: Convert, each: Sequence[Leaves], params: Params, traced: list[Path], are_moments: bool
+) -> tuple[list[Arrays], Destinations[Path, str]]:
+    """The same for the way out. `params` fill the gaps of an average, or zeros those of moments."""
+    form = each[0] if params is None else Leaves(params)
+    if params is not None:
+        each[0].match(form, "params")
+
+    def value(stored: Leaves, path: Path) -> np.ndarray:
+        if path in stored:
+            return to_numpy(numbers_of(jax.tree.map(to_numpy, stored[path])))
+        return np.zeros(np.shape(form[path]), np.float32) if are_moments else to_numpy(form[path])
+
+    def run(values: Mapping[Path, Leaf]) -> Arrays:
+        return to_names(convert, form.rebuild(values))
+
+    inputs = [{path: value(stored, path) for path in weights_in(form)} for stored in each]
+    if not isinstance(convert, Inverse):
+        return list(map(run, inputs)), destinations(run, inputs[0], traced)
+    sent = {p: {piece.name for piece in convert.pairing.pieces_of.get(p, ())} for p in traced}
+    if are_moments:
+        convert = Inverse(convert.pairing.for_moments(set[str]().union(*sent.values())))
+    return list(map(run, inputs)), Destinations(sent, [])
+
+
+def _check_loaded(stored: Leaves, loaded: Leaves, sent: Mapping[str, set[Path]]) -> None:
+    """Every leaf of the state must get an array of its own shape."""
+    for path in weights_in(stored):
+        if path not in loaded:
+            raise LackError(
+                f"convert gave nothing for the parameter at {stored.show(path)}. If the checkpoint "
+                "lacks it because it is frozen or tied, pass weights=model.state_dict()."
+            )
+        if np.shape(loaded[path]) != np.shape(stored[path]):
+            names = " and ".join(repr(name) for name, paths in sent.items() if path in paths)
+            check_shape(
+                f"{stored.show(path)}, made of {names or 'weights'},", loaded[path], stored[path]
+            )
+
+
+def warn_of_copies(
+    ties: Mapping[str, str], live: Arrays, sent: Mapping[str, set[Path]], stored: Leaves
+) -> None:
+    """Two names with equal values that go to two leaves may be a weight and its frozen copy."""
+    copies = {
+        alias: name
+        for alias, name in ties.items()
+        if not share_memory(live[alias], live[name])
+        and all(any(path in stored for path in sent.get(n, ())) for n in (alias, name))
+    }
+    if copies:
+        warn(
+            f"These have equal values in weights but share no memory, and are taken as tied: "
+            f"{copies}. If one is a frozen copy, it has wrongly got the other's state: leave it "
+            "out of opt_state."
+        )
+
+
+def check_exported(sent: Mapping[Path, set[str]], wanted: Container[str]) -> None:
+    """Every traced leaf must reach a name that the template has a place for."""
+    for path, names in sent.items():
+        if not any(name in wanted for name in names):
+            fate = f"names it {sorted(names)}, which the template lacks" if names else "drops it"
+            raise ValueError(
+                f"The state of the parameter at {show(path)} would be lost: convert {fate}. "
+                "Check convert and param_names."
+            )
