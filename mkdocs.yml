@@ -22,7 +22,7 @@ nav:
       - Averages from checkpoints: checkpoints.md
       - Choosing the width after training: posthoc.md
   - PyTorch and Hugging Face:
-      - Shipping the average: shipping.md
+      - Hugging Face models: hugging_face.md
       - Moving from and to PyTorch: pytorch.md
   - Reference:
       - Performance: performance.md

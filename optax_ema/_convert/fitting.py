@@ -87,11 +87,17 @@ class Fitting:
             sent,
             self._spare(joined),
             self._excused - joined.keys(),
+            [name for name, (pieces, _) in joined.items() if self._is_guess(pieces[0])],
         )
 
     def _spare(self, used: Iterable[str]) -> list[str]:
         left = self._forms.keys() - self._excused.union(used)
         return [name for name, x in self._forms.items() if name in left and not is_buffer(name, x)]
+
+    def _is_guess(self, piece: Piece) -> bool:
+        name, is_oblong = piece.name, len(set(self._shapes[piece.name])) == 2
+        is_known = layouts.shown_by_bias(name, self._shapes) or matches(name, self._rules.in_out)
+        return piece.layout.is_in_out and is_oblong and not is_known
 
     def _fitted(self, path: Path, run: Run[Part]) -> tuple[Run[Part], list[Layout]]:
         """A stack that is too short for all its tensors does without the excused ones."""

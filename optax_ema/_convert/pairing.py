@@ -42,6 +42,7 @@ class Pairing:
     sent: dict[str, set[Path]]  # Each tensor's leaves, wanted or not.
     spare: list[str]  # The tensors without a leaf, but for buffers and the excused.
     excused: set[str]  # By `ignore` or by `rename`.
+    guessed: list[str]  # The tensors that are taken as `(in, out)` for their own shape alone.
 
     @functools.cached_property
     def pieces_of(self) -> dict[Path | str, list[Piece]]:

@@ -16,6 +16,7 @@ from optax_ema._convert.by_name import ByName
 from optax_ema._convert.calling import (
     Convert,
     LackError,
+    MisfitError,
     check_shape,
     to_names,
     to_tree,
@@ -31,15 +32,30 @@ _WEIGHTS = "Check by_name's rename=. For a frozen or tied one, pass weights=mode
 
 
 def loaded(
-    convert: Convert, stored: Leaves, each: Sequence[Arrays], traced: list[str], are_moments: bool
+    convert: Convert,
+    stored: Leaves,
+    each: Sequence[Arrays],
+    traced: list[str],
+    *,
+    are_moments: bool,
+    witnesses: Arrays | None,
 ) -> tuple[Sequence[Mapping[Path, Leaf]], Destinations[str, Path]]:
-    """The leaves that each set of tensors gives, and where those in `traced` go, unless excused."""
+    """The leaves that each set of tensors gives, and where those in `traced` go, unless excused.
+
+    If the tensors are named by their order alone, `witnesses` are weights under their true names.
+    """
     if not isinstance(convert, ByName):
         run = functools.partial(to_tree, convert)
         trees, found = list(map(run, each)), destinations(run, each[0], traced)
         _check_loaded(stored, trees[0], found.outputs)
         return trees, found
     pairing = convert.pair(each[0], stored, remedy=_WEIGHTS)
+    for name in pairing.guessed:
+        if witnesses is not None and np.shape(witnesses.get(name, ())) != each[0][name].shape:
+            raise MisfitError(
+                f"{name!r} fits its kernel only if it is not transposed. If that is right, pass "
+                "weights=, or name it in by_name's in_out=."
+            )
     pairing = pairing.for_moments(set(traced)) if are_moments else pairing
     accounted = {*pairing.spare, *pairing.sent} - pairing.excused
     sent = {name: pairing.sent.get(name, set()) for name in traced if name in accounted}

@@ -58,10 +58,11 @@ def _needed_in(folder: epath.Path) -> Iterator[epath.Path]:
 def _classes(file: epath.Path) -> list[str]:
     """Those that a config names as `module.Class`."""
     config = read_json(file)
-    if isinstance(config, list):  # modules.json
-        config = {"auto_map": [module.get("type") for module in config]}
-    pipelines = (config.get("custom_pipelines") or {}).values()
-    named = jax.tree.leaves([config.get("auto_map"), [each.get("impl") for each in pipelines]])
+    with reading(file):
+        if isinstance(config, list):  # modules.json
+            config = {"auto_map": [module.get("type") for module in config]}
+        pipelines = [each.get("impl") for each in (config.get("custom_pipelines") or {}).values()]
+    named = jax.tree.leaves([config.get("auto_map"), pipelines])
     return [name for name in named if isinstance(name, str)]
 
 

@@ -98,9 +98,14 @@ class _Values:
 
     def of(self, names: list[str]) -> Iterator[tuple[str, np.ndarray]]:
         """The largest come first, while the shard still takes little room."""
+        names = sorted(names, key=lambda name: -self._like.forms[name].size)
         paths = {path: self._dtypes[name] for name in names for path in self._paths(name)}
-        self._held.update(self._fetch({p: x for p, x in paths.items() if p not in self._held}))
-        for name in sorted(names, key=lambda name: -self._like.forms[name].size):
+        arriving = iter(self._fetch({p: x for p, x in paths.items() if p not in self._held}))
+        for name in names:
+            while any(p not in self._held for p in self._paths(name)) and (
+                leaf := next(arriving, None)
+            ):
+                self._held.update([leaf])
             yield name, self._tensor(name)
             self._uses.subtract(self._paths(name))
             for path in (path for path in self._paths(name) if self._uses[path] <= 0):

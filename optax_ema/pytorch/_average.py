@@ -68,7 +68,14 @@ def load_ema(
         ties = tied_names(live.keys() - averages.keys(), averages, live)
         arrays = live | {n: averages[other] for n, other in ties.items()} | averages
         traced = [*_parameters(averages, param_names), *ties]
-        (loaded,), (sent, _) = states.loaded(convert, stored, [arrays], traced, are_moments=False)
+        (loaded,), (sent, _) = states.loaded(
+            convert,
+            stored,
+            [arrays],
+            traced,
+            are_moments=False,
+            witnesses=live if layout.order else None,
+        )
     states.warn_of_copies({a: n for a, n in ties.items() if n in sent}, live, sent, stored)
 
     live = (layout.live or {}) | live

@@ -125,7 +125,7 @@ def _load(
         stored, order = leaves_of(parts, "mu"), _state_dicts.order_of(state_dict)
         with calling.readable("weights", weights) as live, calling.named_in(order):
             ties = tied_names(live.keys() - keys.keys(), entries, live)
-            moments, sent = _converted_moments(entries, live, ties, convert, stored)
+            moments, sent = _converted_moments(entries, live, ties, convert, stored, order is None)
         states.warn_of_copies(ties, live, sent, stored)
         for name, paths in sent.items():
             for path in paths:
@@ -153,6 +153,7 @@ def _converted_moments(
     ties: Mapping[str, str],
     convert: Convert,
     stored: Leaves,
+    is_named: bool,
 ) -> tuple[dict[str, Mapping[Path, Leaf]], dict[str, set[Path]]]:
     """Both moments as trees, and the leaves that each name goes to."""
 
@@ -165,7 +166,9 @@ def _converted_moments(
         return zeros | {alias: own[name] for alias, name in ties.items()} | own
 
     each, traced = list(map(arrays, MOMENTS.values())), [*entries, *ties]
-    (mu, nu), (sent, computed_with) = states.loaded(convert, stored, each, traced, are_moments=True)
+    (mu, nu), (sent, computed_with) = states.loaded(
+        convert, stored, each, traced, are_moments=True, witnesses=None if is_named else live
+    )
     arrived = {
         ties.get(name, name) for name, paths in sent.items() if any(p in stored for p in paths)
     }

@@ -139,6 +139,22 @@ def test_the_loaders_lose_no_tensor_unless_it_is_ignored():
         assert_same_bits(load(by_name(KERNEL, ignore="*.bias"))["fc"]["kernel"], FC["fc.weight"].T)
 
 
+def test_a_wrong_order_of_names_does_not_pass_for_kernels_that_are_in_out():
+    weights = {"up.weight": normal(3, 2), "down.weight": normal(2, 3)}
+    saved = adam_of(weights) | {"param_groups": [{"params": [0, 1]}]}
+    shadows = {"shadow_params": list(weights.values()), "num_updates": 1}
+    params = {"up/kernel": jnp.zeros((2, 3)), "down/kernel": jnp.zeros((3, 2))}
+    state, swapped = optax.chain(optax.adam(1.0), oe.ema()).init(params), list(weights)[::-1]
+    for load, checkpoint in ((load_adam, saved), (load_ema, shadows)):
+        options = {"convert": by_name(params), "param_names": swapped}
+        for given in (None, weights):
+            with pytest.raises(ValueError, match="Check the order of param_names"):
+                load(state, checkpoint, **options, weights=given)
+        load(
+            state, checkpoint, **options, weights=dict(zip(swapped, weights.values(), strict=True))
+        )
+
+
 def test_a_function_around_a_by_name_has_an_inverse_beside_ties_and_buffers():
     convert, weights = by_name(KERNEL), FC | {"head.weight": FC["fc.weight"], "ids": np.arange(2)}
     assert_same_bits(inverse(lambda arrays: convert(arrays), weights)(convert(weights)), FC)

@@ -24,7 +24,7 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import optax_ema as oe
-from tests.helpers import MODEL, files, lay_out, manage, random_like, refused, relative_error
+from tests.helpers import MODEL, ROOT, files, lay_out, manage, random_like, refused, relative_error
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -316,3 +316,14 @@ def test_the_example_resumes_without_torch_and_transformers_agrees(example, monk
         example(job, *where, *steps, "--stop-at", 2)
         assert "Resumed at step 2" in example(job, *where, *steps)
     assert "In transformers" in example("examples/check_smollm2.py", *where)
+
+
+def test_the_readmes_fine_tune(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (original := llama()).save_pretrained("base")
+    names = {"nnx": nnx, "oe": oe, "optax": optax, "base": "base", "batches": [1]}
+    names["model"] = Llama(config_in("base"), nnx.Rngs(0))
+    names["train_step"] = lambda m, o, x: o.update(m, optax.tree.full_like(nnx.state(m), x))
+    exec(re.search(r"```py\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1], names)
+    moved = original.lm_head.weight - loaded("tuned").lm_head.weight
+    assert 0 < moved.min() <= moved.max() < 2e-5
