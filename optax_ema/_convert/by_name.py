@@ -118,14 +118,10 @@ class ByName:
         self, state_dict: StateDict, leaves: Leaves, ignore: tuple[str, ...] = ()
     ) -> Params:
         with calling.readable("state_dict", state_dict) as arrays:
-            for name in set(tensors.clean_all(state_dict)) - arrays.keys():
-                is_excused = matches(name, self.rules.ignore + ignore) or not self.rules.rename(
-                    name
-                )
-                if not (is_excused or name.endswith(tensors.EXTRA_STATE)):
-                    raise calling.LackError(
-                        f"{name!r} would be lost. If that is meant, ignore= it."
-                    )
+            unread = set(tensors.clean_all(state_dict)) - arrays.keys()
+            patterns = (*self.rules.ignore, *ignore, f"*{tensors.EXTRA_STATE}")
+            if lost := [n for n in unread if self.rules.rename(n) and not matches(n, patterns)]:
+                raise calling.LackError(f"{min(lost)!r} would be lost, unless ignore= names it.")
             return self.load(arrays, arrays, leaves, ignore)
 
     def load(
@@ -166,11 +162,9 @@ def _loaded(pairing: Pairing, path: Path, arrays: Tensors) -> Leaf:
     form = pairing.leaves[path]
     sharding = on_devices(form.sharding)
     blocks = pairing.blocks(path, arrays, local_bounds(form.shape, sharding), form.dtype)
-    return (
-        _placed(blocks.popitem()[1])
-        if sharding is None
-        else distributed(blocks, form.shape, sharding)
-    )
+    if sharding is None:
+        return _placed(*blocks.values())
+    return distributed(blocks, form.shape, sharding)
 
 
 def _placed(array: np.ndarray) -> Leaf:

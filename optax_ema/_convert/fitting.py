@@ -114,9 +114,7 @@ class Fitting:
         names, last = [name for name, _ in run.layers], "".join(keys[-1:])
         name, tensor = names[0], self._shapes[names[0]]
         if (odd := [n for n in names if self._shapes[n] != tensor]) or run.is_ragged:
-            fault = (
-                f"{odd[0]!r} has the shape {self._shapes[odd[0]]}" if odd else "some are missing"
-            )
+            fault = f"{odd[0]!r} has {self._shapes[odd[0]]}" if odd else "some are missing"
             raise MisfitError(
                 f"The layers of {show(keys)} make no stack: {name!r} has the shape {tensor}, and "
                 f"{fault}. Use rename= to move the odd ones to leaves of their own."
@@ -165,12 +163,10 @@ class Fitting:
         modules = layouts.Modules(known, bool(self._rules.in_out))
 
         def chosen(path: Path) -> Layout:
-            is_clear = len(ways[path]) == 1 or not self._slots[path].is_wanted
-            return (
-                options[path][0]
-                if is_clear
-                else ways[path][modules.is_in_out(runs[path].layers[0][0])]
-            )
+            if len(ways[path]) == 1 or not self._slots[path].is_wanted:
+                return options[path][0]
+            name, _ = runs[path].layers[0]
+            return ways[path][modules.is_in_out(name)]
 
         return {path: chosen(path) for path in options}
 

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -53,9 +53,6 @@ class Pairing:
             found[piece.name].append(piece)
         return dict(found)
 
-    def paths(self, names: Iterable[str]) -> list[Path]:
-        return list(dict.fromkeys(piece.path for name in names for piece in self.pieces_of[name]))
-
     def for_moments(self, trained: Container[str]) -> "Pairing":
         effect = functools.cache(Passage.effect)
         passages = {
@@ -81,9 +78,8 @@ class Pairing:
         blocks = {box: tiles.block(box, (), dtype) for box in boxes}
         for piece in self.pieces_of[path]:
             if wanted := [box for box in boxes if tiles.has_layer(box, piece.layer)]:
-                casts.refuse_codes(
-                    piece.name, (x := tensors[piece.name]).dtype, self.leaves[path].dtype
-                )
+                x = tensors[piece.name]
+                casts.refuse_codes(piece.name, x.dtype, self.leaves[path].dtype)
                 x = self._view(piece, self.inward(piece.name, x))
                 casts.check_values(piece.name, x, dtype)
                 for box in wanted:
@@ -119,7 +115,7 @@ class Pairing:
         return _by_rows(gathered(leaves[path], layer), layout, dtype, cast)
 
     def _dtype(self, name: str, dtype: DType) -> DType:
-        return through.widened(np.zeros((), dtype)).dtype if self.passages.get(name) else dtype
+        return through.widened(dtype) if self.passages.get(name) else dtype
 
     def _view(self, piece: Piece, tensor: Leaf) -> np.ndarray:
         """The piece of a tensor, in the layout of its leaf. Splitting an axis makes no copy."""

@@ -4,13 +4,15 @@ import fnmatch
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 
-from optax_ema._base.dtypes import is_float, working_dtype
-from optax_ema._base.types import Shape, Unchecked
+from optax_ema._base.dtypes import working_dtype
+from optax_ema._base.types import Leaf, Shape, Unchecked
 
 Function: TypeAlias = Callable[[np.ndarray], np.ndarray]
 _TOLERANCE = 1e-6
+_BLOCK = 2**18  # The elements that are compared at once.
 
 
 class Passage(NamedTuple):
@@ -23,13 +25,9 @@ class Passage(NamedTuple):
 
     def inward(self, name: str, tensor: np.ndarray) -> np.ndarray:
         result = _call(self.way_in, tensor)
-        back, x = _call(self.way_out, result), widened(tensor)
-        with np.errstate(invalid="ignore"):
-            limit = _TOLERANCE * np.maximum(1, abs(x))
-            is_undone = back.shape == x.shape and np.all(
-                (back == x) | (x != x) | (abs(back - x) <= limit) & np.isfinite(x)
-            )
-        if not is_undone:
+        back, count = _call(self.way_out, result), tensor.size // _BLOCK + 1
+        blocks = (np.array_split(x.reshape(-1), count) for x in (back, tensor))
+        if back.shape != tensor.shape or not all(map(_is_close, *blocks)):
             raise ValueError(
                 f"through[{self.pattern!r}] does not undo itself: {name!r} comes back with another "
                 "shape or other values. Pass a second function that reverses the first."
@@ -85,12 +83,19 @@ def for_moments(name: str, effects: Mapping[Passage, str], is_trained: bool) -> 
     return [passage for passage, effect in effects.items() if effect != "adds"]
 
 
-def widened(x: np.ndarray) -> np.ndarray:
-    return x.astype(working_dtype(x.dtype), copy=False) if is_float(x) else x
+@np.errstate(invalid="ignore")
+def _is_close(back: Leaf, tensor: Leaf) -> bool:
+    x = tensor.astype(np.complex128 if np.iscomplexobj(tensor) else np.float64)
+    is_near = np.isfinite(x) & (abs(back - x) <= _TOLERANCE * np.maximum(1, abs(x)))
+    return bool(np.all(is_near | (back == x) | np.isnan(x)))
+
+
+def widened(dtype: np.dtype) -> np.dtype:
+    return working_dtype(dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype
 
 
 def _call(function: Function, x: np.ndarray) -> np.ndarray:
-    return np.asarray(function(np.array(widened(x))))  # A copy, which it may change in place.
+    return np.asarray(function(x.astype(widened(x.dtype))))  # A copy, which it may change.
 
 
 def _is_entry(entry: tuple[Unchecked, Unchecked]) -> bool:

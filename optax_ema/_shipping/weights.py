@@ -102,19 +102,17 @@ class _Values:
         paths = {path: self._dtypes[name] for name in names for path in self._paths(name)}
         arriving = iter(self._fetch({p: x for p, x in paths.items() if p not in self._held}))
         for name in names:
-            while any(p not in self._held for p in self._paths(name)) and (
-                leaf := next(arriving, None)
-            ):
+            own = set(self._paths(name))
+            while not own <= self._held.keys() and (leaf := next(arriving, None)):
                 self._held.update([leaf])
             yield name, self._tensor(name)
-            self._uses.subtract(self._paths(name))
-            for path in (path for path in self._paths(name) if self._uses[path] <= 0):
+            self._uses.subtract(own)
+            for path in (path for path in own if self._uses[path] <= 0):
                 self._held.pop(path, None)
 
     def _paths(self, name: str) -> list[Path]:
-        return [
-            piece.path for piece in self._pairing.pieces_of.get(self._sources.get(name, ""), ())
-        ]
+        pieces = self._pairing.pieces_of[self._sources[name]] if name in self._sources else []
+        return [piece.path for piece in pieces]
 
     def _tensor(self, name: str) -> np.ndarray:
         dtype, source = self._dtypes[name], self._sources.get(name)
@@ -190,11 +188,8 @@ def _ties(pairing: Pairing, like: Like, frozen: tuple[str, ...]) -> dict[str, st
     """The tensors that get the value of another. Any other that is spare would be left behind."""
     config = like.folder / "config.json"
     # Loading may do without a head that the config ties, but the base's would untie it again.
-    heads = [
-        n
-        for n in pairing.excused
-        if n.endswith("lm_head.weight") and not tensors.matches(n, frozen)
-    ]
+    heads = [name for name in pairing.excused if name.endswith("lm_head.weight")]
+    heads = [name for name in heads if not tensors.matches(name, frozen)]
     is_tied = heads and config.exists() and entries.read_json(config).get("tie_word_embeddings")
     ties = tied_names(pairing.spare + (heads if is_tied else []), pairing.shapes, like)
     if stale := [name for name in pairing.spare if name not in ties]:
