@@ -10,8 +10,9 @@ from optax_ema._base import checks
 from optax_ema._base.dtypes import dtype_of
 from optax_ema._base.messages import few
 from optax_ema._base.trees import Leaves, show
-from optax_ema._base.types import Leaf, Params, Path
+from optax_ema._base.types import Leaf, Params, Path, Unchecked
 from optax_ema._convert import calling, tensors
+from optax_ema._convert.calling import Convert
 from optax_ema._convert.fitting import Fitting, Rules, Slot
 from optax_ema._convert.pairing import Pairing, Tensors
 from optax_ema._convert.spelling import keys_of
@@ -21,6 +22,7 @@ from optax_ema._convert.ties import tied_names
 from optax_ema._names import Rename, Stacks
 from optax_ema._sharding.placing import bound_sharding, on_devices
 from optax_ema._sharding.tiles import distributed, local_bounds
+from optax_ema._storage import is_offloaded, placed_like
 
 _Paths = str | Sequence[str] | None
 RENAME = (
@@ -77,6 +79,12 @@ def by_name(
     in_out, ignore = checks.patterns("in_out", in_out), checks.patterns("ignore", ignore)
     renamed = Rename(rename, keys_of, may_fuse=True)
     return ByName(params, Rules(renamed, in_out, Stacks(stacked), ignore, Through(through)))
+
+
+def or_default(convert: Unchecked) -> Convert:
+    if not (convert is None or callable(convert)):
+        raise TypeError(f"convert is {convert!r}. Pass a function, such as by_name(params, ...).")
+    return by_name(None) if convert is None else convert
 
 
 class ByName:
@@ -160,6 +168,8 @@ def _slots(leaves: Leaves) -> dict[Path, Slot]:
 
 def _loaded(pairing: Pairing, path: Path, arrays: Tensors) -> Leaf:
     form = pairing.leaves[path]
+    if is_offloaded(form):
+        return placed_like(pairing.leaf(path, arrays), form)
     sharding = on_devices(form.sharding)
     blocks = pairing.blocks(path, arrays, local_bounds(form.shape, sharding), form.dtype)
     if sharding is None:

@@ -81,7 +81,8 @@ def like(value: Tensor, template: Tensor) -> Tensor:
 
 def clean(name: str) -> str:
     """A name without what DataParallel, torch.compile, FSDP and checkpointing add to it."""
-    *parents, leaf = (part for part in str(name).split(".") if part not in _WRAPPERS)
+    *parents, leaf = str(name).split(".")
+    parents = [part for part in parents if part not in _WRAPPERS]
     while parents[:1] == ["module"]:
         del parents[0]
     return ".".join([*parents, leaf])
@@ -100,7 +101,7 @@ def clean_all(names: Iterable[str]) -> list[str]:
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+    return any(fnmatch.fnmatchcase(name, clean(pattern)) for pattern in patterns)
 
 
 def patterns_for(names: Sequence[str], others: Sequence[str] = ()) -> str:

@@ -1,6 +1,5 @@
 """The argument `through`: a user's functions of a tensor, for the way in and for the way out."""
 
-import fnmatch
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from optax_ema._base.dtypes import working_dtype
 from optax_ema._base.types import Leaf, Shape, Unchecked
+from optax_ema._convert.tensors import matches
 
 Function: TypeAlias = Callable[[np.ndarray], np.ndarray]
 _TOLERANCE = 1e-6
@@ -63,7 +63,7 @@ class Through:
         """All that match the tensor, in their order, and its shape after them."""
         found = []
         for pattern, (way_in, way_out) in self._pairs.items():
-            if fnmatch.fnmatchcase(name, pattern):
+            if matches(name, [pattern]):
                 found.append(passage := Passage(pattern, way_in, way_out, shape))
                 if passage not in self._shapes:
                     with np.errstate(all="ignore"):

@@ -14,7 +14,7 @@ from optax_ema._base.trees import Leaves
 from optax_ema._base.types import DType, Leaf, Params, Path, Unchecked
 from optax_ema._checkpoints.orbax import epath
 from optax_ema._convert import calling, casts, tensors
-from optax_ema._convert.by_name import RENAME, ByName, by_name
+from optax_ema._convert.by_name import RENAME, ByName, by_name, or_default
 from optax_ema._convert.calling import Convert
 from optax_ema._convert.inverse import inverse
 from optax_ema._convert.pairing import Pairing
@@ -54,11 +54,11 @@ def ship(shipment: Shipment, params: Params, fetch: Fetch | None = None) -> None
     hosts = Hosts((leaves := Leaves(params)).values())
     if fetch is None:
         _refuse_shapes(leaves)
-    if not isinstance(convert, ByName | None):
-        leaves, convert = Leaves(_converted(convert, leaves, like)), None
+    if not isinstance(convert := or_default(convert), ByName):
+        leaves, convert = Leaves(_converted(convert, leaves, like)), by_name(None)
     leaves = Leaves(leaves.rebuild(dict.fromkeys(_aliases(leaves, like))))
     is_state_dict = any("." in leaves.name(path) for path in leaves)
-    pairing = (convert or by_name(None)).pair(
+    pairing = convert.pair(
         like.forms,
         leaves,
         ignore=frozen,

@@ -12,7 +12,7 @@ from optax_ema._base import checks
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Params
 from optax_ema._convert import calling, tensors
-from optax_ema._convert.by_name import ByName, by_name, refuse_spare
+from optax_ema._convert.by_name import ByName, by_name, or_default, refuse_spare
 from optax_ema._convert.calling import Convert
 from optax_ema._convert.fitting import is_buffer
 from optax_ema._convert.probing import destinations
@@ -52,7 +52,7 @@ def load_weights(
         raise ValueError(
             "params has no array to fill. Pass nnx.state(model), or Linen's variables."
         )
-    convert = by_name(None) if convert is None else convert
+    convert = or_default(convert)
     if isinstance(source, str | os.PathLike):
         from optax_ema._shipping.like import Like
 

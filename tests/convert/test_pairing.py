@@ -95,6 +95,7 @@ FC, KERNEL = {"fc.weight": normal(2, 3)}, {"fc": {"kernel": jnp.zeros((3, 2))}}
         ({"bn.running_mean": normal(2), "bn.running_var": normal(2)}, {}),
         ({"fc.bias": normal(2)}, {"ignore": ["*.bias", "nothing"]}),
         ({"fc.bias": normal(2)}, {"ignore": "*"}),
+        ({"module.fc.bias": normal(2)}, {"ignore": "module.fc.bias"}),
         ({"fc.bias": normal(2)}, {"rename": {"fc.bias": None}}),
         ({"fc.bias": normal(2)}, {"rename": {"fc.weight": "fc/kernel"}.get}),
     ],

@@ -63,6 +63,18 @@ def test_an_abstract_nnx_model_under_a_mesh(explicit):
     np.testing.assert_array_equal(linear.kernel[...], WEIGHT.T)
 
 
+@pytest.mark.usefixtures("on_the_cpu")
+def test_a_leaf_in_the_hosts_memory_stays_there():
+    sharding = NamedSharding(cpu_mesh((2,)), P("x"), memory_kind="pinned_host")
+    loaded = load_weights({"w": jax.device_put(jnp.zeros(2), sharding)}, {"w": np.float32([1, 2])})
+    assert (loaded["w"].sharding, np.asarray(loaded["w"]).tolist()) == (sharding, [1, 2])
+
+
+def test_a_convert_that_is_no_function_is_named():
+    with pytest.raises(TypeError, match="convert is .*by_name"):
+        load_weights(FLAX, OWN, convert={"fc": "head"})
+
+
 def test_a_mesh_without_devices_is_named():
     sharding = NamedSharding(cpu_mesh((2,)).abstract_mesh, P("x"))
     with refused("jax.set_mesh"):
