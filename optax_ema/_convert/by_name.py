@@ -135,7 +135,8 @@ class ByName:
     def load(
         self, arrays: Tensors, forms: Mapping[str, Leaf], leaves: Leaves, ignore: tuple[str, ...]
     ) -> Params:
-        pairing, paths = self.pair(forms, leaves, ignore=ignore), list(_slots(leaves))
+        pairing = self.pair(forms, leaves, ignore=ignore)
+        paths = [path for path in leaves if path in pairing.pieces_of]
         if calling.IS_NESTED.get():
             return leaves.rebuild({path: _placed(pairing.leaf(path, arrays)) for path in paths})
         refuse_spare(pairing.spare, pairing.shapes, arrays)

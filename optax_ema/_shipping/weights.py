@@ -13,6 +13,7 @@ from optax_ema._base.messages import few
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import DType, Leaf, Params, Path, Unchecked
 from optax_ema._checkpoints.orbax import epath
+from optax_ema._checkpoints.stored import read
 from optax_ema._convert import calling, casts, tensors
 from optax_ema._convert.by_name import RENAME, ByName, by_name, or_default
 from optax_ema._convert.calling import Convert
@@ -169,7 +170,7 @@ def _aliases(leaves: Leaves, like: Like) -> list[Path]:
 
 def _converted(convert: Convert, leaves: Leaves, like: Like) -> tensors.Arrays:
     """Through the inverse of a user's own function, which takes all the tensors at once."""
-    weights = {name: np.array(tensor) for name, tensor in like.items()}
+    weights = read(like.forms)
     try:
         made = calling.to_tree(convert, weights).keys()
     except calling.LackError as error:

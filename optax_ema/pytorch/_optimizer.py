@@ -224,7 +224,8 @@ def _export(
         convert, [stored, squares], params, trained, are_moments=True
     )
     moments = dict(zip(MOMENTS.values(), each, strict=True))
-    states.check_exported({p: sent[p] for p in trained if read(squares[p]).any()}, keys)
+    astray = (path for path in trained if keys.keys().isdisjoint(sent[path]))
+    states.check_exported({p: sent[p] for p in astray if read(squares[p]).any()}, keys)
     _refuse_arithmetic([stored.name(path) for path in computed_with], moments["exp_avg_sq"])
     scalars = _scalars_by_name(algorithm, parts, sent)
 

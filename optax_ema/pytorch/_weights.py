@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 from jax.typing import DTypeLike
 
 from optax_ema._base import checks
@@ -54,12 +53,13 @@ def load_weights(
         )
     convert = or_default(convert)
     if isinstance(source, str | os.PathLike):
+        from optax_ema._checkpoints.stored import read
         from optax_ema._shipping.like import Like
 
         like = Like(source, argument="source")
         if isinstance(convert, ByName):
             return convert.load(like, like.forms, leaves, ignore)
-        source = {name: np.array(tensor) for name, tensor in like.items()}
+        source = read(like.forms)
     if isinstance(convert, ByName):
         return convert.load_state_dict(source, leaves, ignore)
     with calling.readable("source", source) as arrays:
