@@ -17,6 +17,8 @@ pytest_plugins = ["tests.thinning"]
 add_missing_names()
 # The workers, and the programs that they start, may have to share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Given a folder that is missing, from_pretrained would look for it on the hub.
+os.environ["HF_HUB_OFFLINE"] = "1"
 jax.config.update("jax_num_cpu_devices", 4)
 # A GPU's float32 products are coarser by default.
 jax.config.update("jax_default_matmul_precision", "highest")

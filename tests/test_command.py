@@ -50,8 +50,8 @@ def test_merge_extract_and_rebuild(command, trainer_run, tmp_path):
         "--out=half.safetensors",
     )
     assert jax.tree.map(np.mean, load_file("half.safetensors")) == {"w": 1.25, "b": 2}
-    with pytest.warns(UserWarning, match=r"no value for \['b'\]. Pass --item"):
-        command("extract", trainer_run, "--name=half", "--out=holes.safetensors")
+    said = command("extract", trainer_run, "--name=half", "--out=holes.safetensors")
+    assert "no value for b. --item adds" in said
     assert list(load_file("holes.safetensors")) == ["w"]
     said = command("rebuild", trainer_run, "--sigma-rel", 12**-0.5, "--out=best.safetensors")
     assert "average at step 40 " in said
@@ -93,7 +93,7 @@ def test_names_in_a_safetensors_file(command, tmp_path):
         ("rebuild RUN --out=new --sigma-rel=1e-200", "sigma_rel=1e-200 is out of range"),
         ("rebuild RUN --out=new --sigma-rel=0.1 --step=3", "no checkpoint of step 3"),
         ("rebuild RUN --out=new", "--sigma-rel is required"),
-        ("show file", "no finished checkpoint"),
+        ("show file", "holds no weights"),
     ],
 )
 def test_a_bad_input_is_one_line(command, trainer_run, tmp_path, arguments, message):
@@ -110,12 +110,12 @@ def test_show_tells_what_merge_would_take_and_pass_over(command, tmp_path):
     others += [f"tmp-checkpoint-1500/{MODEL}", "checkpoint-1000/model_1.safetensors"]
     lay_out(tmp_path / "run", dict.fromkeys(others, 0))
     assert command("show", "run").splitlines() == [
-        "2 checkpoints: steps 500, 1000",
-        "merge would take checkpoint-500, checkpoint-1000",
-        "passed over, as a pickle, or weights in another format: checkpoint-9",
-        "passed over, as a numbered checkpoint: mean2.safetensors",
-        "passed over, as the run's final model: model.safetensors",
+        "3 checkpoints: steps 9, 500, 1000",
+        "merge would take checkpoint-9, checkpoint-500, checkpoint-1000",
         "passed over, as an unfinished save: tmp-checkpoint-1500",
+        "cannot be read, so merge would refuse it: checkpoint-9",
+        "passed over, as no part of the series: mean2.safetensors",
+        "passed over, as no part of the series: model.safetensors",
         "checkpoint-1000 holds 1 parameters in 1 arrays, 0.0 MB",
         "merge would read model.safetensors",
         "passed over, as another model: model_1.safetensors",
@@ -176,7 +176,7 @@ def test_a_full_disk_ctrl_c_or_a_kill_leaves_no_out(tmp_path, out, trouble, code
     (tmp_path / "run").mkdir()
     noise = np.random.default_rng(0).random((40, 1000))
     save_file({f"w{index}": row for index, row in enumerate(noise)}, tmp_path / "run" / MODEL)
-    before, arguments = files(tmp_path), ["merge", "run", *f"--out=new/{out}".split()]
+    before, arguments = files(tmp_path), ["merge", f"run/{MODEL}", *f"--out=new/{out}".split()]
     result = python("-B", "-c", TROUBLED, trouble, *arguments, cwd=tmp_path)
     assert (result.returncode, (tmp_path / "new").exists()) == (code, False)
     if cause:
@@ -200,7 +200,7 @@ def test_what_orbax_still_writes_after_a_failure_is_removed(command, tmp_path, m
 
     monkeypatch.setattr(ocp.PyTreeCheckpointer, "save", fail)
     monkeypatch.setattr(shutil, "rmtree", remove_and_write_on)
-    assert "No space left" in command("merge", lay_out(tmp_path, {MODEL: 1}), "--out=out")
+    assert "No space left" in command("merge", lay_out(tmp_path, {MODEL: 1}) / MODEL, "--out=out")
     assert (late, os.listdir(tmp_path)) == ([], [MODEL])
 
 

@@ -7,8 +7,9 @@ import jax
 
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Path, PyTree
-from optax_ema._checkpoints import models, orbax, safetensors
-from optax_ema._checkpoints.orbax import epath
+from optax_ema._checkpoints import finding, models, orbax
+from optax_ema._checkpoints.listing import Entry
+from optax_ema._checkpoints.models import Model
 from optax_ema._names import split
 from optax_ema._state.walk import children, is_plain, states_in
 from optax_ema._storage import is_coded
@@ -18,58 +19,72 @@ _UNNAMED = ("default", "state", "pytree")
 _OPTIMIZER_KEYS = {"opt_state", "optimizer", "optimizer_state"}
 
 
-def whole(path: epath.Path) -> PyTree:
+def model_in(checkpoint: Entry, item: str | None) -> Model | None:
+    """The safetensors that `item` chooses, or None in an Orbax checkpoint."""
+    if not isinstance(item, str | None):
+        raise TypeError(f'item is {item!r}. Pass a path such as "state/params".')
+    finding.check_readable(checkpoint)
+    return None if checkpoint.is_orbax else models.choose(checkpoint, item)
+
+
+def whole(checkpoint: Entry) -> PyTree:
     """All of a checkpoint, as a tree of `Stored` leaves."""
-    if not orbax.is_step(path):
-        return safetensors.tree_of(models.choose(path).file)
-    if orbax.is_item(path):
-        return orbax.Item(path).tree
-    items = _items(path)
+    if model := model_in(checkpoint, None):
+        return model.tree
+    if checkpoint.is_item:
+        return orbax.Item(checkpoint.path).tree
+    items = _items(checkpoint)
     if len(items) == 1 and (lone := next(iter(items))) in _UNNAMED:
-        return orbax.Item(items[lone]).tree
-    trees = {name: orbax.Item(item).tree for name, item in items.items() if orbax.is_item(item)}
+        return orbax.Item(items[lone].path).tree
+    trees = {name: orbax.Item(x.path).tree for name, x in items.items() if x.is_item or x.is_denied}
     if not trees:
         raise ValueError(
-            f"{path} is damaged: none of its items {list(items)} is a tree. Restore it from a copy."
+            f"{checkpoint.path} is damaged: none of its items {list(items)} is a tree. Restore it "
+            "from a copy."
         )
     return trees
 
 
-def weights(path: epath.Path, item: str | None) -> PyTree:
-    """The tree at `item`."""
-    tree = _at(path, item)
+def weights(checkpoint: Entry, item: str | None, model: Model | None) -> PyTree:
+    """The tree at `item`. `model` is that of `model_in`."""
+    tree = _at(checkpoint, item, model)
     if any(map(is_coded, jax.tree.leaves(tree, is_leaf=is_coded))):
         raise ValueError(
-            f"{path} holds moments in 8 bits at item={item!r}, whose codes are no numbers. Choose "
-            "the weights with item (--item). To read the moments, restore them and call migrate."
+            f"{checkpoint.path} holds moments in 8 bits at item={item!r}, whose codes are no "
+            "numbers. Choose the weights with item (--item). To read the moments, restore them "
+            "and call migrate."
         )
     return tree
 
 
-def _at(path: epath.Path, item: str | None) -> PyTree:
-    if not isinstance(item, str | None):
-        raise TypeError(f'item is {item!r}. Pass a path such as "state/params".')
-    if not orbax.is_step(path):
-        model = models.choose(path, item)
-        tree, keys = safetensors.tree_of(model.file), model.keys
-    else:
-        keys = list(split(item or ""))
-        named = _items(path).get(keys[0]) if keys and not orbax.is_item(path) else None
-        is_named = named is not None and orbax.is_item(named)  # The others are then not opened.
-        if is_named and (found := _descend(orbax.Item(named).tree, keys[1:])) is not None:
-            return found
-        tree = whole(path)
-        if item is None and _holds_optimizer(tree):
-            raise ValueError(
-                f"{path} holds an optimizer's state too. Say where the weights are, with item "
-                f"(--item): {_listed(tree, path)}."
-            )
-    found = _descend(tree, keys)
-    if item is not None and not jax.tree.leaves(found):
+def variables(checkpoint: Entry, item: str | None, model: Model | None) -> PyTree:
+    """`weights`, with the `batch_stats` that a Linen run keeps beside its `params`."""
+    tree, keys = weights(checkpoint, item, model), list(split(item or ""))
+    if model or keys[-1:] != ["params"]:
+        return tree
+    statistics = _in_orbax(checkpoint, [*keys[:-1], "batch_stats"])
+    return {"params": tree, "batch_stats": statistics} if jax.tree.leaves(statistics) else tree
+
+
+def _at(checkpoint: Entry, item: str | None, model: Model | None) -> PyTree:
+    keys = list(split(item or ""))
+    found = _descend(model.tree, model.keys) if model else _in_orbax(checkpoint, keys)
+    if item is None and not model and _holds_optimizer(found):
         raise ValueError(
-            f"{path} has no arrays at item={item!r}. Choose from {_listed(tree, path)}."
+            f"{checkpoint.path} holds an optimizer's state too. Say where the weights are, with "
+            f"item (--item): {_listed(found, checkpoint)}."
         )
+    if item is not None and not jax.tree.leaves(found):
+        known = _listed(model.tree if model else whole(checkpoint), checkpoint)
+        raise ValueError(f"{checkpoint.path} has no arrays at item={item!r}. Choose from {known}.")
     return found
+
+
+def _in_orbax(checkpoint: Entry, keys: list[str]) -> PyTree:
+    """If the first key names an item, the others are not opened."""
+    named = _items(checkpoint).get(keys[0]) if keys and not checkpoint.is_item else None
+    found = _descend(orbax.Item(named.path).tree, keys[1:]) if named and named.is_item else None
+    return _descend(whole(checkpoint), keys) if found is None else found
 
 
 def choices(tree: PyTree, path: Path = ()) -> Iterator[tuple[str, PyTree]]:
@@ -85,17 +100,13 @@ def choices(tree: PyTree, path: Path = ()) -> Iterator[tuple[str, PyTree]]:
             yield "/".join((*path, key)), child
 
 
-def _listed(tree: PyTree, path: epath.Path) -> str:
-    names = [*models.subfolders(path), *dict(choices(tree))] or [key for key, _ in children(tree)]
-    return ", ".join(map(repr, names[:12]))
+def _listed(tree: PyTree, checkpoint: Entry) -> str:
+    names = [*models.subfolders(checkpoint), *dict(choices(tree))]
+    return ", ".join(map(repr, (names or [key for key, _ in children(tree)])[:12]))
 
 
-def _items(path: epath.Path) -> dict[str, epath.Path]:
-    return {
-        item.name: item
-        for item in sorted(path.iterdir())
-        if item.is_dir() and item.name != "metrics"
-    }
+def _items(checkpoint: Entry) -> dict[str, Entry]:
+    return {n: x for n, x in checkpoint.entries.items() if x.is_folder and n != "metrics"}
 
 
 def _descend(tree: PyTree, keys: list[str]) -> PyTree:

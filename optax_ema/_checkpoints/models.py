@@ -1,123 +1,177 @@
-"""The models in a folder, by the names that transformers, diffusers and PEFT give their files."""
+"""The models in a folder, by the names that the libraries of Hugging Face give their files."""
 
-import collections
+import dataclasses
+import functools
 import re
-from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any
 
-from optax_ema._base.messages import some, warn
-from optax_ema._checkpoints import orbax, safetensors, steps
-from optax_ema._checkpoints.orbax import epath
+from optax_ema._base.messages import few
+from optax_ema._checkpoints import safetensors, steps
+from optax_ema._checkpoints.listing import Entry
+from optax_ema._checkpoints.orbax import is_in_bucket
+from optax_ema._checkpoints.stored import Stored, reading
 from optax_ema._names import split
 
+_DIFFUSERS = "diffusion_pytorch_model"
 # In the order of preference.
 _STEMS = (
-    "model",
-    "diffusion_pytorch_model",
-    "adapter_model",
-    "pytorch_lora_weights",
-    "pytorch_custom_diffusion_weights",
-    "pytorch_model",
-    "learned_embeds",
+    "model",  # transformers, accelerate and sentence-transformers
+    _DIFFUSERS,
+    "adapter_model",  # PEFT
+    "pytorch_lora_weights",  # diffusers' loaders
+    "pytorch_custom_diffusion_weights",  # diffusers' loaders
+    "learned_embeds",  # diffusers' textual inversion
 )
 # A variant, such as fp16, stands before the last suffix.
 _NAME = re.compile(
     rf"(?P<stem>{'|'.join(_STEMS)})(?P<index>\.safetensors\.index)?(?P<variant>\.[A-Za-z][\w-]*)?"
     r"\.(?(index)json|safetensors)"
 )
+CONFIGS = ("config.json", "adapter_config.json", "modules.json")
 
 
-class Model(NamedTuple):
+@dataclasses.dataclass
+class Model:
     """The weights that were chosen in a checkpoint."""
 
-    file: epath.Path  # A safetensors file, or the index of several.
-    keys: list[str]  # What is left of the item, which is a prefix of the tensors' names.
-    others: list[epath.Path]  # The models that nobody asked to leave out.
+    folder: Entry
+    files: dict[str, Entry]  # Safetensors files or indices, by the prefix of their tensors' names.
+    keys: list[str]  # What is left of the item, which is a prefix of the tensors' names too.
+
+    @functools.cached_property
+    def shards(self) -> dict[str, dict[str, safetensors.File]]:
+        return {prefix: safetensors.files_of(file) for prefix, file in self.files.items()}
+
+    @functools.cached_property
+    def tree(self) -> dict[str, Stored]:
+        """As in transformers, a tensor counts even if the index does not list it."""
+        tree = dict[str, Stored]()
+        for prefix, shards in self.shards.items():
+            listed = safetensors.weight_map(self.files[prefix])
+            for shard, file in shards.items():
+                tree |= {
+                    prefix + n: x for n, x in file.tree.items() if listed.get(n, shard) == shard
+                }
+        return tree
+
+    @property
+    def has_config(self) -> bool:
+        """Whether its library could load it from its folder."""
+        is_own = all(file in at_top(file.parent) for file in self.files.values())
+        return is_own and not self.keys and any(name in self.folder.entries for name in CONFIGS)
 
 
-def entries(folder: epath.Path) -> list[epath.Path]:
-    """Those that are not hidden. A file has none, and so has a folder such as lost+found."""
-    try:
-        found = list(folder.iterdir()) if folder.is_dir() else []
-    except PermissionError:
-        return []
-    return sorted(path for path in found if not path.name.startswith("."))
+def config(folder: Entry, name: str = "config.json") -> dict[str, Any]:
+    if name not in folder.entries:
+        return {}
+    with reading(folder.path / name):
+        return {**folder.entries[name].json}
 
 
-def has_librarys_name(name: str) -> bool:
-    return bool(_NAME.fullmatch(name))
+def at_top(folder: Entry) -> list[Entry]:
+    """The preferred comes first. diffusers prefers an index to a single file, unlike the others."""
+
+    def rank(name: re.Match[str]) -> tuple[int, ...]:
+        is_second = bool(name["index"]) != (name["stem"] == _DIFFUSERS)
+        return bool(name["variant"]), _STEMS.index(name["stem"]), is_second
+
+    wholes = list(filter(safetensors.is_whole, folder.entries))
+    names = sorted(filter(None, map(_NAME.fullmatch, wholes)), key=rank)
+    found = [folder.entries[name[0]] for name in names]
+    with reading(folder.path / "config.json"):  # There, transformers may be told of another name.
+        named = config(folder).get("transformers_weights") if wholes else None
+        return [folder.at(named), *found] if named else found
 
 
-def at_top(folder: epath.Path) -> list[epath.Path]:
-    """The preferred comes first: no variant, and a single file before an index."""
-    wholes = filter(safetensors.is_whole, entries(folder))
-    matches = (match for path in wholes if (match := _NAME.fullmatch(path.name)))
-    ordered = sorted(
-        matches, key=lambda m: (bool(m["variant"]), _STEMS.index(m["stem"]), bool(m["index"]))
-    )
-    return [folder / match[0] for match in ordered]
+def has_weights(folder: Entry) -> bool:
+    """Whether it is one model, and not only a folder of models."""
+    is_named = any(map(_NAME.fullmatch, filter(safetensors.is_whole, folder.entries)))
+    return is_named or any(map(at_top, (folder, *modules(folder))))
 
 
-def subfolders(folder: epath.Path) -> dict[str, epath.Path]:
+def modules(folder: Entry) -> list[Entry]:
+    """The subfolders that a sentence-transformers model is made of."""
+    found = []
+    if listing := folder.entries.get("modules.json"):
+        with reading(listing.path):  # A Normalize has no files, so git keeps no folder for it.
+            paths = [x.get("path") for x in listing.json if not x["type"].endswith(".Normalize")]
+            found = [folder.at(path) for path in paths if path]
+    else:
+        found = [x for x in folder.entries.values() if re.fullmatch(r"\d+_[A-Z]\w+", x.name)]
+        found = found if found and at_top(folder) else []
+    for holder in (lists := [folder, *found]):  # A Router, at the top too, has modules of its own.
+        name = "router_config.json" if "router_config.json" in holder.entries else "config.json"
+        if listing and {"types", "structure"} <= (routes := config(holder, name)).keys():
+            with reading(holder.path / name):
+                lists += [x for x in map(holder.at, routes["types"]) if x is not holder]
+    return lists[1:]
+
+
+def subfolders(folder: Entry) -> dict[str, Entry]:
     """A pipeline's components, or a model's named adapters."""
-    found = (path for path in entries(folder) if path.is_dir() and steps.stated(path) is None)
-    return {path.name: path for path in found if at_top(path)}
+    own = modules(folder)
+    others = (x for x in folder.entries.values() if x not in own and not steps.is_trainers(x.name))
+    return {x.name: x for x in others if has_weights(x)}
 
 
-def is_checkpoint(path: epath.Path) -> bool:
-    return bool(at_top(path) or subfolders(path)) if path.is_dir() else safetensors.is_whole(path)
+def is_model(entry: Entry) -> bool:
+    if not entry.is_folder:
+        return safetensors.is_whole(entry.name)
+    return has_weights(entry) or bool(subfolders(entry))
 
 
-def choose(path: epath.Path, item: str | None = None) -> Model:
+def choose(checkpoint: Entry, item: str | None = None) -> Model:
     keys = list(split(item or ""))
-    if not path.is_dir():
-        return Model(path, keys, [])
-    top, parts = at_top(path), subfolders(path)
-    if keys and keys[0] in parts and not (top and _is_prefix(keys[0], top[0])):
-        return _in_folder(parts[keys[0]], keys[1:], [])
-    if top:
-        return _in_folder(path, keys, [] if keys else list(parts.values()))
-    if len(parts) > 1:
+    if is_in_bucket(checkpoint.path):
         raise ValueError(
-            f"{path} holds several models, in the subfolders {some(map(repr, parts))}. Name one "
-            "with item (--item), or pass its own path."
+            f"{checkpoint.path} is in a bucket, where only Orbax checkpoints are read. Copy the "
+            "checkpoints to a local disk."
         )
-    return _in_folder(next(iter(parts.values())), keys, [])
+    if not checkpoint.is_folder:
+        file = checkpoint.parent.entries.get(checkpoint.name, checkpoint)
+        is_main = modules(file.parent) and at_top(file.parent)[:1] == [file]
+        return _in_folder(file.parent, keys) if is_main else Model(file.parent, {"": file}, keys)
+    whole = _in_folder(checkpoint, keys) if has_weights(checkpoint) else None
+    if whole and not keys:
+        return whole
+    parts = subfolders(checkpoint)
+    is_prefix = whole and any(name.startswith(f"{keys[0]}/") for name in whole.tree)
+    if keys and keys[0] in parts and not is_prefix:
+        return _in_folder(parts[keys[0]], keys[1:])
+    if not whole and len(parts) > 1:
+        raise ValueError(
+            f"{checkpoint.path} holds several models, in the subfolders {few(map(repr, parts))}. "
+            "Name one with item (--item), or pass its own path."
+        )
+    return whole or _in_folder(next(iter(parts.values())), keys)
 
 
-def warn_of_others(paths: Iterable[epath.Path], item: str | None) -> None:
-    """One warning for all the checkpoints that hold the same models."""
-    alike = collections.defaultdict[tuple[epath.Path, ...], list[epath.Path]](list)
-    for path in (path for path in paths if path.is_dir() and not orbax.is_step(path)):
-        model = choose(path, item)
-        alike[tuple(p.relative_to(path) for p in (model.file, *model.others))].append(path)
-    for (chosen, *others), (first, *more) in alike.items():
-        if others:
-            warn(
-                f"In {first}{f' and {len(more)} more' * bool(more)}, {chosen} is read, and these "
-                f"are passed over: {some(map(str, others))}. To read one of them, pass its own "
-                "path, or name its subfolder with item (--item)."
+def others(model: Model) -> list[str]:
+    """The names of the models beside it, but for its own in another form."""
+    files = [file for file in model.files.values() if file.parent is model.folder]
+    own = {name for file in files for name in safetensors.weight_map(file).values()}
+    stems = {file.name.partition(".")[0] for file in files}
+    wholes = filter(safetensors.is_whole, model.folder.entries.keys() - own)
+    return sorted(
+        [*(n for n in wholes if n.partition(".")[0] not in stems), *subfolders(model.folder)]
+    )
+
+
+def _in_folder(folder: Entry, keys: list[str]) -> Model:
+    files = {}
+    for part in (folder, *modules(folder)):
+        named = at_top(part)
+        variants = [match["variant"] for x in named if (match := _NAME.fullmatch(x.name))]
+        if variants and variants[0] and len(set(variants)) > 1:
+            raise ValueError(
+                f"{part.path} holds several variants: {few(x.name for x in named)}. Pass the path "
+                "of one such file, for each checkpoint."
             )
-    if len({chosen.parent for chosen, *_ in alike}) > 1:
-        files = (str(first / chosen) for (chosen, *_), (first, *_) in alike.items())
-        warn(
-            f"The checkpoints keep their weights in different subfolders, as in {some(files)}. If "
-            "those are different models, name one with item (--item)."
-        )
-
-
-def _is_prefix(key: str, file: epath.Path) -> bool:
-    return any(name.startswith(f"{key}/") for name in safetensors.tree_of(file))
-
-
-def _in_folder(folder: epath.Path, keys: list[str], others: list[epath.Path]) -> Model:
-    first, *_ = named = at_top(folder)
-    variants = [match["variant"] for path in named if (match := _NAME.fullmatch(path.name))]
-    if variants[0] and len(set(variants)) > 1:
-        raise ValueError(
-            f"{folder} holds several variants: {some(path.name for path in named)}. Pass the path "
-            "of one such file, for each checkpoint."
-        )
-    own = {first.name, *safetensors.weight_map(first).values()}
-    beside = [p for p in entries(folder) if safetensors.is_whole(p) and p.name not in own]
-    return Model(first, keys, beside + others)
+        if named:
+            files["".join(f"{key}." for key in part.path.relative_to(folder.path).parts)] = named[0]
+        elif not part.entries or any(name.endswith("model.bin") for name in part.entries):
+            raise ValueError(
+                f"{part.path} is a module of the model, but is missing or has its weights in a "
+                "pickle, which is never read. Save the model again, with safetensors."
+            )
+    return Model(folder, files, keys)

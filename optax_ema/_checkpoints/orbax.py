@@ -1,10 +1,8 @@
 """Orbax checkpoints, through Orbax."""
 
 import contextlib
-import os
-import pathlib
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import jax
@@ -22,23 +20,11 @@ except ModuleNotFoundError as error:
         "optax_ema.posthoc needs Orbax. Run: pip install orbax-checkpoint", name=error.name
     ) from error
 
-_STEP_METADATA = "_CHECKPOINT_METADATA"
+STEP_METADATA = "_CHECKPOINT_METADATA"
 
 
-def locate(location: Location) -> epath.Path:
-    """An absolute path with no `..`, as Orbax needs. Links keep their names, which hold steps."""
-    if "://" in (text := os.fspath(location)):
-        return epath.Path(text)
-    path = pathlib.Path()
-    for part in pathlib.Path(os.path.expanduser(text)).absolute().parts:
-        path = path.resolve().parent if part == ".." else path / part
-    return epath.Path(path)
-
-
-def existing(location: Location, remedy: str) -> epath.Path:
-    if not (path := locate(location)).exists():
-        raise FileNotFoundError(f"{path} does not exist. {remedy}")
-    return path
+def is_in_bucket(location: Location) -> bool:
+    return "://" in str(location)
 
 
 def check_writable(path: epath.Path) -> None:
@@ -49,36 +35,17 @@ def check_writable(path: epath.Path) -> None:
         )
 
 
-def is_item(path: epath.Path) -> bool:
-    """Whether a folder holds one tree."""
-    return path.is_dir() and (path / "_METADATA").exists()
-
-
-def is_step(path: epath.Path) -> bool:
-    """Whether a folder is one checkpoint: a tree, or several items that were saved together."""
-    # Orbax's own is_orbax_checkpoint also says yes to a folder of PyTreeCheckpointer's saves.
-    marks = (_STEP_METADATA, "_METADATA", "default/_METADATA")
-    return path.is_dir() and any((path / mark).exists() for mark in marks)
-
-
-def is_temporary(path: epath.Path) -> bool:
-    return ocp.path.step.TMP_DIR_SUFFIX in path.name
-
-
-def is_finished(path: epath.Path) -> bool:
+def is_committed(path: epath.Path, names: Container[str]) -> bool:
     """Orbax ends a save by a rename, or else by a marker file, as it must in a bucket."""
-    if is_temporary(path):
-        return False
-    by_marker = ocp.path.atomicity.CommitFileTemporaryPath
-    is_marked = ocp.path.step.is_path_finalized(path, temporary_path_cls=by_marker)
-    if is_marked or "://" in str(path):
+    is_marked = ocp.path.atomicity.COMMIT_SUCCESS_FILE in names
+    if is_marked or is_in_bucket(path):
         return is_marked
-    if not (path / _STEP_METADATA).exists():  # An item has none, nor had the oldest Orbax.
+    if STEP_METADATA not in names:  # An item has none, nor had the oldest Orbax.
         return True
     # An older Orbax left no marker after a rename, but it has noted the time of its commit.
     try:
         return ocp.metadata.get_step_metadata(path).commit_timestamp_nsecs is not None
-    except ValueError:  # Some of its saves have left that file empty.
+    except (OSError, ValueError):  # Some of its saves have left that file empty.
         return True
 
 
@@ -89,7 +56,7 @@ class Item:
 
     def __init__(self, path: epath.Path, named: epath.Path | None = None) -> None:
         self.path, self._folder = named or path, path
-        with reading(self.path), _handler() as handler:
+        with reading(self.path), _handler(path) as handler:
             self._metadata = handler.metadata(path).tree
 
         def stored(keys: KeyPath, leaf: Leaf) -> Stored:
@@ -104,7 +71,7 @@ class Item:
 
         requests = _trimmed(jax.tree.map(request, self.tree, self._metadata))
         item = jax.tree.map(lambda _: 0, requests)
-        with reading(self.path), _handler() as handler:
+        with reading(self.path), _handler(self._folder) as handler:
             arguments = ocp.args.PyTreeRestore(item, requests, partial_restore=True)
             arrays = jax.tree.leaves(handler.restore(self._folder, args=arguments))
         keys = (leaf.key for leaf in jax.tree.leaves(self.tree) if leaf.key in wanted)
@@ -132,8 +99,21 @@ def _request(leaf: Stored, metadata: Leaf, sharding: Part) -> Any:
     return ocp.RestoreArgs(restore_type=str if leaf.dtype.kind == "U" else np.ndarray)
 
 
-def _handler() -> contextlib.closing[Any]:
+def _handler(item: epath.Path) -> contextlib.closing[Any]:
     """One that waits for no other process, so that one host of many can read."""
-    me = jax.process_index()
+    me, kinds = jax.process_index(), ocp.type_handlers
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    return contextlib.closing(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone))
+    # A trainer may have registered others, as MaxText does with SingleReplicaArrayHandler.
+    store = ocp.v1.options.ArrayOptions.Saving().array_metadata_store  # It tells the PRNG keys.
+    standard = kinds.create_type_handler_registry(
+        (jax.Array, kinds.ArrayHandler(array_metadata_store=store)),
+        (np.ndarray, kinds.NumpyHandler()),
+        (str, kinds.StringHandler()),
+        *((number, kinds.ScalarHandler()) for number in (int, float, bytes, np.number)),
+    )
+    # An old Orbax kept small arrays in the file `checkpoint`, which for ArraySave is a folder.
+    aggregate = ".none" if (item / "checkpoint").is_dir() else None
+    handler = ocp.PyTreeCheckpointHandler(
+        aggregate, multiprocessing_options=alone, type_handler_registry=standard
+    )
+    return contextlib.closing(handler)

@@ -13,7 +13,7 @@ import numpy as np
 from optax_ema._base.dtypes import bare
 from optax_ema._base.trees import Leaves, is_numeric
 from optax_ema._base.types import Params
-from optax_ema._checkpoints import orbax, safetensors
+from optax_ema._checkpoints import listing, orbax, safetensors
 from optax_ema._checkpoints.orbax import epath, ocp
 from optax_ema._checkpoints.stored import Location, failing_as
 
@@ -22,11 +22,16 @@ _QUIET_SECONDS, _MOST_REMOVALS = 0.5, 60
 
 def check(out: Location, *, is_like: bool = False) -> epath.Path:
     """Refuses a place that could not be written, before any work is done."""
-    path = orbax.locate(out)
-    if is_like and (path.suffix == safetensors.SUFFIX or "://" in str(path)):
+    path = listing.locate(out)
+    if is_like and path.suffix == safetensors.SUFFIX:
         raise ValueError(
             f"A Hugging Face model is a local folder, which {path} would not be. Pass the path of "
             "a new folder."
+        )
+    if orbax.is_in_bucket(path) and (is_like or path.suffix == safetensors.SUFFIX):
+        raise ValueError(
+            f"{path} is in a bucket, where only Orbax checkpoints are written. Write to a local "
+            "folder or file, and upload that."
         )
     _check_free(path)
     if not is_like and path.suffix != safetensors.SUFFIX:
@@ -50,12 +55,7 @@ def drafted(out: epath.Path) -> Iterator[epath.Path]:
             out.parent.mkdir(parents=True, exist_ok=True)
             draft.rename(out)
     except BaseException:
-        # Orbax's threads cannot be joined, and those that still write make their folders anew.
-        for _ in range(_MOST_REMOVALS):
-            shutil.rmtree(hidden, ignore_errors=True)
-            time.sleep(_QUIET_SECONDS)
-            if not os.path.exists(hidden):
-                break
+        _remove(epath.Path(hidden))
         raise
     shutil.rmtree(hidden, ignore_errors=True)
 
@@ -65,9 +65,29 @@ def write(out: epath.Path, params: Params, metadata: dict[str, str] | None = Non
     # Both formats want a container, which a lone array or the vector of optax.flatten is not.
     leaves = Leaves(params if isinstance(params, dict | list) else {"params": params})
     is_flat = out.suffix == safetensors.SUFFIX
-    in_place = "://" in str(out) and not is_flat  # In a bucket, Orbax's own marker ends the save.
-    with contextlib.nullcontext(out) if in_place else drafted(out) as path, writing(out):
+    with _in_bucket(out) if orbax.is_in_bucket(out) else drafted(out) as path, writing(out):
         return _write_flat(path, leaves, metadata) if is_flat else _write_orbax(path, leaves)
+
+
+@contextlib.contextmanager
+def _in_bucket(out: epath.Path) -> Iterator[epath.Path]:
+    """A bucket has no rename. Orbax's own marker ends the save there."""
+    _check_free(listing.locate(out))
+    try:
+        yield out
+    except BaseException:
+        _remove(out)
+        raise
+
+
+def _remove(folder: epath.Path) -> None:
+    """Orbax's threads cannot be joined, and those that still write make their folders anew."""
+    for _ in range(_MOST_REMOVALS):
+        with contextlib.suppress(OSError):
+            listing.locate(folder).rmtree()
+        time.sleep(_QUIET_SECONDS)
+        if not listing.locate(folder).exists():
+            break
 
 
 def _nearest_above(path: epath.Path) -> epath.Path | None:
@@ -77,7 +97,7 @@ def _nearest_above(path: epath.Path) -> epath.Path | None:
 def _check_free(path: epath.Path) -> None:
     if path.exists() or os.path.islink(path):
         raise FileExistsError(f"{path} already exists. Pass a new path to write to.")
-    if (above := _nearest_above(path)) and not above.is_dir():
+    if not orbax.is_in_bucket(path) and (above := _nearest_above(path)) and not above.is_dir():
         raise NotADirectoryError(
             f"{above} is a file, so nothing can be written under it. Pass another path."
         )

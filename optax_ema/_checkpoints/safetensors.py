@@ -1,10 +1,8 @@
 """Safetensors files, through the safetensors package."""
 
 import contextlib
-import json
 import math
 import os
-import pathlib
 import re
 from collections.abc import Iterator, Mapping
 from types import ModuleType
@@ -12,6 +10,8 @@ from typing import BinaryIO
 
 import numpy as np
 
+from optax_ema._checkpoints import listing
+from optax_ema._checkpoints.listing import Entry
 from optax_ema._checkpoints.orbax import epath
 from optax_ema._checkpoints.stored import Part, Stored, reading
 
@@ -36,47 +36,37 @@ _DTYPES |= {
 }
 
 
-def is_whole(path: epath.Path) -> bool:
+def is_whole(name: str) -> bool:
     """Whether the name is that of a whole model: an index, or a file that is no shard."""
-    is_single = path.suffix == SUFFIX and not _SHARD.search(path.name)
-    return is_single or bool(_INDEX.search(path.name))
+    return bool(_INDEX.search(name)) or (name.endswith(SUFFIX) and not _SHARD.search(name))
 
 
-def tree_of(path: epath.Path) -> dict[str, Stored]:
-    files = files_of(path)
-    if not _INDEX.search(path.name):
-        return files[path.name].tree
-    return {name: files[shard].tree[name] for name, shard in weight_map(path).items()}
-
-
-def files_of(path: epath.Path) -> dict[str, "File"]:
+def files_of(whole: Entry) -> dict[str, "File"]:
     """A file itself, or the shards of an index, by their names."""
-    if not _INDEX.search(path.name):
-        return {path.name: File(path)}
-    shards = weight_map(path)
-    files = {shard: File(path.parent / shard) for shard in dict.fromkeys(shards.values())}
+    if not _INDEX.search(whole.name):
+        return {whole.name: File(whole.path)}
+    shards, files = weight_map(whole), dict[str, File]()
     for name, shard in shards.items():
+        if shard not in files:
+            with reading(whole.path):
+                path = whole.parent.at(shard).path
+            files[shard] = File(path)
         if name not in files[shard].tree:
             raise ValueError(
-                f"{files[shard].path} lacks {name!r}, which {path.name} lists in it. "
+                f"{files[shard].path} lacks {name[:80]!r}, which {whole.name} lists in it. "
                 "Restore it from a copy."
             )
     return files
 
 
-def weight_map(index: epath.Path) -> dict[str, str]:
+def weight_map(index: Entry) -> dict[str, str]:
     """The shard of each tensor that an index lists. A file that is no index lists none."""
     if not _INDEX.search(index.name):
         return {}
-    with reading(index):
-        shards = dict(json.loads(index.read_bytes())["weight_map"])
-        paths = set(map(pathlib.PurePath, set(shards.values())))
-    for path in paths:
-        if path.anchor or ".." in path.parts:
-            raise ValueError(
-                f"{index} names the file {str(path)!r}, which leads outside its folder. Put the "
-                "shards beside the index, and list them by their names alone."
-            )
+    with reading(index.path):
+        shards = index.json["weight_map"]
+        if not shards or not all(isinstance(shard, str) for shard in shards.values()):
+            raise ValueError("its weight_map does not give a file for each tensor")
     return shards
 
 
@@ -91,6 +81,13 @@ class File:
 
     def __init__(self, path: epath.Path) -> None:
         self.path, safetensors = path, _package()
+        with (
+            reading(path),
+            open(path, "rb") as raw,
+        ):  # The package says "no such file" if it may not.
+            length = int.from_bytes(raw.read(8), "little")
+            if length < os.path.getsize(path):
+                listing.check_size(raw.read(min(length, listing.MOST_BYTES + 1)))
         with reading(path), safetensors.safe_open(os.fspath(path), "numpy") as file:
             self.metadata, self._size = file.metadata(), os.path.getsize(path)
             slices = {name: file.get_slice(name) for name in file.offset_keys()}

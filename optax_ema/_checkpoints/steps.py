@@ -3,64 +3,66 @@
 import re
 from collections.abc import Sequence
 
-from optax_ema._checkpoints import orbax
-from optax_ema._checkpoints.orbax import epath
+from optax_ema._checkpoints.orbax import ocp
 
 # The digits of a dtype or of a rank are no step, so they match outside the group.
-_NUMBER = re.compile(r"(?:fp|bf|(?<![a-z])(?:int|rank[-_]?))\d+|(\d+)", re.IGNORECASE)
-_LABELS = ("step", "checkpoint|ckpt")
-_UNITS = {"k": 10**3, "K": 10**3, "M": 10**6}
+_NUMBER = re.compile(
+    r"(?i:fp|bf|(?<![a-z])(?:int|rank[-_]?))\d+|(\d+(?:\.\d+)?(?:[kKM](?![a-z]))?)"
+)
+_UNITS = {"k": "e3", "K": "e3", "M": "e6"}
+# checkpoint-N is of transformers' Trainer and of diffusers' scripts, checkpoint_N of accelerate's
+# save_state, and step_N and epoch_N of the scripts of accelerate and transformers that use it.
+_TRAINERS = re.compile(r"(checkpoint[-_]|step_|epoch_)#")
+# Until a save is whole, Orbax adds this suffix, and transformers 4.36 to 4.39 added this prefix.
+_TEMPORARY = re.compile(rf"^tmp-(?=checkpoint-)|{re.escape(ocp.path.step.TMP_DIR_SUFFIX)}.*")
+_FORMAT = re.compile(r"\.(safetensors|bin|pt|pth|ckpt)$")
+
+
+def is_temporary(name: str) -> bool:
+    return bool(_TEMPORARY.search(name))
 
 
 def numbers(name: str) -> list[str]:
-    return [digits for digits in _NUMBER.findall(name) if digits]
+    return [digits for digits in _NUMBER.findall(_TEMPORARY.sub("", name)) if digits]
 
 
 def pattern(name: str) -> str:
-    """What the names of one series have in common."""
-    return _NUMBER.sub(lambda match: "#" if match[1] else match[0], name)
+    """What the names of one series have in common, whatever their format."""
+    stem = _FORMAT.sub("", _TEMPORARY.sub("", name))
+    return _NUMBER.sub(lambda match: "#" if match[1] else match[0], stem)
 
 
-def stated(path: epath.Path) -> int | None:
-    """The number that the name calls a step, as `checkpoint-5`, `ckpt5` and Orbax's names do."""
-    for label in _LABELS:
-        if match := re.search(rf"(?:{label})\D?(\d+)", path.name, re.IGNORECASE):
-            return int(match[1])
-    match = re.fullmatch(r"(?:.+_)?(\d+)", path.name)
-    return int(match[1]) if match and orbax.is_step(path) else None
+def is_trainers(name: str) -> bool:
+    return bool(_TRAINERS.fullmatch(pattern(name)))
 
 
-def unit(path: epath.Path) -> int:
-    """1,000 for `step_800k`. The checkpoint's number is 800 all the same."""
-    match = re.search(r"\d([kKM])(\.safetensors.*)?$", path.name)
-    return _UNITS[match[1]] if match else 1
+def natural(name: str) -> tuple[str, list[float]]:
+    """A key that sorts by the values of the numbers."""
+    return pattern(name), [float(x[:-1] + _UNITS.get(x[-1], x[-1])) for x in numbers(name)]
 
 
-def is_trainers(path: epath.Path) -> bool:
-    """Whether the name is of a kind that trainers give their checkpoints."""
-    return stated(path) is not None or bool(re.search(r"(epoch|iter)\D?\d", path.name, re.I))
+def stated(name: str) -> int | None:
+    """The whole number that the name calls a step, as `checkpoint-5` and `ckpt5` do."""
+    for label in ("step", "checkpoint|ckpt"):
+        if match := re.search(rf"(?i:{label})\D?(?=\d)", name):
+            return _whole(numbers(name[match.end() :])[0])
+    return None
 
 
-def is_hugging_face(path: epath.Path) -> bool:
-    return bool(re.fullmatch(r"checkpoint-\d+", path.name))
-
-
-def of_series(paths: Sequence[epath.Path]) -> list[int | None] | None:
-    """The one number that differs between names that are otherwise alike, if it is a whole one."""
-    patterns = {pattern(path.name) for path in paths}
-    if len(patterns) > 1:
+def of_series(names: Sequence[str]) -> list[int] | None:
+    """The one whole number in which all the names differ."""
+    if len(set(map(pattern, names))) > 1:
         return None
-    columns = zip(*(numbers(path.name) for path in paths), strict=True)
-    differing = [(i, column) for i, column in enumerate(columns) if len(set(map(int, column))) > 1]
-    if len(differing) != 1:
-        return None
-    ((index, column),) = differing
-    follows_a_point = index > 0 and patterns.pop().split("#")[index] == "."
-    # 0.25 and 0.5 are fractions. Those of gpt2.500 and gpt2.1000 would not end in 0.
-    is_fraction = follows_a_point and not any(re.fullmatch(r"\d+0", digits) for digits in column)
-    return None if is_fraction and len(set(map(len, column))) > 1 else list(map(int, column))
+    columns = [column for column in zip(*map(numbers, names), strict=False) if len(set(column)) > 1]
+    found = [step for x in columns[0] if (step := _whole(x)) is not None] if columns else []
+    return found if len(columns) == 1 and len(set(found)) == len(names) else None
 
 
-def of_one(path: epath.Path) -> int | None:
-    found = numbers(path.name)
-    return int(found[0]) if len(found) == 1 else stated(path)
+def of_one(name: str, is_orbax: bool) -> int | None:
+    """Orbax puts the step last, after any prefix."""
+    found = numbers(name)
+    return _whole(found[-1]) if len(found) == 1 or (found and is_orbax) else stated(name)
+
+
+def _whole(number: str) -> int | None:
+    return int(number) if number.isdigit() else None

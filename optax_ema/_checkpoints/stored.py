@@ -77,11 +77,15 @@ def failing_as(replacement: Callable[[str], Exception]) -> Iterator[None]:
     except Exception as error:
         # TensorStore appends notes such as [tensorstore_spec='...'], which would hide the cause.
         cause = re.split(r"\n| \[[\w ]+='", str(error.__cause__ or error))[0]
-        if len(cause) > 400:  # Orbax says what went wrong only after several long paths.
-            cause = f"{cause[:150]} ... {cause[-250:]}"
+        if len(cause) > 200:  # Orbax says what went wrong only after several long paths.
+            cause = f"{cause[:60]} ... {cause[-140:]}"
         raise replacement(f"{type(error).__name__}: {cause}") from error
 
 
 def reading(path: Location) -> contextlib.AbstractContextManager[None]:
-    remedy = "Restore it from a copy, or move it out of the folder to do without it."
-    return failing_as(lambda why: ValueError(f"{path} is damaged or unreadable ({why}). {remedy}"))
+    def fault(why: str) -> ValueError:
+        if "Permission denied" in why:
+            return ValueError(f"{path} may not be read ({why}). Get the permission to read it.")
+        return ValueError(f"{path} is damaged ({why}). Restore it, or move it out of the folder.")
+
+    return failing_as(fault)

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 _EXAMPLES = {
     "show": "optax-ema show checkpoints",
-    "merge": "optax-ema merge checkpoints --item params --last 5 --out mean.safetensors",
+    "merge": "optax-ema merge checkpoints --last 3 --out best",
     "extract": "optax-ema extract checkpoints --item params --like base-model --out average",
     "rebuild": "optax-ema rebuild checkpoints --sigma-rel 0.075 --out best",
 }
@@ -30,7 +30,8 @@ def _add_like(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--like",
         metavar="FOLDER",
-        help="a Hugging Face model or run: --out becomes such a folder, and not Orbax's",
+        help="a Hugging Face model: --out gets its form or, if the checkpoints have a config "
+        "of their own, only the files that they lack",
     )
     group.add_argument(
         "--rename",
@@ -45,7 +46,6 @@ def _add_like(group: argparse._ArgumentGroup) -> None:
         action="append",
         help="tensors of FOLDER that are copied, if the checkpoint lacks them",
     )
-    group.add_argument("--dtype", help="of the weights, such as float32 (default: that of FOLDER)")
 
 
 def _renaming(text: str) -> tuple[str, list[str]]:
@@ -90,6 +90,7 @@ def _parser() -> _Parser:
             sub.add_argument(
                 "--out", required=True, help="a new .safetensors file, or else a new folder"
             )
+            sub.add_argument("--dtype", help="of the weights in --out, such as bfloat16")
             _add_like(sub.add_argument_group("for a Hugging Face folder"))
         return sub
 
@@ -115,7 +116,6 @@ def _parser() -> _Parser:
     extract = verb("extract", "write the average that a training checkpoint holds")
     extract.add_argument("--step", type=float, help="the checkpoint's number (default: the latest)")
     extract.add_argument("--name", help="which average, if there are several: a key on its path")
-    extract.add_argument("--item", help="the live weights' path; they fill in what is masked out")
 
     rebuild = verb("rebuild", "write another average, from saved power averages")
     _add_widths(rebuild.add_mutually_exclusive_group(required=True))
@@ -124,4 +124,9 @@ def _parser() -> _Parser:
         type=float,
         help="a checkpoint's number, or any step among snapshots (default: the last)",
     )
+    rebuild.add_argument(
+        "--max-error", type=float, default=0.1, help="the worst fit to accept (default: 0.1)"
+    )
+    for each in (extract, rebuild):
+        each.add_argument("--item", help="the live weights, which fill in what is not averaged")
     return parser

@@ -18,11 +18,20 @@ def coefficients(cumulative: np.ndarray) -> np.ndarray:
     return np.diff(cumulative, prepend=0)
 
 
-def add_gap(
-    gaps: np.ndarray, origin: np.ndarray, array: np.ndarray, coefficient: float
-) -> np.ndarray:
-    """g + c * (x0 - x). Over all x, the mean is x0 - g, and exactly x0 where they are all equal."""
-    gap = origin - array
-    gap *= coefficient  # In place, NumPy needs no further arrays.
-    gap += gaps
-    return gap
+def add_term(total: np.ndarray | None, array: np.ndarray, weight: float) -> np.ndarray:
+    """s + w * x, in float64. In place, NumPy needs no further arrays."""
+    term = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+    if weight != 1:
+        term *= weight
+    return term if total is None else np.add(total, term, out=total)
+
+
+def rounded_to_odd(x: np.ndarray) -> np.ndarray:
+    """Float64 as float32, with the last bit set if any is lost. `x` is overwritten.
+
+    To round that to a narrower float gives what rounding `x` to it would (Boldo and Melquiond).
+    """
+    bits, lost = x.view(np.uint64), np.uint64(2**29 - 1)
+    bits |= (bits & lost) + lost
+    bits &= ~lost
+    return x.astype(np.float32)

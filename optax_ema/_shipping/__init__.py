@@ -2,6 +2,7 @@
 
 like        a folder's tensors
 weights     the new value of each, from a tree of parameters
+rounding    casting a value to its tensor's dtype
 folder      writing those as a new folder
 files       which of its other files a model is loaded from
 entries     what changes in its config and its index

@@ -7,15 +7,10 @@ from typing import Any
 import numpy as np
 
 from optax_ema._base.types import Unchecked
-from optax_ema._checkpoints.orbax import epath
-from optax_ema._checkpoints.stored import reading
+from optax_ema._checkpoints import models
+from optax_ema._checkpoints.listing import Entry
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")  # Those of transformers 5, and of its earlier versions.
-
-
-def read_json(file: epath.Path) -> Any:
-    with reading(file):
-        return json.loads(file.read_bytes())
 
 
 def _dumped(value: Any) -> bytes:
@@ -23,21 +18,23 @@ def _dumped(value: Any) -> bytes:
     return f"{text}\n".encode()
 
 
-def config_of(folder: epath.Path, entries: Unchecked, dtype: np.dtype | None) -> bytes | None:
-    """The new `config.json`, or None if the old one holds."""
-    file = folder / "config.json"
+def configs_of(folder: Entry, entries: Unchecked, dtype: np.dtype | None) -> dict[Entry, bytes]:
+    """Each `config.json` that changes: the model's, and those of its transformers as modules."""
     if not isinstance(entries, Mapping | None):
         raise TypeError(f'config is {entries!r}. Pass a dict of entries, as {{"vocab_size": 100}}.')
-    if entries and not file.exists():
-        raise ValueError(f"{folder} has no config.json to change. Pass config={{}}, or none.")
-    if not (entries or (dtype is not None and file.exists())):
-        return None
-    config = _updated(read_json(file), entries or {})
-    if dtype is not None and "_diffusers_version" not in config:  # diffusers has no such entry.
-        config = _with_dtype(
-            config if config.keys() & _DTYPE_KEYS else config | {"dtype": None}, dtype
+    if entries and "config.json" not in folder.entries:
+        raise ValueError(f"{folder.path} has no config.json to change. Pass config={{}}, or none.")
+    configs = {folder: _updated(models.config(folder), entries)} if entries else {}
+    for part in (folder, *models.modules(folder)) if dtype is not None else ():
+        config = configs.get(part, models.config(part))
+        # diffusers has no such entry, and any other module would take it for an argument.
+        has_entry = "model_type" in config or (
+            part is folder and "modules.json" not in part.entries
         )
-    return _dumped(config)
+        if has_entry and "config.json" in part.entries and "_diffusers_version" not in config:
+            stated = config if config.keys() & _DTYPE_KEYS else config | {"dtype": None}
+            configs[part] = _with_dtype(stated, dtype)
+    return {part.entries["config.json"]: _dumped(config) for part, config in configs.items()}
 
 
 def _updated(config: dict[str, Any], entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,18 +49,17 @@ def _updated(config: dict[str, Any], entries: Mapping[str, Any]) -> dict[str, An
     return {key: value for key, value in new.items() if key not in stale}
 
 
-def _with_dtype(config: dict[str, Any], dtype: np.dtype) -> dict[str, Any]:
+def _with_dtype(config: dict[str, Any], dtype: Any) -> dict[str, Any]:
     inner = {k: x for k, x in config.items() if isinstance(x, dict) and "model_type" in x}
     new = {key: dtype.name for key in _DTYPE_KEYS if key in config}
     return config | new | {key: _with_dtype(x, dtype) for key, x in inner.items()}
 
 
-def index_of(file: epath.Path, size: int, new_size: int, more_parameters: int) -> bytes:
+def index_of(file: Entry, size: int, new_size: int, more_parameters: int) -> bytes:
     """The index, for tensors of `new_size` bytes in place of `size`."""
     if size == new_size and not more_parameters:
-        return file.read_bytes()
-    index = read_json(file)
-    metadata = index["metadata"] = (index.get("metadata") or {}) | {"total_size": new_size}
+        return file.path.read_bytes()
+    metadata = (file.json.get("metadata") or {}) | {"total_size": new_size}
     if "total_parameters" in metadata:
         metadata["total_parameters"] += more_parameters
-    return _dumped(index)
+    return _dumped(file.json | {"metadata": metadata})

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from optax_ema._checkpoints import output, safetensors
+from optax_ema._checkpoints.listing import Entry
 from optax_ema._checkpoints.orbax import epath
 from optax_ema._shipping import entries, files
 from optax_ema._shipping.hosts import Hosts
@@ -17,13 +18,17 @@ def write(
     out: epath.Path,
     like: Like,
     tensors: Callable[[list[str]], Iterator[tuple[str, np.ndarray]]],
-    config: bytes | None,
+    configs: dict[Entry, bytes],
     hosts: Hosts,
-) -> None:
-    """`tensors` gives those of one shard. All hosts ask for them, in the same order."""
+    base: Entry | None = None,
+) -> list[str]:
+    """`tensors` gives those of one shard. All hosts ask for them, in the same order.
+
+    It returns the entries of the old folder that are left out.
+    """
     from tqdm import tqdm  # Only now, since reading does without it.
 
-    needed, sizes = files.needed(like), {}
+    needed, sizes = files.needed(like, base), {}
     form = "writing {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
     total, is_quiet = sum(x.size for x in like.forms.values()), None if hosts.is_writer else True
     with (
@@ -34,13 +39,13 @@ def write(
         hosts.write(lambda: drafts.append(stack.enter_context(output.drafted(out))))
 
         def put(old: epath.Path, writer: Callable[..., object], *arguments: object) -> None:
-            new = drafts[0] / old.relative_to(like.folder)
+            new = drafts[0] / old.relative_to(like.folder.path)
             with output.writing(out):
                 new.parent.mkdir(parents=True, exist_ok=True)
                 writer(new, *arguments)
 
-        for path in needed:
-            hosts.write(put, path, _copy, path)
+        for path, source in needed.items():
+            hosts.write(put, like.folder.path / path, _copy, source.path)
         for shard, stored in like.shards.items():
             arrays, sizes[shard] = dict[str, np.ndarray](), np.zeros(3, np.int64)
             for name, array in tensors(list(stored)):
@@ -50,12 +55,13 @@ def write(
                 bar.update(old.size)
                 del array
             hosts.write(put, shard.path, safetensors.write, arrays, shard.metadata)
-        texts = {like.folder / "config.json": config} if config else {}
+        texts = dict(configs)
         for index, shards in like.indices.items():
             texts[index] = entries.index_of(index, *np.sum([sizes[s] for s in shards], 0).tolist())
-        for path, text in texts.items():
-            hosts.write(put, path, lambda new, text: new.write_bytes(text), text)
+        for file, text in texts.items():
+            hosts.write(put, file.path, lambda new, text: new.write_bytes(text), text)
         hosts.write(stack.close)
+    return files.left_out(like, needed)
 
 
 def _copy(new: epath.Path, old: epath.Path) -> None:

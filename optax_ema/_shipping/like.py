@@ -1,42 +1,32 @@
 """The tensors of a Hugging Face folder, as a model's source or as the form of a new folder."""
 
-import re
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from optax_ema._checkpoints import finding, models, orbax, safetensors, steps
-from optax_ema._checkpoints.orbax import epath
+from optax_ema._checkpoints import finding, listing, models, safetensors, steps
+from optax_ema._checkpoints.listing import Entry
+from optax_ema._checkpoints.models import Model
 from optax_ema._checkpoints.stored import Location, Stored
 from optax_ema._convert.tensors import clean_all
-
-MODULE = re.compile(r"\d+_[A-Z]\w+")  # The subfolders of sentence-transformers, such as 2_Dense.
 
 
 class Like(Mapping[str, np.ndarray]):
     """Each tensor by its clean name, mapped from its file for as long as it is held."""
 
-    def __init__(
-        self, location: Location, item: str | None = None, argument: str = "like (--like)"
-    ) -> None:
-        self.path = models.choose(_checkpoint(location, argument), item).file
-        self.folder = self.path.parent
-        modules = (p for p in models.entries(self.folder) if MODULE.fullmatch(p.name))
-        further = {f"{p.name}.": top[0] for p in modules if (top := models.at_top(p))}
+    def __init__(self, model: Model) -> None:
+        self.model, self.folder = model, model.folder
         # The tensors of each file, by their clean names, and the files of each index.
         self.shards: dict[safetensors.File, dict[str, Stored]] = {}
-        self.indices: dict[epath.Path, list[safetensors.File]] = {}
+        self.indices: dict[Entry, list[safetensors.File]] = {}
         self._files: dict[str, safetensors.File] = {}
-        for prefix, path in ({"": self.path} | further).items():
-            files, listed = safetensors.files_of(path), safetensors.weight_map(path)
-            for shard, file in files.items():
+        for prefix, files in model.shards.items():
+            for file in files.values():
                 names = (prefix + name for name in clean_all(file.tree))
                 own = self.shards[file] = dict(zip(names, file.tree.values(), strict=True))
-                self._files |= {
-                    n: file for n, x in own.items() if listed.get(x.key, shard) == shard
-                }
-            if listed:
-                self.indices[path] = list(files.values())
+                self._files |= {n: file for n, x in own.items() if model.tree[prefix + x.key] is x}
+            if safetensors.weight_map(model.files[prefix]):
+                self.indices[model.files[prefix]] = list(files.values())
         self.forms = {name: self.shards[file][name] for name, file in self._files.items()}
 
     def __getitem__(self, name: str) -> np.ndarray:
@@ -52,20 +42,31 @@ class Like(Mapping[str, np.ndarray]):
         return len(self.forms)
 
 
-def _checkpoint(location: Location, argument: str) -> epath.Path:
-    remedy = (
-        f"As {argument}, pass the folder of a transformers model, a diffusers component or a "
-        "PEFT adapter, with safetensors. For a model on the hub, huggingface_hub.snapshot_download "
-        "gives one."
-    )
-    given = orbax.existing(location, remedy)
-    is_run = any(path.is_dir() and steps.is_trainers(path) for path in models.entries(given))
-    if models.at_top(given) and not is_run:
+def like_at(location: Location, argument: str = "like (--like)") -> Like:
+    return like_in(checkpoint_at(location, argument), None, argument)
+
+
+def like_in(checkpoint: Entry, item: str | None, argument: str = "like (--like)") -> Like:
+    if not finding.is_readable(checkpoint):
+        raise ValueError(f"{checkpoint.path} holds no safetensors. {_remedy(argument)}")
+    return Like(models.choose(checkpoint, item))
+
+
+def checkpoint_at(location: Location, argument: str = "like (--like)") -> Entry:
+    """A model's folder, or the latest checkpoint of a run."""
+    given = listing.scan(location, _remedy(argument))
+    is_run = any(steps.is_trainers(name) and x.is_folder for name, x in given.entries.items())
+    if models.has_weights(given) and not is_run:
         return given
-    try:
-        latest = finding.find(given)[-1].path
-    except ValueError as error:
-        raise ValueError(f"{str(error).removesuffix(finding.KINDS).rstrip()} {remedy}") from None
-    if orbax.is_step(latest):
-        raise ValueError(f"{latest} is an Orbax checkpoint. {remedy}")
+    latest = finding.survey(given).checkpoints[-1].entry
+    if latest.is_orbax or not (latest.is_folder or finding.is_readable(latest)):
+        kind = "an Orbax checkpoint" if latest.is_orbax else "no folder"
+        raise ValueError(f"{latest.path} is {kind}. {_remedy(argument)}")
     return latest
+
+
+def _remedy(argument: str) -> str:
+    return (
+        f"As {argument}, pass the folder of a transformers model, a diffusers component or a PEFT "
+        "adapter, with safetensors. For one on the hub, call huggingface_hub.snapshot_download."
+    )

@@ -1,6 +1,7 @@
 """The tensors of a new folder: each from its leaves, from the one that it is tied to, or copied."""
 
 import collections
+import functools
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
@@ -12,23 +13,22 @@ from optax_ema._base import checks
 from optax_ema._base.messages import few
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import DType, Leaf, Params, Path, Unchecked
+from optax_ema._checkpoints import models
 from optax_ema._checkpoints.orbax import epath
 from optax_ema._checkpoints.stored import read
-from optax_ema._convert import calling, casts, tensors
+from optax_ema._convert import calling, tensors
 from optax_ema._convert.by_name import RENAME, ByName, by_name, or_default
 from optax_ema._convert.calling import Convert
 from optax_ema._convert.inverse import inverse
 from optax_ema._convert.pairing import Pairing
 from optax_ema._convert.ties import tied_names
-from optax_ema._shipping import entries, folder
+from optax_ema._shipping import entries, folder, rounding
 from optax_ema._shipping.hosts import Hosts
 from optax_ema._shipping.like import Like
-from optax_ema._storage import narrowed
 
 # Gives the values of some leaves, each of which is wanted in a tensor of some dtype.
 Fetch: TypeAlias = Callable[[dict[Path, DType]], Iterable[tuple[Path, Leaf]]]
 
-_DTYPES = ("bfloat16", "float16", "float32", "float64")
 _OTHER_FORMAT = (
     "transformers renames some tensors as it loads them. For the names of state_dict(), pass a "
     "like from save_pretrained(..., save_original_format=False)."
@@ -46,11 +46,14 @@ class Shipment(NamedTuple):
     config: Unchecked = None
 
 
-def ship(shipment: Shipment, params: Params, fetch: Fetch | None = None) -> None:
-    """With `fetch`, `params` may be shapes, and a leaf is in memory only while it is needed."""
+def ship(shipment: Shipment, params: Params, fetch: Fetch | None = None) -> list[str]:
+    """With `fetch`, `params` may be shapes, and a leaf is in memory only while it is needed.
+
+    It returns the entries of `like` that are left out.
+    """
     out, like, convert, frozen, dtype, config = shipment
-    frozen, dtype = checks.patterns("frozen", frozen), _checked_dtype(dtype)
-    new_config = entries.config_of(like.folder, config, dtype)
+    frozen, dtype = checks.patterns("frozen", frozen), rounding.checked(dtype)
+    configs = entries.configs_of(like.folder, config, dtype)
     params = jax.tree.map(lambda x: tensors.to_numpy(x) if tensors.is_tensor(x) else x, params)
     hosts = Hosts((leaves := Leaves(params)).values())
     if fetch is None:
@@ -76,7 +79,7 @@ def ship(shipment: Shipment, params: Params, fetch: Fetch | None = None) -> None
         dtype,
         fetch or (lambda paths: ((p, leaves[p]) for p in paths if p in leaves)),
     )
-    folder.write(out, like, values.of, new_config, hosts)
+    return folder.write(out, like, values.of, configs, hosts)
 
 
 class _Values:
@@ -90,10 +93,7 @@ class _Values:
     ) -> None:
         self._pairing, self._like, self._fetch = pairing, like, fetch
         self._sources = {name: name for name in pairing.shapes} | ties
-        self._dtypes = {
-            name: dtype if dtype is not None and _is_weight(x.dtype) else x.dtype
-            for name, x in like.forms.items()
-        }
+        self._dtypes = {name: rounding.target(x.dtype, dtype) for name, x in like.forms.items()}
         self._held: dict[Path, Leaf] = {}
         self._uses = collections.Counter(p for name in self._sources for p in self._paths(name))
 
@@ -118,15 +118,7 @@ class _Values:
     def _tensor(self, name: str) -> np.ndarray:
         dtype, source = self._dtypes[name], self._sources.get(name)
         bits = np.random.PCG64(zlib.crc32((source or name).encode()))  # A tie gets the same.
-
-        def cast(array: np.ndarray) -> np.ndarray:
-            casts.refuse_codes(name, array.dtype, dtype)
-            casts.check_values(name, array, dtype)
-            is_wider = array.dtype != dtype and array.itemsize >= dtype.itemsize
-            if is_wider and _is_weight(array.dtype) and _is_weight(dtype):
-                return narrowed(array, dtype, bits)
-            return (array if dtype.kind == "c" else array.real).astype(dtype, copy=False)
-
+        cast = functools.partial(rounding.cast, name, dtype=dtype, bits=bits)
         if source is None:
             return cast(np.array(self._like[name]))  # A map would keep its file open.
         self._refuse_new_nan(name, array := self._pairing.tensor(source, self._held, cast))
@@ -142,17 +134,6 @@ class _Values:
                 f"{name!r} would hold NaN or an infinity where like has none, so the run has "
                 "diverged. Ship the weights of an earlier step."
             )
-
-
-def _is_weight(dtype: np.dtype) -> bool:
-    return dtype.name in _DTYPES
-
-
-def _checked_dtype(dtype: Unchecked) -> np.dtype | None:
-    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
-    if dtype is not None and name not in _DTYPES:
-        raise ValueError(f"dtype is {dtype!r}. Pass one of {', '.join(_DTYPES)}.")
-    return None if dtype is None else np.dtype(name)
 
 
 def _refuse_shapes(leaves: Leaves) -> None:
@@ -187,11 +168,10 @@ def _converted(convert: Convert, leaves: Leaves, like: Like) -> tensors.Arrays:
 
 def _ties(pairing: Pairing, like: Like, frozen: tuple[str, ...]) -> dict[str, str]:
     """The tensors that get the value of another. Any other that is spare would be left behind."""
-    config = like.folder / "config.json"
     # Loading may do without a head that the config ties, but the base's would untie it again.
     heads = [name for name in pairing.excused if name.endswith("lm_head.weight")]
     heads = [name for name in heads if not tensors.matches(name, frozen)]
-    is_tied = heads and config.exists() and entries.read_json(config).get("tie_word_embeddings")
+    is_tied = heads and models.config(like.folder).get("tie_word_embeddings")
     ties = tied_names(pairing.spare + (heads if is_tied else []), pairing.shapes, like)
     if stale := [name for name in pairing.spare if name not in ties]:
         raise ValueError(

@@ -54,9 +54,9 @@ def load_weights(
     convert = or_default(convert)
     if isinstance(source, str | os.PathLike):
         from optax_ema._checkpoints.stored import read
-        from optax_ema._shipping.like import Like
+        from optax_ema._shipping.like import like_at
 
-        like = Like(source, argument="source")
+        like = like_at(source, argument="source")
         if isinstance(convert, ByName):
             return convert.load(like, like.forms, leaves, ignore)
         source = read(like.forms)
@@ -115,8 +115,8 @@ def save_like(
             `like`, as for a new head or a grown vocabulary.
     """
     from optax_ema._checkpoints import output
-    from optax_ema._shipping.like import Like
+    from optax_ema._shipping.like import like_at
     from optax_ema._shipping.weights import Shipment, ship
 
     out = output.check(directory, is_like=True)
-    ship(Shipment(out, Like(like), convert, frozen, dtype, config), params)
+    ship(Shipment(out, like_at(like), convert, frozen, dtype, config), params)

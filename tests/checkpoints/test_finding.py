@@ -1,7 +1,8 @@
 """Which checkpoints `merge` finds, in which order, and what it says of the rest."""
 
+import builtins
 import json
-import re
+import os
 import signal
 
 import numpy as np
@@ -9,9 +10,10 @@ import orbax.checkpoint as ocp
 import pytest
 
 from optax_ema import posthoc
-from optax_ema._checkpoints import rules
-from tests.helpers import MODEL, ROOT, lay_out, manage, python
+from optax_ema._checkpoints import finding, listing
+from tests.helpers import MODEL, lay_out, manage, python, refused
 
+STATE = "trainer_state.json"
 UNET = "diffusion_pytorch_model.safetensors"
 
 
@@ -40,6 +42,8 @@ def glob(folder, pattern):
         ("ckpt_{}.fp16.safetensors", "*"),
         ("llama3_step{}_rank0.safetensors", "*"),
         ("global_step{}/weights.safetensors", "*/*"),
+        ("seed{}.safetensors", "*"),
+        (f"qwen2.5-{{}}/{MODEL}", "*"),
     ],
 )
 def test_a_glob_is_put_in_the_order_of_its_steps(tmp_path, name, pattern):
@@ -55,26 +59,60 @@ def test_a_glob_of_orbax_steps_is_too(tmp_path, options):
         assert merged(glob(tmp_path, pattern), last=2) == ((10, 15), 12.5)
 
 
-def test_any_other_list_stays_and_warns_where_its_order_matters(tmp_path):
-    stated = glob(lay_out(tmp_path / "a", series(f"checkpoint-{{}}/{MODEL}")), "*")
-    unstated = glob(lay_out(tmp_path / "b", series("seed{}.safetensors")), "*")
-    apart = glob(lay_out(tmp_path / "c", {f"a/step9/{MODEL}": 9, f"b/step1/{MODEL}": 1}), "*/*")
-    for paths, options, expected in [
-        (stated, {"coefficients": [0, 0, 1]}, ((1000, 1500, 500), 500)),
-        (stated[::-1], {"last": 1}, ((1000,), 1000)),
-        (unstated, {"last": 2}, ((1500, 500), 1000)),
-        (apart, {"coefficients": "1-sqrt"}, ((9, 1), pytest.approx(1 + 8 * 0.5**0.5))),
-    ]:
-        with pytest.warns(UserWarning, match="numbers in their names fall") as seen:
-            assert merged(paths, **options) == expected
-        assert seen[0].filename == __file__
-    assert merged(unstated) == ((1000, 1500, 500), 1000)
+def test_the_last_three_of_twelve_epochs(tmp_path):
+    paths = glob(lay_out(tmp_path, series(f"epoch_{{}}/{MODEL}", range(1, 13))), "epoch_*")
+    in_a_locale = sorted(paths, key=lambda path: path.replace("_", ""))
+    for given in (tmp_path, paths, in_a_locale):
+        assert merged(given, last=3) == ((10, 11, 12), 11)
 
 
-def test_thousands_and_millions_count_in_the_order_and_in_a_decay(tmp_path):
-    values = {"step_800k": 0, "step_900k": 4, "step_1M": 8}
-    paths = glob(lay_out(tmp_path, {f"{k}.safetensors": x for k, x in values.items()}), "*")
-    assert merged(paths, decay=0.25**1e-5) == ((800, 900, 1), pytest.approx(4 * 3 / 16 + 8 * 3 / 4))
+def test_any_other_list_stays_as_it_is(tmp_path):
+    one = glob(lay_out(tmp_path / "a", series(f"checkpoint-{{}}/{MODEL}")), "*")
+    apart = glob(lay_out(tmp_path / "b", {f"a/step9/{MODEL}": 9, f"b/step1/{MODEL}": 1}), "*/*")
+    seeds = glob(lay_out(tmp_path / "c", series(f"seed{{}}/checkpoint-7/{MODEL}", (1, 3))), "*/*")
+    assert merged(one, coefficients=[0, 0, 1]) == ((1000, 1500, 500), 500)
+    assert merged(apart, coefficients="1-sqrt") == ((9, 1), pytest.approx(1 + 8 * 0.5**0.5))
+    assert merged(seeds) == ((7, 7), 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers"),
+    [("step_{}", ("800k", "900k", "1M")), ("epoch_{}", (8.5, 9.5, 10.5)), ("a{0}b{0}", (8, 9, 10))],
+)
+def test_an_order_that_is_not_clear_needs_a_list_oldest_first(tmp_path, name, numbers):
+    files = {f"{name.format(x)}.safetensors": value for value, x in enumerate(numbers)}
+    with refused("do not differ in one whole number alone.*Pass a list"):
+        merged(lay_out(tmp_path, files))
+    with refused("numbers in their names fall"):
+        merged(glob(tmp_path, "*"), last=2)
+    assert merged([tmp_path / file for file in files], last=2) == ((None, None), 1.5)
+
+
+def test_a_series_in_no_order_is_refused_where_the_order_matters(tmp_path):
+    paths = glob(lay_out(tmp_path, series(f"checkpoint-{{}}/{MODEL}")), "*")[::-1]
+    with refused("numbers in their names fall"):
+        merged(paths, last=1)
+    assert merged(paths) == ((500, 1000, 1500), 1000)
+
+
+@pytest.mark.parametrize("options", [{"sigma_rel": 0.2}, {"decay": 0.9}])
+@pytest.mark.parametrize(
+    "files",
+    [
+        series(f"checkpoint_{{}}/{MODEL}", range(4)),
+        series(f"checkpoint_{{}}/{MODEL}", (2, 4)) | {"checkpoint_4/random_states_0.pkl": 0},
+        series(f"epoch_{{}}/{MODEL}", (2, 4)),
+    ],
+)
+def test_saves_and_epochs_are_not_taken_for_steps(tmp_path, files, options):
+    with refused("count saves or epochs"):
+        merged(lay_out(tmp_path, files), **options)
+
+
+@pytest.mark.parametrize("name", ["checkpoint-{}", "step_{}", "epoch1_step{}"])
+def test_neighbours_that_are_called_steps_are_steps(tmp_path, name):
+    lay_out(tmp_path, series(f"{name}/{MODEL}", (1, 2)))
+    assert merged(tmp_path, decay=0.25) == ((1, 2), 1.75)
 
 
 @pytest.mark.parametrize("state", ["random_states_0.pkl", "trainer_state.json"])
@@ -91,11 +129,29 @@ def test_a_run_with_the_trainers_state_at_its_top_is_still_a_run(tmp_path):
     assert merged(tmp_path) == ((500, 1000, 1500), 1000)
 
 
-@pytest.mark.parametrize("shard", [{"model-00001-of-00001.safetensors": 1}, {}])
-def test_a_single_file_wins_over_a_stale_index(tmp_path, shard):
-    index = {f"{MODEL}.index.json": {"weight_map": {"w": "model-00001-of-00001.safetensors"}}}
-    with pytest.warns(UserWarning, match=f"{MODEL} is read.*passed over: {MODEL}.index.json"):
-        assert merged(lay_out(tmp_path, index | shard | {MODEL: 2}))[1] == 2
+@pytest.mark.parametrize(("name", "expected"), [(MODEL, 2), (UNET, 1)])
+def test_of_a_file_and_an_index_the_one_that_its_library_loads_is_read(tmp_path, name, expected):
+    shard = name.replace(".", "-00001-of-00001.")
+    lay_out(tmp_path, {f"{name}.index.json": {"weight_map": {"w": shard}}, shard: 1, name: 2})
+    assert merged(tmp_path)[1] == expected
+
+
+def test_an_index_of_numbered_shards_is_no_series(tmp_path):
+    shards = {f"layers-{i}.safetensors": {name: np.float32([i])} for i, name in enumerate("vw")}
+    index = {"weight_map": dict(zip("vw", shards, strict=True))}
+    result = posthoc.merge(lay_out(tmp_path, shards | {f"{MODEL}.index.json": index}))
+    assert result.params == {"v": 0, "w": 1}
+
+
+def test_a_config_may_name_the_weights_but_not_outside_its_folder(tmp_path):
+    for step in (1, 3):
+        config = {"transformers_weights": "consolidated.safetensors"}
+        files = {"config.json": config, "consolidated.safetensors": step}
+        lay_out(tmp_path / f"checkpoint-{step}", files)
+    assert merged(tmp_path) == ((1, 3), 2)
+    config = {"transformers_weights": "../checkpoint-1/consolidated.safetensors"}
+    with refused("leads outside its folder"):
+        merged(lay_out(tmp_path, {"checkpoint-3/config.json": config}))
 
 
 CHECKPOINTS = series(f"checkpoint-{{}}/{MODEL}", (1, 3))
@@ -104,47 +160,110 @@ CHECKPOINTS = series(f"checkpoint-{{}}/{MODEL}", (1, 3))
 @pytest.mark.parametrize(
     ("taken", "left_out"),
     [
-        ({"step_800k.safetensors": 1, "step_900k.safetensors": 3}, ["step_1M.safetensors"]),
-        (series(f"ckpt_{{}}00/{MODEL}", (1, 3)), [f"ckpt_300_best/{MODEL}"]),
-        ({MODEL: 2}, ["checkpoint-1/pytorch_model.bin", "checkpoint-2/pytorch_model.bin"]),
-        (CHECKPOINTS, ["mean2.safetensors", "mean3.safetensors"]),
-        (CHECKPOINTS, ["avg_step2.safetensors", "avg_step3.safetensors"]),
+        (CHECKPOINTS, ["mean2.safetensors", "mean3.safetensors", "avg_step2.safetensors"]),
         ({f"checkpoint-1/{MODEL}": 2}, [f"mean2/{MODEL}", f"mean3/{MODEL}"]),
-        (CHECKPOINTS, ["best.safetensors", f"checkpoint-final/{MODEL}"]),
-        (CHECKPOINTS, ["checkpoint-4/consolidated.safetensors"]),
-        (CHECKPOINTS, ["checkpoint-4/global_step4/mp_rank_00_model_states.pt", "last.ckpt"]),
-        (series("gpt2-{}.safetensors", (1, 3)), ["mean_step3.safetensors"]),
-        (series(f"epoch_{{}}/{MODEL}", (1, 3)), [f"checkpoint-7/{MODEL}"]),
-        ({MODEL: 2}, ["model.fp16.safetensors", "model.int8.safetensors", "mean2.safetensors"]),
-        ({MODEL: 2}, ["adapter_model.safetensors", f"vae/{UNET}"]),
+        (CHECKPOINTS, ["best.safetensors", f"checkpoint-final/{MODEL}", "last.ckpt", "step_9.pt"]),
+        (CHECKPOINTS, [f"unet/{UNET}", f"vae_2/{UNET}", "pytorch_model-00001-of-00002.bin"]),
+        (CHECKPOINTS, [f".unfinished-1/best/{MODEL}", "checkpoint-3.zip", "step_4.png"]),
+        (series("gpt2-{}.safetensors", (1, 3)), [MODEL, "gpt2-1.pt", "gpt2-3.pt", "log-4.txt"]),
+        ({MODEL: 2}, ["model.fp16.safetensors", "global_step4/mp_rank_00_model_states.pt"]),
     ],
 )
-def test_what_is_left_out_is_named(tmp_path, taken, left_out):
-    with pytest.warns(UserWarning, match="passed over") as seen:
-        assert merged(lay_out(tmp_path, taken | dict.fromkeys(left_out, 99)))[1] == 2
-    (message,) = [str(warning.message) for warning in seen]
-    assert all(name.split("/")[0] in message for name in left_out)
-
-
-def test_a_final_pipeline_or_adapter_and_unfinished_saves_are_passed_over_quietly(tmp_path):
-    run = series(f"checkpoint-{{}}/style/{UNET}", (1, 3)) | {"model_index.json": {"vae_2": []}}
-    rest = [
-        f"style/{UNET}",
-        f"vae_2/{UNET}",
-        f"tmp-checkpoint-4/{MODEL}",
-        "checkpoint-5/rng_state.pth",
-    ]
-    rest += ["pytorch_model-00001-of-00002.bin", f".unfinished-1/best/{MODEL}", "train.bin"]
+def test_what_is_no_part_of_the_series_is_left_out(tmp_path, taken, left_out):
     (tmp_path / "data2").symlink_to("nowhere")
-    assert merged(lay_out(tmp_path, run | dict.fromkeys(rest, 99))) == ((1, 3), 2)
+    assert merged(lay_out(tmp_path, taken | dict.fromkeys(left_out, 99)))[1] == 2
 
 
-def test_a_decimal_is_no_step(tmp_path):
-    names = series("epoch_{}.safetensors", (0.25, 0.5, 0.75))
-    with pytest.raises(ValueError, match="or it is a fraction.*Pass a list"):
-        merged(lay_out(tmp_path / "a", names))
-    assert merged(glob(tmp_path / "a", "*"), last=2) == ((None, None), 0.625)
-    assert merged(lay_out(tmp_path / "b", series("gpt2.{}.safetensors")))[0] == (500, 1000, 1500)
+@pytest.mark.parametrize("other", ["adapter_model.safetensors", f"vae/{UNET}", "mean2.safetensors"])
+def test_another_model_in_a_checkpoint_warns(tmp_path, other):
+    with pytest.warns(UserWarning, match=f"passed over: {other.split('/')[0]}") as seen:
+        assert merged(lay_out(tmp_path, {MODEL: 2, other: 99}))[1] == 2
+    assert seen[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        series(f"ckpt_{{}}/{MODEL}") | {f"ckpt_2000_best/{MODEL}": 0},
+        series("gpt2-{}.safetensors") | {"mean_step3.safetensors": 0},
+        series(f"epoch_{{}}/{MODEL}") | {f"checkpoint-7/{MODEL}": 0},
+        {"step_5.safetensors": 0, "step_05.safetensors": 0},
+    ],
+)
+def test_several_series_are_refused(tmp_path, files):
+    with refused("steps are not clear. Pass a list"):
+        merged(lay_out(tmp_path, files))
+
+
+def forbid(monkeypatch, place):
+    """As for another user's files. The tests may run as root, who can read anything."""
+
+    def guarded(function):
+        def call(path, *arguments, **options):
+            if str(path) == str(place):
+                raise PermissionError(13, "Permission denied", str(path))
+            return function(path, *arguments, **options)
+
+        return call
+
+    monkeypatch.setattr(os, "listdir", guarded(os.listdir))
+    monkeypatch.setattr(builtins, "open", guarded(open))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda step, _: lay_out(step, {"pytorch_model.bin": 0}), "holds no weights.*never read"),
+        (lambda step, _: lay_out(step, {"consolidated.safetensors": 0}), "holds no weights"),
+        (lambda step, _: step.symlink_to("/gone"), "is a link to /gone, which is gone"),
+        (lambda step, patch: forbid(patch, lay_out(step, {MODEL: 0})), "may not be read"),
+        (lambda step, patch: forbid(patch, lay_out(step, {MODEL: 0}) / MODEL), "may not be read"),
+    ],
+)
+def test_a_step_that_cannot_be_read_is_an_error_if_it_counts(tmp_path, monkeypatch, make, message):
+    make(lay_out(tmp_path, CHECKPOINTS | {MODEL: 99}) / "checkpoint-4", monkeypatch)
+    for given in (tmp_path, glob(tmp_path, "checkpoint-*")):
+        with refused(f"checkpoint-4.*{message}"):
+            merged(given, last=2)
+    assert merged(lay_out(tmp_path, {f"checkpoint-5/{MODEL}": 5}), last=1) == ((5,), 5)
+
+
+def test_a_series_that_ends_in_pickles_or_is_all_pickles_is_refused(tmp_path):
+    for folder, files in {
+        "a": series("gpt2-{}.safetensors") | {"gpt2-2000.bin": 0},
+        "b": series("checkpoint-{}/pytorch_model.bin") | {MODEL: 0},
+    }.items():
+        with refused("holds no weights that can be read"):
+            merged(lay_out(tmp_path / folder, files))
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        {f"checkpoint-4/{name}": {} for name in ("checkpoint-is-incomplete.txt", STATE)},
+        {"checkpoint-4/optimizer.pt": 0},
+        {f"tmp-checkpoint-4/{STATE}": {}},
+    ],
+)
+def test_a_save_that_was_cut_short_is_passed_over(command, tmp_path, last):
+    name = next(iter(last)).split("/")[0]
+    states = {f"checkpoint-{step}/{STATE}": {} for step in (1, 3)}
+    run = lay_out(tmp_path / "run", CHECKPOINTS | states | last | {f"{name}/{MODEL}": 99})
+    for given in (run, glob(run, "checkpoint-*"), glob(run, f"checkpoint-*/{MODEL}")):
+        assert merged(given, last=2) == ((1, 3), 2)
+    assert f"passed over, as an unfinished save: {name}" in command("merge", run, "--out=best")
+    with refused(f"{name} is empty, or an unfinished save"):
+        merged([run / "checkpoint-3", run / name], coefficients=[1, 1])
+
+
+def test_three_checkpoints_take_few_questions_to_the_disk(tmp_path, monkeypatch):
+    files = {f"checkpoint-{n}/{name}": {} for n in (1, 2, 3) for name in (STATE, "config.json")}
+    run, asked = lay_out(tmp_path, files | series(f"checkpoint-{{}}/{MODEL}", (1, 2, 3))), []
+    for name in ("stat", "lstat", "listdir", "scandir"):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda *a, real=real, **k: asked.append(a) or real(*a, **k))
+    assert len(finding.survey(listing.scan(run, "")).checkpoints) == 3
+    assert len(asked) == 1 + 2 * 4  # Whether the run exists, and each folder's kind and entries.
 
 
 def test_the_digits_of_a_dtype_or_a_rank_are_no_step(tmp_path):
@@ -152,7 +271,7 @@ def test_the_digits_of_a_dtype_or_a_rank_are_no_step(tmp_path):
     with pytest.raises(ValueError, match="several variants: model.bf16.safetensors, model.fp16"):
         merged(tmp_path / "a")
     assert merged(glob(tmp_path, "a/*")) == ((None, None), 2)
-    with pytest.raises(ValueError, match="no finished checkpoint"):
+    with pytest.raises(ValueError, match="holds no weights"):
         merged(lay_out(tmp_path / "b", series("model_rank{}.safetensors", (0, 1))))
     both = series("step{}_rank0.safetensors") | series("step{}_rank1.safetensors")
     with pytest.raises(ValueError, match="steps are not clear"):
@@ -190,9 +309,9 @@ def test_an_item_names_a_prefix_or_else_a_subfolder(tmp_path):
         merged(tmp_path, item="vae")
 
 
-def test_lone_subfolders_of_different_names_warn(tmp_path):
+def test_lone_subfolders_of_different_names_are_refused(tmp_path):
     lay_out(tmp_path, {f"checkpoint-1/unet/{UNET}": 1, f"checkpoint-2/unet_ema/{UNET}": 3})
-    with pytest.warns(UserWarning, match="different subfolders.*1/unet/.*2/unet_ema/"):
+    with refused("different subfolders.*1/unet and .*2/unet_ema"):
         merged(tmp_path)
 
 
@@ -232,13 +351,3 @@ def test_a_dtype_that_cannot_be_read_is_named(tmp_path):
     (tmp_path / MODEL).write_bytes(len(header).to_bytes(8, "little") + header + b"\0")
     with pytest.raises(ValueError, match="holds 'w' in the dtype F4"):
         merged(tmp_path)
-
-
-def test_the_manuals_table_mirrors_the_rules():
-    table = (
-        (ROOT / "docs/checkpoints.md").read_text().partition("| Taken for |")[2].split("\n\n")[0]
-    )
-    rows = re.findall(r"^\| (.*?) \|.*\| (.*) \|$", table, re.M)
-    assert [(name.lower(), "warning" in fate) for name, fate in rows] == [
-        (rule.name, bool(rule.remedy)) for rule in rules.RULES
-    ]

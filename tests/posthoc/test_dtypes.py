@@ -6,7 +6,7 @@ import pytest
 
 from optax_ema import posthoc
 from optax_ema._checkpoints import safetensors
-from tests.helpers import assert_same_bits, lay_out
+from tests.helpers import assert_same_bits, lay_out, refused
 
 FLOAT8 = ["e4m3fn", "e5m2", "e8m0fnu", "e4m3fnuz", "e5m2fnuz"]
 
@@ -26,7 +26,7 @@ def test_every_pattern_of_bits_survives_where_all_are_equal(tmp_path, dtype):
 @pytest.mark.parametrize("kind", FLOAT8[:2])
 def test_every_pair_of_finite_float8_has_the_nearest_mean(tmp_path, kind):
     values = np.arange(256, dtype=np.uint8).view(f"float8_{kind}")
-    # Further apart than this, float32 does not hold their sum exactly.
+    # Further apart than this, the cast of the expected value may round twice.
     values = values[
         abs(values.astype(np.float64)) <= 2**20 * float(jnp.finfo(values.dtype).smallest_subnormal)
     ]
@@ -65,15 +65,17 @@ def test_a_large_leaf_is_read_by_rows(tmp_path, monkeypatch, dtype):
     assert max(sizes) <= 60
 
 
-def test_quantised_weights_that_differ_warn(tmp_path):
+def test_quantised_weights_that_differ_are_refused(tmp_path):
     def tree(code, step):
         counters = {"step": np.int32([step]), "keys": np.full((3, 2), step, np.uint32)}
         return {"w": np.full((2, 2), code, np.int8), "scale": np.float32([step]), **counters}
 
     assert posthoc.merge(run_of(tmp_path, tree(5, 1), tree(5, 3))).params["scale"] == 2
-    with pytest.warns(UserWarning, match="Integer matrices differ.*latest: 'w'. If they are quant"):
-        merged = posthoc.merge(run_of(tmp_path, tree(7, 1), tree(5, 2), tree(5, 3)))
-    assert_same_bits(merged.params, tree(5, 3) | {"scale": np.float32([2])})
+    with refused("integer matrix 'w' in .*0.safetensors is not the latest's"):
+        posthoc.merge(run_of(tmp_path, tree(7, 1), tree(5, 2), tree(5, 4)))
+    assert_same_bits(
+        posthoc.merge(tmp_path, last=2).params, tree(5, 4) | {"scale": np.float32([3])}
+    )
 
 
 def test_a_bare_vector_and_an_empty_integer_matrix(tmp_path):
@@ -82,14 +84,62 @@ def test_a_bare_vector_and_an_empty_integer_matrix(tmp_path):
     assert posthoc.merge(tmp_path).params["none"].shape == (0, 2)
 
 
-def test_mixed_dtypes_warn(tmp_path):
-    run_of(tmp_path, {"w": np.float32([1])}, {"w": np.array([3], jnp.bfloat16)})
-    with pytest.warns(UserWarning, match="'w' is float32 in .*0.safetensors, and bfloat16 in"):
-        assert_same_bits(posthoc.merge(tmp_path).params, {"w": np.array([2], jnp.bfloat16)})
+def test_mixed_dtypes_give_the_widest(tmp_path):
+    run_of(tmp_path, {"w": np.float32([1 + 2**-20])}, {"w": np.array([3], jnp.bfloat16)})
+    assert_same_bits(posthoc.merge(tmp_path).params, {"w": np.float32([2 + 2**-21])})
 
 
-def test_a_leaf_that_no_checkpoint_has_warns(tmp_path):
-    params = {"w": jnp.zeros(1), "lm_head": {"kernel": jnp.zeros(1)}}
-    with pytest.warns(UserWarning, match="No checkpoint has 'lm_head/kernel'.*tied") as seen:
-        assert posthoc.merge(run_of(tmp_path, 1, 3), params=params).params["w"] == 2
-    assert seen[0].filename == __file__
+def nearest(exact, dtype):
+    """By a search among all the values of a narrow dtype, with ties to the even one."""
+    if dtype == "float32":
+        return exact.astype(dtype)
+    values = np.arange(np.array(jnp.finfo(dtype).max).view(np.uint16) + 1, dtype=np.uint16).view(
+        dtype
+    )
+    wide = values.astype(np.float64)
+    above = np.searchsorted(wide, abs(exact)).clip(1)
+    excess = 2 * abs(exact) - wide[above] - wide[above - 1]
+    chosen = values[above - ((excess < 0) | ((excess == 0) & (above % 2 == 1)))]
+    return np.where(exact < 0, -chosen, chosen)
+
+
+@pytest.mark.parametrize("weights", [[1, 1], [1, 1, 1], [1, 1, 1, 1], [1, 2, 7]])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_mean_is_that_in_float64_rounded_once(tmp_path, dtype, weights):
+    values = np.random.default_rng(0).standard_normal((len(weights), 50_000)).astype(dtype)
+    values[-1, ::2] *= values.dtype.type(2**-14)
+    exact = np.average(values.astype(np.float64), 0, weights)
+    merged = posthoc.merge(run_of(tmp_path, *({"w": x} for x in values)), coefficients=weights)
+    assert_same_bits(merged.params["w"], nearest(exact, dtype))
+
+
+def test_a_mean_just_past_a_tie_is_not_rounded_to_it_first(tmp_path):
+    run_of(tmp_path, *({"w": np.array([x], jnp.bfloat16)} for x in (2, 1, 1 + 2**-6, 2**-40)))
+    assert posthoc.merge(tmp_path).params["w"] == 1 + 2**-7  # Float32 would give 1 + 2**-8.
+
+
+def test_wider_params_get_the_mean_before_it_is_rounded(tmp_path):
+    run_of(tmp_path, *({"w": np.array([x], jnp.bfloat16)} for x in (1, 1 + 2**-7)))
+    assert posthoc.merge(tmp_path, params={"w": jnp.zeros(1)}).params["w"] == 1 + 2**-8
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64", "complex64"])
+@pytest.mark.parametrize("step", [0, 1, 2])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_a_checkpoint_that_diverged_is_named(tmp_path, bad, step, dtype):
+    trees = [{"a": np.ones(2, dtype), "w": np.array([-np.inf, i], dtype)} for i in range(3)]
+    trees[step]["w"][1] = bad
+    with refused(f"{step}.safetensors has NaN or an infinity in 'w'"):
+        posthoc.merge(run_of(tmp_path, *trees))
+    merged = posthoc.merge(tmp_path, coefficients=[int(i != step) for i in range(3)])
+    assert merged.params["w"].tolist() == [-np.inf, (3 - step) / 2]
+
+
+@pytest.mark.parametrize("tie", [lambda x: x, jnp.copy])
+def test_a_leaf_that_no_checkpoint_has_must_be_a_tie(tmp_path, tie):
+    run_of(tmp_path, {"w": np.float32([1, 2])}, {"w": np.float32([3, 6])})
+    weight = jnp.float32([8, 9])
+    merged = posthoc.merge(tmp_path, params={"w": weight, "head": tie(weight)}).params
+    assert_same_bits(merged, dict.fromkeys(("w", "head"), jnp.float32([2, 4])))
+    with refused("No checkpoint has 'head', nor is that tied"):
+        posthoc.merge(tmp_path, params={"w": weight, "head": weight + 1})

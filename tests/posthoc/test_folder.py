@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from etils import epath
 from flax import nnx
 from flax.training.train_state import TrainState
 from jax.sharding import NamedSharding
@@ -18,7 +17,16 @@ from jax.sharding import PartitionSpec as P
 
 import optax_ema as oe
 from optax_ema import posthoc
-from tests.helpers import DATA, assert_same_bits, cpu_mesh, files, python, restored, through_orbax
+from tests.helpers import (
+    DATA,
+    assert_same_bits,
+    cpu_mesh,
+    files,
+    python,
+    refused,
+    restored,
+    through_orbax,
+)
 
 # The mean of all weights so far, which makes expected values a matter of hand arithmetic.
 UNIFORM = 12**-0.5
@@ -76,24 +84,33 @@ def test_a_run_goes_on_in_the_stored_folder(sample):
     np.testing.assert_allclose(result.params["w"], 4, rtol=1e-6)
 
 
-def test_constant_weights_come_back_exactly_and_a_poor_fit_warns(tmp_path):
-    save_run(tmp_path, [1] * 4, tx=oe.power_ema(0.05))
-    with pytest.warns(UserWarning, match=r"error at step 4 is \d.*\(0.05\).*more often") as seen:
-        assert posthoc.reconstruct(tmp_path, sigma_rel=0.25).params == {"w": 1}
-    assert seen[0].filename == __file__
+def test_a_poor_fit_is_refused_and_constant_weights_come_back_exactly(tmp_path, command):
+    save_run(run := tmp_path / "run", [1] * 4, tx=oe.power_ema(0.05))
+    message = r"error at step 4 is \d.*above 0.1.*\(0.05\).*max_error"
+    with refused(message):
+        posthoc.reconstruct(run, sigma_rel=0.25)
+    with refused(message):
+        posthoc.sweep(run, [0.05, 0.25])
+    assert "--max-error" in command("rebuild", run, "--sigma-rel=0.25", "--out=out")
+    assert posthoc.reconstruct(run, sigma_rel=0.25, max_error=np.inf).params == {"w": 1}
+    assert "Wrote" in command("rebuild", run, "--sigma-rel=0.25", "--max-error=9", "--out=out")
 
 
 def test_the_error_is_the_distance_between_the_profiles(tmp_path):
     save_run(tmp_path, [1])
-    with pytest.warns(UserWarning, match="error"):
-        error = posthoc.reconstruct(tmp_path, sigma_rel=(2 / 36) ** 0.5).error
+    error = posthoc.reconstruct(tmp_path, sigma_rel=(2 / 36) ** 0.5, max_error=0.6).error
     assert error == pytest.approx(0.5)  # |2s - 1| / |2s| over [0, 1]
 
 
-def test_bfloat16_snapshots_warn(tmp_path):
-    save_run(tmp_path, [1, 3], tx=oe.power_ema(UNIFORM, state_dtype="bfloat16"))
-    with pytest.warns(UserWarning, match="bfloat16"):
-        assert mean(tmp_path) == 2
+def test_a_fit_may_not_amplify_the_rounding_of_bfloat16_snapshots(tmp_path):
+    tx = optax.chain(*(oe.power_ema(width, state_dtype="bfloat16") for width in (0.05, 0.1)))
+    state = tx.init({"w": 3.0})
+    writer = posthoc.SnapshotWriter(tmp_path, state)
+    for count in (94, 96, 98, 100):
+        writer.save(tuple(each._replace(ema_count=jnp.int32(count)) for each in state))
+    assert posthoc.reconstruct(tmp_path, sigma_rel=0.1).params == {"w": 3}
+    with refused("bfloat16, and this fit makes their rounding"):
+        posthoc.reconstruct(tmp_path, sigma_rel=0.04)
 
 
 def test_a_time_is_saved_once_and_is_that_of_the_last_update(tmp_path, monkeypatch):
@@ -123,6 +140,29 @@ def test_a_second_run_is_refused_unless_it_restarts(tmp_path):
     assert mean(tmp_path) == 7
     assert files(tmp_path / "superseded/0") == before
     assert mean(tmp_path / "superseded/1") == 15
+
+
+def test_another_runs_state_at_a_saved_step_is_refused_unless_it_restarts(tmp_path):
+    save_run(run := tmp_path / "run", [1, 2, 6])
+    before, other = files(run), save_run(tmp_path / "other", [10, 20])[-1]
+    with pytest.raises(FileExistsError, match="has other values at step 2.*restart=True"):
+        posthoc.SnapshotWriter(run, other)
+    assert files(run) == before
+    save_run(run, [30], other, restart=True)
+    assert (mean(run), files(run / "superseded/0")) == (20, before)
+
+
+def test_a_resume_with_restart_keeps_its_own_history(tmp_path):
+    save_run(tmp_path, [5], save_run(tmp_path, [1, 3])[-1], restart=True)
+    assert (mean(tmp_path, step=1), mean(tmp_path)) == (1, 3)
+
+
+def test_a_save_that_cannot_be_read_counts_only_from_its_step_on(tmp_path):
+    save_run(tmp_path, [1, 3])
+    (tmp_path / "step_0000000003").symlink_to("gone")
+    assert mean(tmp_path, step=2) == 2
+    with refused("0003 is damaged"):
+        mean(tmp_path)
 
 
 def test_a_writer_notices_another_in_its_folder(tmp_path):
@@ -216,6 +256,23 @@ def truncate_data(save):
                 f"0002 is damaged.*{next(iter(bad))}",
             )
             for bad in ({"sigma_rel": np.nan}, {"time": -2}, {"update_every": 0})
+        ),
+        *(
+            (
+                lambda save, edit=edit: edit_manifest(
+                    save, lambda m: edit(*m["averages"].values())
+                ),
+                message,
+            )
+            for edit, message in [
+                (lambda a: a.update(time=9), "damaged.*is not its step"),
+                (lambda a: a.update(checksums={"7": 0}), "damaged.*checksums"),
+                (lambda a: a["leaves"][0].update(path=[10**7]), "damaged.*far outside its list"),
+                (lambda a: a["leaves"][0].update(path=[-1]), "damaged.*far outside its list"),
+                (lambda a: a["leaves"][0].update(path=["a"] * 5000), "damaged.*over 100 keys"),
+                (lambda a: a["leaves"][0].update(dtype="float16"), "damaged.*are not those"),
+                (lambda a: a["leaves"].append({"path": ["w"], "hole": "none"}), "damaged.*twice"),
+            ]
         ),
         (
             lambda save: edit_manifest(save, lambda m: m.update(format=2)),
@@ -365,23 +422,7 @@ def test_twelve_layers_resume_from_a_state_restored_without_a_template(tmp_path)
     posthoc.SnapshotWriter(tmp_path / "s", first).save(first)
     writer = posthoc.SnapshotWriter(tmp_path / "s", through_orbax(tmp_path / "1", first))
     writer.save(through_orbax(tmp_path / "2", oe.update_ema(TX, first, layers(3))))
-    with pytest.warns(UserWarning, match="error"):  # This target takes from both snapshots.
-        rebuilt = posthoc.reconstruct(tmp_path / "s", sigma_rel=0.2, params=layers(0)).params
+    # This target takes from both snapshots.
+    rebuilt, *_ = posthoc.reconstruct(tmp_path / "s", sigma_rel=0.2, params=layers(0), max_error=1)
     values = np.array(jax.tree.leaves(rebuilt))
     np.testing.assert_allclose(values, np.arange(12) * values[1], rtol=1e-5)
-
-
-def test_superseding_where_folders_exist_only_through_their_files(tmp_path, monkeypatch):
-    history, path = save_run(tmp_path, [1, 100]), type(epath.Path(tmp_path))
-    mkdir, write_text = path.mkdir, path.write_text
-
-    def put(self, text):
-        mkdir(self.parent, parents=True, exist_ok=True)
-        write_text(self, text)
-
-    with monkeypatch.context() as bucket:
-        bucket.setattr(path, "mkdir", lambda *_, **__: None)
-        bucket.setattr(path, "write_text", put)
-        posthoc.SnapshotWriter(tmp_path, history[1]).save(history[1])
-    assert mean(tmp_path) == 1
-    assert (tmp_path / "superseded/0/step_0000000002").is_dir()

@@ -21,9 +21,18 @@ from safetensors.numpy import save_file
 
 import optax_ema as oe
 from optax_ema import posthoc
-from optax_ema._checkpoints import orbax
+from optax_ema._checkpoints import listing, orbax
 from optax_ema.posthoc._mixing import arithmetic
-from tests.helpers import assert_same_bits, cpu_mesh, files, manage, random_like, template_of, train
+from tests.helpers import (
+    assert_same_bits,
+    cpu_mesh,
+    files,
+    manage,
+    random_like,
+    refused,
+    template_of,
+    train,
+)
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -277,7 +286,7 @@ def test_checkpoints_from_before_a_restart_of_the_averages_are_left_out(tmp_path
     manage(tmp_path, save, (10, 20, 30, 40))
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
-        result = posthoc.reconstruct(tmp_path, sigma_rel=0.2)
+        result = posthoc.reconstruct(tmp_path, sigma_rel=0.2, max_error=1)
     if counts[2] < 10 or counts[1] > counts[2]:
         assert "started again after" in str(seen[0].message)
         assert result.params == 1
@@ -341,7 +350,7 @@ def test_reading_keeps_the_callers_64_bit_mode_and_works_in_an_event_loop(tmp_pa
 def test_unclear_folders(tmp_path):
     (tmp_path / "weights-1.pt").write_text("")
     for checkpoints, message in [
-        (tmp_path, "no finished checkpoint.*never read"),
+        (tmp_path, "holds no weights.*never read"),
         (tmp_path / "missing", "missing does not exist"),
         ([], "checkpoints is empty"),
     ]:
@@ -350,7 +359,7 @@ def test_unclear_folders(tmp_path):
     paths = [tmp_path / f"{name}.safetensors" for name in ("step500-loss0.91", "step1000-loss0.85")]
     for path in paths:
         save_file(flat_at(0), path)
-    with pytest.raises(ValueError, match="do not differ in one number alone.*Pass a list"):
+    with pytest.raises(ValueError, match="do not differ in one whole number alone.*Pass a list"):
         posthoc.merge(tmp_path)
     assert posthoc.merge(paths).steps == (500, 1000)
 
@@ -402,6 +411,47 @@ def test_a_missing_orbax_shard_is_not_read_as_zeros(tmp_path, use_ocdbt, shard):
         posthoc.merge(tmp_path)
 
 
+def test_a_base_with_other_names_is_to_be_saved_again(tmp_path):
+    for name, prefix in (("base", ""), ("tuned", "transformer.")):
+        save_file({f"{prefix}wte.weight": np.ones(1)}, tmp_path / f"{name}.safetensors")
+    with refused("save it again with the same class"):
+        posthoc.merge(sorted(tmp_path.iterdir()))
+
+
+def test_an_array_that_was_saved_alone(tmp_path):
+    def save(step):
+        w, v = (ocp.args.ArraySave(np.float32([step])), ocp.args.StandardSave({"v": np.ones(1)}))
+        return ocp.args.Composite(w=w, state=v)
+
+    manage(tmp_path, save, (1, 3))
+    assert posthoc.merge(tmp_path).params == {"w": {"checkpoint": 2}, "state": {"v": 1}}
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+def test_a_handler_that_the_trainer_has_registered_is_not_used(tmp_path):
+    def tree(step):
+        return {"w": jnp.full(4, step, float), "key": jax.random.key(step)}
+
+    manage(tmp_path, lambda step: ocp.args.StandardSave(tree(step)), (1, 3))
+    rows, kinds = NamedSharding(cpu_mesh(), P("x")), ocp.type_handlers
+    usual, params = kinds.get_type_handler(jax.Array), tree(0) | {"w": jnp.zeros(4, device=rows)}
+    kinds.register_type_handler(jax.Array, kinds.SingleReplicaArrayHandler(), override=True)
+    try:
+        results = [posthoc.merge(tmp_path, params=each).params for each in (None, params)]
+    finally:
+        kinds.register_type_handler(jax.Array, usual, override=True)
+    assert_same_bits(results, [tree(3) | {"w": tree(2)["w"]}] * 2)
+
+
+def test_a_step_that_is_gone_counts_only_from_its_step_on(trainer_run, tmp_path):
+    folder = shutil.copytree(trainer_run, tmp_path / "run")
+    (folder / "step_0000000050").symlink_to("gone")
+    assert posthoc.reconstruct(folder, sigma_rel=UNIFORM, step=30).params["b"] == pytest.approx(3)
+    for read in (functools.partial(posthoc.reconstruct, sigma_rel=UNIFORM), posthoc.read_average):
+        with refused("0050 is a link"):
+            read(folder)
+
+
 def test_an_unfinished_save_is_passed_over(trainer_run, tmp_path):
     folder = shutil.copytree(trainer_run, tmp_path / "run")
     (folder / "step_0000000040").rename(folder / "step_0000000040.orbax-checkpoint-tmp")
@@ -415,7 +465,7 @@ def test_a_part_is_read_from_any_nesting_of_lists_and_dicts(tmp_path):
         "z": 6 * one,
     }
     ocp.PyTreeCheckpointer().save(tmp_path / "saved", tree)
-    item = orbax.Item(orbax.locate(tmp_path / "saved"))
+    item = orbax.Item(listing.locate(tmp_path / "saved"))
     for value, leaf in enumerate(jax.tree.leaves(item.tree), 1):
         assert jax.tree.map(list, item.read({leaf.key: None})) == {leaf.key: [value] * 2}
     assert item.read({}) == {}

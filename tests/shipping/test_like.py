@@ -101,12 +101,13 @@ def test_a_misfit_is_named_and_leaves_nothing(tmp_path, params, convert, dtype, 
 @pytest.mark.parametrize("absolute", [False, True])
 def test_an_index_that_leads_outside_its_folder_is_refused(command, tmp_path, absolute):
     victim = str(tmp_path / "good" / SHARDS[0]) if absolute else f"inner/../../good/{SHARDS[0]}"
-    model(tmp_path / "good"), lay_out(model(tmp_path / "bad"), {"inner/notes.txt": 0})
+    lay_out(model(tmp_path / "good"), {"own.safetensors": OWN})
+    lay_out(model(tmp_path / "bad"), {"inner/notes.txt": 0})
     lay_out(tmp_path / "bad", {INDEX: {"weight_map": {"fc.weight": victim, "fc.bias": SHARDS[1]}}})
     before = files(tmp_path)
     with pytest.raises(ValueError, match="leads outside its folder"):
         save_like("out", OWN, like="bad")
-    for source, like in [("good", "bad"), ("bad", "good")]:
+    for source, like in [("good/own.safetensors", "bad"), ("bad", "good")]:
         assert "leads outside" in command("merge", source, "--like", like, "--out=out")
     assert (files(tmp_path), sorted(os.listdir(tmp_path))) == (before, ["bad", "good"])
 
@@ -117,9 +118,10 @@ def test_an_index_that_leads_outside_its_folder_is_refused(command, tmp_path, ab
         ("merge like --like=like --out=other", "other already exists"),
         ("merge like --like=like --out=out.safetensors", "is a local folder"),
         ("merge like --like=org/name --out=out", "snapshot_download"),
-        ("merge like --like=like/config.json --out=out", "no finished checkpoint. As like"),
+        ("merge like --like=like/config.json --out=out", "is no folder. As like"),
         ("merge like --like=RUN --out=out", "is an Orbax checkpoint"),
-        ("merge like --like=other --out=out", "Leaves without a tensor: fc.bias, fc.weight"),
+        ("merge other --like=like --out=out", "Leaves without a tensor: w"),
+        ("merge like --like=like --frozen=x --out=out", "keep their own tensors"),
         ("merge like --like=pipeline --out=out", "several models"),
         ("extract RUN --name=mean --like=like --out=out", "(--rename)"),
         ("rebuild RUN --sigma-rel=0.288 --like=like --out=out", "without a tensor: b, w"),
@@ -161,13 +163,12 @@ def test_each_verb_writes_a_folder(command, trainer_run, tmp_path, arguments, ex
 def test_merge_writes_each_shard_before_it_reads_the_next(command, tmp_path, monkeypatch):
     for step, offset in ((1, 0), (2, 2**-7)):
         model(tmp_path / f"run/checkpoint-{step}", 1 + offset, jnp.bfloat16)
-    model(tmp_path / "like")
     read, write, events = safetensors.File.read, safetensors.write, []
     monkeypatch.setattr(
         safetensors.File, "read", lambda f, wanted: events.append(f.path.name) or read(f, wanted)
     )
     monkeypatch.setattr(safetensors, "write", lambda *a: events.append("write") or write(*a))
-    command("merge", "run", "--like=like", "--out=out")
+    command("merge", "run", "--dtype=float32", "--out=out")
     assert events == [event for shard in SHARDS for event in (shard, shard, "write")]
     # It is not rounded to the checkpoints' bfloat16 on its way to float32.
     assert tensors_in(tmp_path / "out")["fc.bias"].tolist() == [1 + 2**-8] * 2

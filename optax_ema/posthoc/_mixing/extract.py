@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from optax_ema._base.messages import warn
 from optax_ema._base.trees import Leaves, is_vector
 from optax_ema._base.types import Name, Params
-from optax_ema._checkpoints import finding, items, stored
-from optax_ema._checkpoints.orbax import epath
+from optax_ema._checkpoints import finding, items, listing, stored
+from optax_ema._checkpoints.listing import Entry
 from optax_ema._checkpoints.stored import Location
 from optax_ema._state.read import refuse_misplaced
 from optax_ema._state.search import find_average, leaves_of
@@ -26,27 +25,28 @@ def read_average(
         params: As in `merge`. Without them, the result is nested dicts and lists of NumPy arrays,
             with None for masked-out leaves.
     """
-    return load(average_in(finding.at_step(checkpoint, step).path, name), params)[0]
+    folder = listing.scan(checkpoint, finding.KINDS)
+    return load(average_in(finding.at_step(folder, finding.survey(folder), step), name), params)[0]
 
 
-def average_in(path: epath.Path, name: Name) -> Mix:
-    tree = items.whole(path)
+def average_in(checkpoint: Entry, name: Name) -> Mix:
+    tree = items.whole(checkpoint)
     try:
         parts = find_average(tree, name)
     except ValueError as error:
-        raise ValueError(f"In {path}, {error}") from None
+        raise ValueError(f"In {checkpoint.path}, {error}") from None
     refuse_misplaced(tree, parts)
-    return Mix([Source(path, leaves_of(parts, "ema_params"))], np.ones((1, 1)))
+    return Mix([Source(checkpoint.path, leaves_of(parts, "ema_params"))], np.ones((1, 1)))
 
 
-def live_weights(path: epath.Path, item: str | None, average: Leaves) -> Params:
+def with_live_weights(
+    average: Mix, checkpoint: Entry, item: str, with_statistics: bool
+) -> tuple[Mix, Params]:
     """The `params` for an average, of which only what fills its gaps is read."""
-    if item is not None:
-        live = Leaves(items.weights(path, item))
-        return stored.outline(live, () if is_vector(average.get(())) else live.keys() - average)
-    if names := [average.name(place) for place in average.absent]:
-        warn(
-            f"The average has no value for {names[:8]}. Pass --item, the path to the live weights, "
-            "to fill in what is masked out."
-        )
-    return None
+    tree_in = items.variables if with_statistics else items.weights
+    live = Leaves(tree_in(checkpoint, item, None))
+    # Of Linen's variables, the optimizer has averaged the `params` alone.
+    if all(("params", *path) in live and path not in live for path in average.latest.leaves):
+        average = average.under("params")
+    leaves = average.latest.leaves
+    return average, stored.outline(live, () if is_vector(leaves.get(())) else live.keys() - leaves)

@@ -1,10 +1,14 @@
 """From trees on disk to their weighted sums, in the form that the caller asked for."""
 
 import jax
+import numpy as np
 
-from optax_ema._base.dtypes import bare, is_key
+from optax_ema._base.dtypes import bare, dtype_of, is_key, working_dtype
+from optax_ema._base.messages import few
 from optax_ema._base.trees import Leaves, is_array, is_numeric
 from optax_ema._base.types import Leaf, Params, Path
+from optax_ema._convert.calling import weights_in
+from optax_ema._convert.ties import tied_names
 from optax_ema._sharding.placing import bound_sharding
 from optax_ema._state import flattened
 from optax_ema._state.read import averaged_leaves, filled
@@ -12,7 +16,7 @@ from optax_ema._storage import placed_like
 from optax_ema.posthoc._mixing.sums import Mix, Source
 
 
-def load(mix: Mix, params: Params, *, widened: bool = False) -> list[Params]:
+def load(mix: Mix, params: Params) -> list[Params]:
     """A tree for each of the sums: like `params`, or else like the latest source."""
     stored, live = mix.latest.leaves, Leaves(params)
     is_vector = params is not None and flattened.is_flattened(stored, live)
@@ -23,7 +27,11 @@ def load(mix: Mix, params: Params, *, widened: bool = False) -> list[Params]:
     }
 
     results: list[dict[Path, Leaf]] = [{} for _ in mix.coefficients]
-    for path, sums in mix.sums(stored, shardings, stored if widened else ()):
+    dtypes = {path: mix.dtype(path) for path in stored}
+    dtypes |= {path: dtype_of(live[x]) for path, x in targets.items() if is_numeric(live[x])}
+    if is_vector:
+        dtypes[()] = working_dtype(dtypes[()])
+    for path, sums in mix.sums(dtypes, shardings):
         for result, total in zip(results, sums, strict=True):
             # Placed at once, so that the whole result is never held twice.
             if path in targets and is_numeric(total):
@@ -36,10 +44,32 @@ def load(mix: Mix, params: Params, *, widened: bool = False) -> list[Params]:
     return [filled(live, result) for result in results]
 
 
-def unfilled(stored: Leaves, live: Leaves) -> list[Path]:
-    """The arrays of `params` that `load` leaves as they are."""
-    places = live if flattened.is_flattened(stored, live) else set(_places(stored, live).values())
-    return [path for path, leaf in live.items() if path not in places and is_array(leaf)]
+def ties(source: Source, live: Leaves) -> dict[Path, Path]:
+    """For each weight of `params` that is not stored, the one that it is tied to."""
+    stored, weights = source.leaves, {p: x for p, x in weights_in(live).items() if is_array(x)}
+    if flattened.is_flattened(stored, live):
+        return {}
+    places = set(_targets(source, live).values())
+    lacking = {live.name(p): p for p, x in weights.items() if p not in places and x.size}
+    shapes = {weights[path].shape for path in lacking.values()}
+    alike = {live.name(p): p for p, x in weights.items() if x.shape in shapes}
+    # Arrays on several hosts cannot be compared here, but a tie is usually the very same array.
+    by_id = {id(weights[path]): name for name, path in alike.items() if path in places}
+    found = {n: by_id[id(weights[p])] for n, p in lacking.items() if id(weights[p]) in by_id}
+    local = {n: weights[p] for n, p in alike.items() if _is_on_this_host(weights[p])}
+    arrays = {name: np.asarray(x) for name, x in local.items() if len(found) < len(lacking)}
+    found |= tied_names((arrays.keys() & lacking) - found.keys(), arrays.keys() - lacking, arrays)
+    if loose := [name for name in lacking if name not in found]:
+        raise ValueError(
+            f"No checkpoint has {few(map(repr, loose))}, nor is that tied to another leaf of "
+            "params. Pass only the part of params that was saved, and add the rest to the result."
+        )
+    return {lacking[name]: alike[other] for name, other in found.items()}
+
+
+def _is_on_this_host(leaf: Leaf) -> bool:
+    is_real = not isinstance(leaf, jax.ShapeDtypeStruct)
+    return is_real and getattr(leaf, "is_fully_addressable", True)
 
 
 def _places(stored: Leaves, live: Leaves) -> dict[Path, Path]:

@@ -1,21 +1,25 @@
 """A weighted mean of ordinary checkpoints."""
 
-import itertools
+import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from optax_ema._base import checks
-from optax_ema._base.messages import some, warn
+from optax_ema._base.messages import few, warn
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Params, Unchecked
-from optax_ema._checkpoints import finding, items, models, steps
+from optax_ema._checkpoints import finding, items, listing, models
 from optax_ema._checkpoints.finding import Checkpoint
+from optax_ema._checkpoints.listing import Entry
+from optax_ema._checkpoints.models import Model
 from optax_ema._checkpoints.stored import Location
 from optax_ema._ema.power import check_sigma_rel
 from optax_ema._math import merging, power
-from optax_ema.posthoc._mixing.loading import load, unfilled
+from optax_ema._storage import placed_like
+from optax_ema.posthoc._mixing import adapters
+from optax_ema.posthoc._mixing.loading import load, ties
 from optax_ema.posthoc._mixing.sums import Mix, Source
 
 
@@ -33,6 +37,15 @@ class Merged(NamedTuple):
     coefficients: tuple[float, ...]
 
 
+class Plan(NamedTuple):
+    """A merge of which no weight is read yet."""
+
+    mix: Mix
+    steps: tuple[int | None, ...]
+    model: Model | None  # That of the latest checkpoint, unless it is Orbax's.
+    unfinished: list[Entry]
+
+
 def merge(
     checkpoints: Location | Iterable[Location],
     *,
@@ -45,14 +58,16 @@ def merge(
 ) -> Merged:
     """The mean of a trainer's checkpoints.
 
-    Give at most one of `coefficients`, `decay` and `sigma_rel`. The result has the checkpoints'
-    dtypes. A leaf that is equal in all comes back bit for bit, and integers, bools and PRNG keys
-    are the latest's. It needs little more memory than the result.
+    Give at most one of `coefficients`, `decay` and `sigma_rel`. The mean is taken in float64, and
+    rounded once, to the checkpoints' dtype or the widest of them. A leaf that is equal in all comes
+    back bit for bit, and integers, bools and PRNG keys are the latest's. It needs little more
+    memory than the result. It refuses checkpoints of which only some have a NaN or an infinity,
+    integer matrices that differ, and the adapters of different runs.
 
     Args:
         checkpoints: The folder of an Orbax `CheckpointManager`, a folder of `.safetensors` files
             or of Hugging Face `checkpoint-N` folders, or a list of single ones, oldest first. A
-            glob of names that state their steps is put in order, unless `coefficients` is a list.
+            glob of one series is put in order, unless `coefficients` is a list.
         item: The path to the weights inside a checkpoint, such as `"state/params"`, or the
             subfolder of one model, such as `"unet_ema"`.
         last: Keeps only this many of the latest.
@@ -60,18 +75,14 @@ def merge(
         decay: Weighs them as an `ema` with this decay for each training step would.
         sigma_rel: Weighs them as a `power_ema` of this width would.
         params: As in `ema_params`. They may be `ShapeDtypeStruct`s. Where they are sharded, each
-            host reads only its own shards of an Orbax checkpoint.
+            host reads only its own shards of an Orbax checkpoint. A weight that no checkpoint has
+            must be tied to one that they have.
     """
-    mix, numbers = plan(checkpoints, item, last, coefficients, decay, sigma_rel)
-    (mean,) = load(mix, params)
-    live = Leaves(params)
-    if live and (kept := unfilled(mix.latest.leaves, live)):
-        warn(
-            f"No checkpoint has {some(map(live.show, kept))}, so the result has the values of "
-            "params there. For a tied weight, copy the merged one into its place. For a frozen "
-            "one, params must hold its real values."
-        )
-    return Merged(mean, numbers, tuple(mix.coefficients[0].tolist()))
+    mix, numbers, *_ = plan(checkpoints, item, last, coefficients, decay, sigma_rel)
+    tied = {} if params is None else ties(mix.latest, Leaves(params))
+    mean = Leaves(*load(mix, params))
+    copies = {path: placed_like(mean[other], mean[path]) for path, other in tied.items()}
+    return Merged(mean.rebuild(copies), numbers, tuple(mix.coefficients[0].tolist()))
 
 
 def plan(
@@ -81,8 +92,8 @@ def plan(
     coefficients: str | Iterable[float] | None,
     decay: float | None,
     sigma_rel: float | None,
-) -> tuple[Mix, tuple[int | None, ...]]:
-    """The mean, of which nothing is read yet, and the steps of its checkpoints."""
+    with_statistics: bool = False,
+) -> Plan:
     if sum(given is not None for given in (coefficients, decay, sigma_rel)) > 1:
         raise ValueError(
             f"Got coefficients={coefficients}, decay={decay} and sigma_rel={sigma_rel}. "
@@ -91,41 +102,59 @@ def plan(
     count = None if last is None else int(checks.whole("last", last, 1))
     is_list = not isinstance(coefficients, str | None)
     is_uniform = not is_list and coefficients in (None, "uniform")
-    found = finding.find(
-        checkpoints, keep_order=is_list, order_matters=count is not None or not is_uniform
-    )
+    if isinstance(checkpoints, str | os.PathLike):
+        found, unfinished = finding.survey(listing.scan(checkpoints, finding.KINDS))
+    else:
+        found, unfinished = finding.in_list(checkpoints, is_list, bool(count) or not is_uniform)
     if count and count > len(found):
-        names = some(checkpoint.path.name for checkpoint in found)
+        names = few(checkpoint.named.name for checkpoint in found)
         warn(f"last is {count}, but the checkpoints found are only {len(found)}: {names}.")
     found = found[-count:] if count else found
-    numbers = tuple(checkpoint.step for checkpoint in found)
+    chosen = [items.model_in(checkpoint.entry, item) for checkpoint in found]
+    _check_subfolders(found, chosen)
+    adapters.check_configs([model.folder for model in chosen if model])
     if decay is None and sigma_rel is None:
-        shares = _given_coefficients(coefficients, len(found))
+        weights = _given_weights(coefficients, len(found))
     else:
-        shares = _coefficients_by_step(found, decay, sigma_rel)
-    sources = [Source(c.path, Leaves(items.weights(c.path, item), open_ended=True)) for c in found]
-    mix = Mix(sources, shares[None])
-    models.warn_of_others((checkpoint.path for checkpoint in found), item)
-    _warn_of_dtypes(sources)
-    return mix, numbers
+        weights = _coefficients_by_step(found, decay, sigma_rel)
+    tree_in = items.variables if with_statistics else items.weights
+    sources = [
+        Source(c.entry.path, Leaves(tree_in(c.entry, item, model), open_ended=True))
+        for c, model in zip(found, chosen, strict=True)
+    ]
+    mix = Mix(sources, weights[None], latest := finding.latest_in(found))
+    adapters.check_factors([x for x, weight in zip(sources, weights, strict=True) if weight])
+    _warn_of_others(found[latest].entry, chosen[latest])
+    return Plan(mix, tuple(c.step for c in found), chosen[latest], unfinished)
 
 
-def _warn_of_dtypes(sources: list[Source]) -> None:
-    *earlier, latest = sources
-    for source, (path, leaf) in itertools.product(earlier, latest.leaves.items()):
-        if (dtype := source.leaves[path].dtype) != leaf.dtype:
-            warn(
-                f"The dtypes differ: {latest.leaves.show(path)} is {dtype} in {source.location}, "
-                f"and {leaf.dtype} in {latest.location}. The mean has those of the latest, unless "
-                "params or --like gives others."
-            )
-            return
+def _check_subfolders(found: list[Checkpoint], chosen: list[Model | None]) -> None:
+    places = {
+        model.folder.path.relative_to(c.entry.path): model.folder.path
+        for c, model in zip(found, chosen, strict=True)
+        if model and c.entry.is_folder
+    }
+    if len(places) > 1:
+        first, second, *_ = places.values()
+        raise ValueError(
+            f"The checkpoints keep their weights in different subfolders, as in {first} and "
+            f"{second}. If those are one model, pass a list of the subfolders."
+        )
 
 
-def _given_coefficients(coefficients: Unchecked, count: int) -> np.ndarray:
+def _warn_of_others(checkpoint: Entry, model: Model | None) -> None:
+    if model and model.folder is checkpoint and not model.keys and (others := models.others(model)):
+        warn(
+            f"In {checkpoint.path}, these models are passed over: {few(others)}. To merge one of "
+            "them, pass a list of its own paths, or name its subfolder with item (--item)."
+        )
+
+
+def _given_weights(coefficients: Unchecked, count: int) -> np.ndarray:
+    """They are not scaled to add up to 1, since a third is not exact."""
     name = coefficients if isinstance(coefficients, str) else None
     if coefficients is None or name == "uniform":
-        return np.full(count, 1 / count)
+        return np.ones(count)
     if name == "1-sqrt":
         return merging.coefficients(merging.one_minus_sqrt(count))
     if isinstance(coefficients, str) or not isinstance(coefficients, Iterable):
@@ -138,7 +167,7 @@ def _given_coefficients(coefficients: Unchecked, count: int) -> np.ndarray:
             f"coefficients is {shares.tolist()}. Pass {count} numbers, one for each checkpoint, "
             "and not all 0."
         )
-    return shares / shares.sum()
+    return np.ldexp(shares, -np.frexp(shares.max())[1])
 
 
 def _coefficients_by_step(
@@ -146,7 +175,11 @@ def _coefficients_by_step(
 ) -> np.ndarray:
     numbers = [checkpoint.step for checkpoint in found]
     times = np.array(numbers, np.float64)  # None becomes NaN, which is not above anything.
-    times *= [steps.unit(checkpoint.path) for checkpoint in found]
+    if finding.counts_saves(found):
+        raise ValueError(
+            f"decay and sigma_rel need steps, but names such as {found[-1].named.name} count saves "
+            "or epochs. Pass coefficients, or name each checkpoint for its step, as in step_500."
+        )
     if not (np.all(np.diff(times) > 0) and times[-1] > 0):
         raise ValueError(
             f"decay and sigma_rel need rising steps, but the checkpoints' names give "

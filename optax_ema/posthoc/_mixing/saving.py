@@ -1,56 +1,80 @@
 """Writing a sum of trees on disk: as Orbax, as a safetensors file or as a Hugging Face folder."""
 
+import zlib
 from collections.abc import Iterator
 
 import jax
+import numpy as np
 
-from optax_ema._base.dtypes import working_dtype
-from optax_ema._base.trees import Leaves
+from optax_ema._base.dtypes import is_float, working_dtype
+from optax_ema._base.trees import Leaves, is_array
 from optax_ema._base.types import DType, Leaf, Params, Path
 from optax_ema._checkpoints import output, safetensors, stored
+from optax_ema._checkpoints.listing import Entry
 from optax_ema._checkpoints.orbax import epath
-from optax_ema._shipping import files
-from optax_ema._shipping.weights import Shipment, ship
+from optax_ema._shipping import entries, folder, rounding
+from optax_ema._shipping.hosts import Hosts
+from optax_ema._shipping.like import Like
+from optax_ema._shipping.weights import Fetch, Shipment, ship
 from optax_ema._state import flattened
 from optax_ema.posthoc._mixing.loading import load
 from optax_ema.posthoc._mixing.sums import Mix
 
 
-def save(mix: Mix, out: epath.Path, params: Params = None, *, widened: bool = False) -> list[str]:
-    """Returns what a user should know of the result. The last arguments are those of `load`."""
-    (tree,) = load(mix, params, widened=widened)
+def save(mix: Mix, out: epath.Path, params: Params, dtype: np.dtype | None) -> int:
+    """Returns how many leaves were masked out or empty. `params` fill the gaps and give dtypes."""
+    live, fetch = _values(mix, params)
+    own = {p: mix.dtype(p) if params is None else x.dtype for p, x in live.items() if is_array(x)}
+    dtypes = {path: rounding.target(each, dtype) for path, each in own.items()}
+    tree = live.rebuild({p: _rounded(live.name(p), x, dtypes[p]) for p, x in fetch(dtypes)})
     store = next((leaf.store for leaf in mix.latest.leaves.values()), None)
-    source, notes = store if isinstance(store, safetensors.File) else None, []
-    if left_out := output.write(out, tree, source.metadata if source else None):
-        notes.append(f"Masked-out or empty leaves, written as None or not at all: {left_out}")
-    if source and out.suffix != safetensors.SUFFIX:
-        notes.append(
-            "Safetensors went in, and the result is an Orbax checkpoint. For a folder that "
-            "from_pretrained loads, pass --like with the folder of the model or of the run."
-        )
-    return notes
+    return output.write(out, tree, store.metadata if isinstance(store, safetensors.File) else None)
 
 
-def save_like(mix: Mix, shipment: Shipment, params: Params = None) -> list[str]:
-    """Takes each leaf's sum when it is written, so that the whole mean is never in memory.
+def save_like(mix: Mix, shipment: Shipment, params: Params) -> list[str]:
+    """As another folder. `params` fill the gaps, but their dtypes do not count."""
+    live, fetch = _values(mix, params)
+    return ship(shipment, live.rebuild({}), fetch)
 
-    `params` fill the gaps. Their dtypes do not count, so a sum is rounded only once.
-    """
+
+def save_as_latest(
+    mix: Mix, out: epath.Path, latest: Like, base: Entry | None, dtype: np.dtype | None
+) -> list[str]:
+    """As the folder of the latest checkpoint, to which `base` adds the files that it lacks."""
+    paths = {id(leaf): path for path, leaf in mix.latest.leaves.items()}
+
+    def tensors(names: list[str]) -> Iterator[tuple[str, np.ndarray]]:
+        name_at = {paths[id(latest.forms[name])]: name for name in names}
+        dtypes = {path: rounding.target(mix.dtype(path), dtype) for path in name_at}
+        for path, (total,) in mix.sums(dtypes, {}):
+            yield name_at[path], _rounded(name_at[path], total, dtypes[path])
+
+    configs = entries.configs_of(latest.folder, None, dtype)
+    return folder.write(out, latest, tensors, configs, Hosts(()), base)
+
+
+def _values(mix: Mix, params: Params) -> tuple[Leaves, Fetch]:
+    """The result's leaves, and what takes their sums only when they are asked for."""
     leaves = mix.latest.leaves
     live = Leaves(stored.outline(leaves) if params is None else params)
-
-    def fetch(dtypes: dict[Path, DType]) -> Iterator[tuple[Path, Leaf]]:
-        yield from ((path, live[path]) for path in dtypes if path not in leaves)
-        widened = {p for p, dtype in dtypes.items() if p in leaves and leaves[p].dtype != dtype}
-        for path, (total,) in mix.sums([path for path in dtypes if path in leaves], {}, widened):
-            yield path, total
-
+    values, summed = live, set(leaves)
     if params is not None and flattened.is_flattened(leaves, live):
         wide = live.map(lambda x: jax.ShapeDtypeStruct(x.shape, working_dtype(x.dtype)))
-        ship(shipment, *load(mix, wide))
-    else:
-        if params is not None:
-            leaves.match(live, "item (--item)")
-        ship(shipment, live.rebuild({}), fetch)
-    left_out = files.left_out(shipment.like)
-    return [f"Left out, since no model is loaded from them: {', '.join(left_out)}"] * bool(left_out)
+        values, summed = Leaves(*load(mix, wide)), set()
+    elif params is not None:
+        leaves.match(live, "item (--item)")
+
+    def fetch(dtypes: dict[Path, DType]) -> Iterator[tuple[Path, Leaf]]:
+        yield from ((path, values[path]) for path in dtypes if path not in summed)
+        for path, (total,) in mix.sums({p: x for p, x in dtypes.items() if p in summed}, {}):
+            yield path, total
+
+    return live, fetch
+
+
+def _rounded(name: str, array: Leaf, dtype: DType) -> Leaf:
+    if not is_array(array) or array.dtype == dtype or not is_float(array):
+        return array
+    array = np.asarray(array)
+    seed = zlib.crc32(array.flat[:64].tobytes())  # So tied weights stay equal.
+    return rounding.cast(name, array, dtype, np.random.PCG64(seed))

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,12 +10,14 @@ import numpy as np
 from jax.sharding import Sharding
 
 from optax_ema._base.dtypes import working_dtype
-from optax_ema._base.messages import some, warn
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import DType, Leaf, Path
 from optax_ema._checkpoints.stored import Location, Part, Stored, read
+from optax_ema._convert.casts import common
 from optax_ema._sharding.tiles import Tile, assembled, block, empty, local_bounds, tiles_of
-from optax_ema.posthoc._mixing.arithmetic import weighted_sums
+from optax_ema.posthoc._mixing.arithmetic import weighted_means
+
+_SAVE_AGAIN = " If it is the base of the others, load it and save it again with the same class."
 
 
 class Source(NamedTuple):
@@ -24,103 +26,137 @@ class Source(NamedTuple):
 
 
 class Mix:
-    """A sum of the sources for each row of `coefficients`, which adds up to 1.
+    """A mean of the sources for each row of `weights`.
 
     What is not a float comes from the source `latest`. Nothing is read until `sums` is called,
     which tells `progress` what share of all has been read.
     """
 
     def __init__(
-        self, sources: Sequence[Source], coefficients: np.ndarray, latest: int = -1
+        self, sources: Sequence[Source], weights: np.ndarray, latest: int = -1, is_fit: bool = False
     ) -> None:
-        latest %= len(sources)
-        self.sources, self.coefficients, self.latest = sources, coefficients, sources[latest]
+        self.sources, self.latest = sources, sources[latest]
+        self.coefficients, self._is_fit = weights / weights.sum(1, keepdims=True), is_fit
         for source in sources:
             _check_alike(source, self.latest)
-        counted = [index for index in range(len(sources)) if coefficients[:, index].any()]
-        self._origin = latest if latest in counted or not counted else counted[-1]
-        self._others = [index for index in counted if index != self._origin]
+        counts = [bool(column.any()) for column in weights.T]
+        self._counted, self._weights = list(itertools.compress(sources, counts)), weights[:, counts]
         self.progress: Callable[[float], object] = lambda share: None
-        self._has_warned, self._done = False, 0
         summed = sum(leaf.size for leaf in self.latest.leaves.values() if _is_summed(leaf))
-        self._everything = summed * (1 + len(self._others))
+        self._done, self._everything = 0, summed * len(self._counted)
+
+    def dtype(self, path: Path) -> DType:
+        """The widest among the sources. A fit is finer than its snapshots of 16 bits."""
+        if not _is_summed(leaf := self.latest.leaves[path]):
+            return leaf.dtype
+        dtype = common(source.leaves[path].dtype for source in self.sources)
+        return working_dtype(dtype) if self._is_fit else dtype
+
+    def under(self, key: str) -> "Mix":
+        """The same, as one part of a larger tree."""
+        sources = [
+            Source(location, Leaves({key: leaves.rebuild({})}, open_ended=True))
+            for location, leaves in self.sources
+        ]
+        latest = next(index for index, x in enumerate(self.sources) if x is self.latest)
+        return Mix(sources, self.coefficients, latest, self._is_fit)
 
     def sums(
-        self, paths: Iterable[Path], shardings: Mapping[Path, Sharding], widened: Container[Path]
+        self, dtypes: Mapping[Path, DType], shardings: Mapping[Path, Sharding]
     ) -> Iterator[tuple[Path, list[Leaf]]]:
-        """Leaf by leaf. Those in `widened` keep the dtype that their sums were taken in."""
-        leaves = {path: self.latest.leaves[path] for path in paths}
+        """Leaf by leaf. A mean that is wanted in another dtype than its own comes wide enough."""
+        leaves = {path: self.latest.leaves[path] for path in dtypes}
         copies = read({path: x for path, x in leaves.items() if not _is_summed(x)}, shardings)
-        self._compare({path: x for path, x in leaves.items() if _is_codes(x)}, copies, shardings)
+        codes = {path: x for path, x in leaves.items() if _is_codes(x) and not self._is_fit}
+        for group, source in itertools.product(_groups(codes), self._counted):
+            self._compare(source, group, copies, shardings)
         while copies:
             path, array = copies.popitem()
             yield path, [array] * len(self.coefficients)
 
         floats = {path: leaf for path, leaf in leaves.items() if _is_summed(leaf)}
-        batch = _batch(floats)
-        for group in _groups(floats, batch):
-            dtypes = [
-                working_dtype(floats[p].dtype) if p in widened else floats[p].dtype for p in group
-            ]
-            first = group[0]
-            reads_rows = all(source.leaves[first].store.reads_rows for source in self.sources)
-            if floats[first].nbytes > batch and reads_rows and first not in shardings:
-                yield first, self._by_rows(first, batch, *dtypes)
+        for group in _groups(floats) if len(self.coefficients) else ():
+            wide, first = [_wide_enough(self.dtype(p), dtypes[p]) for p in group], floats[group[0]]
+            reads_rows = all(source.leaves[group[0]].store.reads_rows for source in self.sources)
+            if _room(first) > first.store.batch and reads_rows and group[0] not in shardings:
+                yield group[0], self._by_rows(group[0], *wide)
                 continue
-            totals = self._totals(group, shardings, dtypes)
+            totals = self._totals(group, shardings, wide)
             for path in group:
                 yield path, [_whole(x, floats[path], shardings.get(path)) for x in totals.pop(0)]
 
     def _totals(
         self, group: list[Path], parts: Mapping[Path, Part], dtypes: list[DType]
     ) -> list[list[np.ndarray]]:
-        others = [
-            (functools.partial(self._read, i, group, parts), self.coefficients[:, i].tolist())
-            for i in self._others
-        ]
-        origins = self._read(self._origin, group, parts)
-        return weighted_sums(origins, others, len(self.coefficients), dtypes)
+        def counted(source: Source) -> list[np.ndarray]:
+            arrays = _read(source, group, parts)
+            self._done += sum(array.size for array in arrays)
+            self.progress(self._done / self._everything)
+            return arrays
 
-    def _by_rows(self, path: Path, batch: int, dtype: DType) -> list[np.ndarray]:
+        reads = [functools.partial(counted, source) for source in self._counted]
+        means, not_finite = weighted_means(reads, self._weights, dtypes)
+        for index, path in enumerate(group):
+            # Only a wider sum gives back exactly what is equal in all.
+            if index in not_finite or np.dtype(dtypes[index]).type(0).real.itemsize == 8:
+                self._keep_equal(path, parts, means[index])
+        return means
+
+    def _keep_equal(self, path: Path, parts: Mapping[Path, Part], means: list[np.ndarray]) -> None:
+        """Reads a leaf again. What is not finite, as in a mask, must be the same in all."""
+        (first,), is_equal = _read(self._counted[0], [path], parts), np.True_
+        for source in self._counted[1:]:
+            (array,) = _read(source, [path], parts)
+            with np.errstate(invalid="ignore"):
+                a, b = (
+                    x.astype(common([first.dtype, array.dtype, np.float32])) for x in (first, array)
+                )
+            is_equal &= (is_same := (a == b) | (np.isnan(a) & np.isnan(b)))
+            for x, holder in ((b, source), (a, self._counted[0])):
+                if not np.all(is_same | np.isfinite(x)):
+                    raise ValueError(
+                        f"{holder.location} has NaN or an infinity in {holder.leaves.show(path)}, "
+                        "and others do not, so the run diverged there. Leave that step out."
+                    )
+        for mean in means:
+            np.copyto(mean, first, "unsafe", is_equal)
+
+    def _by_rows(self, path: Path, dtype: DType) -> list[np.ndarray]:
         leaf = self.latest.leaves[path]
         count, wholes = leaf.shape[0], [empty(leaf.shape, dtype) for _ in self.coefficients]
-        ends = [*range(0, count, max(batch * count // leaf.nbytes, 1)), count]
+        ends = [*range(0, count, max(leaf.store.batch * count // _room(leaf), 1)), count]
         for rows in itertools.starmap(slice, itertools.pairwise(ends)):
             (totals,) = self._totals([path], {path: rows}, [dtype])
             for whole, total in zip(wholes, totals, strict=True):
                 whole[rows] = total
         return wholes
 
-    def _read(self, index: int, group: list[Path], parts: Mapping[Path, Part]) -> list[np.ndarray]:
-        """Of a sharded leaf, only this host's part."""
-        arrays = read({path: self.sources[index].leaves[path] for path in group}, parts)
-        if _is_summed(self.latest.leaves[group[0]]):
-            self._done += sum(array.size for array in arrays.values())
-            self.progress(self._done / self._everything)
-        return [_local(arrays.pop(path), parts.get(path)) for path in group]
-
     def _compare(
         self,
-        codes: dict[Path, Stored],
+        source: Source,
+        group: list[Path],
         latest: dict[Path, Leaf],
         shardings: Mapping[Path, Sharding],
     ) -> None:
-        if self._has_warned:
-            return
-        earlier = [i for i in (self._origin, *self._others) if self.sources[i] is not self.latest]
-        differing = {
-            path
-            for group, index in itertools.product(_groups(codes, _batch(codes)), earlier)
-            for path, array in zip(group, self._read(index, group, shardings), strict=True)
-            if not np.array_equal(array, _local(latest[path], shardings.get(path)))
-        }
-        if differing:
-            self._has_warned = True
-            warn(
-                "Integer matrices differ between the checkpoints, and are taken from the latest: "
-                f"{some(map(self.latest.leaves.show, sorted(differing)))}. If they are quantised "
-                "weights, the result is no mean. Use checkpoints in floats, and quantise the mean."
-            )
+        arrays = [] if source is self.latest else _read(source, group, shardings)
+        for path, array in zip(group, arrays, strict=False):
+            if not np.array_equal(array, _local(latest[path], shardings.get(path))):
+                raise ValueError(
+                    f"The integer matrix {source.leaves.show(path)} in {source.location} is not "
+                    "the latest's, and quantised weights have no mean. Merge checkpoints in "
+                    "floats and quantise the mean, or leave it out with item (--item)."
+                )
+
+
+def _read(source: Source, group: list[Path], parts: Mapping[Path, Part]) -> list[np.ndarray]:
+    """Of a sharded leaf, only this host's part."""
+    arrays = read({path: source.leaves[path] for path in group}, parts)
+    return [_local(arrays.pop(path), parts.get(path)) for path in group]
+
+
+def _wide_enough(own: DType, wanted: DType) -> DType:
+    is_float = jnp.issubdtype(wanted, jnp.inexact)
+    return common([own, wanted]) if is_float else own
 
 
 def _local(array: Leaf, sharding: Part) -> np.ndarray:
@@ -159,23 +195,28 @@ def _check_alike(source: Source, latest: Source) -> None:
         own, expected = (describe(each.leaves, path) for each in (source, latest))
         if own != expected:
             leaf = (source.leaves if path in source.leaves else latest.leaves).show(path)
+            # A class of transformers may add a prefix, as the hub's gpt2 gets `transformer.`.
+            is_named_otherwise = "nothing" in (own, expected) and "." in leaf
             raise ValueError(
-                f"{source.location} has other leaves or shapes than {latest.location}: at {leaf} "
-                f"it has {own}, not {expected}. Leave out what comes from another model."
+                f"{source.location} has other leaves or shapes than the latest: at {leaf} it has "
+                f"{own}, not {expected}. Leave out what comes from another model."
+                + _SAVE_AGAIN
+                * is_named_otherwise
             )
 
 
-def _batch(leaves: dict[Path, Stored]) -> int:
-    return max((leaf.store.batch for leaf in leaves.values()), default=0)
+def _room(leaf: Stored) -> int:
+    """The bytes that count against a batch. A narrow leaf's sum takes as many as a float32's."""
+    return leaf.size * max(leaf.dtype.itemsize, 4)
 
 
-def _groups(leaves: dict[Path, Stored], batch: int) -> list[list[Path]]:
+def _groups(leaves: dict[Path, Stored]) -> list[list[Path]]:
     """The largest leaves come first, while the result still takes little room."""
-    groups, size = list[list[Path]](), batch
-    for path in sorted(leaves, key=lambda path: (-leaves[path].nbytes, path)):
-        if size + leaves[path].nbytes > batch:
+    groups, size = list[list[Path]](), 0
+    for path in sorted(leaves, key=lambda path: (-_room(leaves[path]), path)):
+        size += _room(leaves[path])
+        if not groups or size > leaves[path].store.batch:
             groups.append([])
-            size = 0
+            size = _room(leaves[path])
         groups[-1].append(path)
-        size += leaves[path].nbytes
     return groups

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +15,8 @@ from optax_ema._base import checks
 from optax_ema._base.dtypes import bare
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Leaf, PyTree
-from optax_ema._checkpoints import orbax
+from optax_ema._checkpoints import finding, listing, orbax
+from optax_ema._checkpoints.listing import Entry
 from optax_ema._checkpoints.orbax import epath, ocp
 from optax_ema._checkpoints.stored import Part, Stored, reading
 from optax_ema._ema.power import check_sigma_rel
@@ -25,25 +27,26 @@ from optax_ema.posthoc._snapshots.power_averages import Average, Snapshot
 FORMAT = 1
 
 
-def list_saves(folder: epath.Path) -> tuple[dict[int, epath.Path], list[epath.Path]]:
+def list_saves(folder: Entry) -> tuple[dict[int, Entry], list[Entry]]:
     """The finished saves by step, in order, and those that were cut short."""
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file. Pass a folder for the snapshots.")
     finished, unfinished = {}, []
     pattern = rf"step_(\d{{10}})({re.escape(ocp.path.step.TMP_DIR_SUFFIX)}.*)?"
-    for path in folder.iterdir() if folder.exists() else ():
-        if (name := re.fullmatch(pattern, path.name)) and path.is_dir():
-            if orbax.is_finished(path):
-                finished[int(name[1])] = path
+    for save in folder.entries.values():
+        # A link that leads nowhere is a save that cannot be read, unlike a stray file.
+        if (name := re.fullmatch(pattern, save.name)) and (
+            save.is_folder or not save.path.exists()
+        ):
+            if finding.is_unfinished(save):
+                unfinished.append(save)
             else:
-                unfinished.append(path)
-    return dict(sorted(finished.items())), unfinished
+                finished[int(name[1])] = save
+    return finished, unfinished
 
 
-def holds_snapshots(folder: epath.Path) -> bool:
+def holds_snapshots(folder: Entry) -> bool:
     """A `CheckpointManager` can give its steps the same names, but not the same items."""
-    saves = list_saves(folder)[0].values() if folder.is_dir() else ()
-    return any((save / "manifest").exists() and (save / "average_0").exists() for save in saves)
+    saves = list_saves(folder)[0].values()
+    return any({"manifest", "average_0"} <= save.entries.keys() for save in saves)
 
 
 def write(folder: epath.Path, step: int, trees: dict[Average, PyTree], marks_absent: bool) -> None:
@@ -55,6 +58,7 @@ def write(folder: epath.Path, step: int, trees: dict[Average, PyTree], marks_abs
         listed[f"average_{index}"] = average._asdict() | {"leaves": entries, "checksums": checksums}
         items[f"average_{index}"] = ocp.args.PyTreeSave(jax.tree.map(_savable, arrays))
     described = {"format": FORMAT, "marks_holes": marks_absent, "averages": listed}
+    listing.check_size(json.dumps(described).encode())  # Or it could not be read back.
     items["manifest"] = ocp.args.JsonSave(described)
     with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
         checkpointer.save(folder / f"step_{step:010}", ocp.args.Composite(**items))
@@ -65,28 +69,34 @@ def next_superseded(folder: epath.Path) -> epath.Path:
     return next(place for place in places if not place.exists())
 
 
-def supersede(folder: epath.Path, saves: list[epath.Path]) -> None:
+def supersede(folder: epath.Path, saves: list[Entry]) -> None:
     """Moves saves, in the order given, into a new folder under `superseded/`."""
     place = next_superseded(folder)
     for save in saves:
         place.mkdir(parents=True, exist_ok=True)
         if not place.exists():  # In a bucket, a folder exists only once it holds a file.
             (place / "README").write_text("Snapshots that a resumed or restarted run superseded.\n")
-        save.rename(place / save.name)
+        save.path.rename(place / save.name)
 
 
-def snapshots_in(save: epath.Path) -> list[Snapshot]:
-    with reading(save):
-        described: Any = ocp.JsonCheckpointHandler().restore(save / "manifest")
+def snapshots_in(step: int, save: Entry) -> list[Snapshot]:
+    with reading(save.path):
+        described = save.at("manifest/metadata").json
         if described["format"] <= FORMAT:
-            averages = described["averages"].items()
+            averages = described["averages"]
+            if max(listed["time"] for listed in averages.values()) != step:
+                raise ValueError(f"the latest time in its manifest is not its step, {step}")
+            for item, listed in averages.items():
+                manifest.check(listed["leaves"], listed["checksums"])
+                if item not in save.entries:
+                    raise ValueError(f"it lacks {item}")
             return [
-                _snapshot(_Item(save, item, listed), listed, described["marks_holes"])
-                for item, listed in averages
+                _snapshot(_Item(save.path, item, listed), listed, described["marks_holes"])
+                for item, listed in averages.items()
             ]
     raise ValueError(
-        f"{save} has format version {described['format']}, which is newer than the {FORMAT} that "
-        "this optax_ema reads. Upgrade optax_ema."
+        f"{save.path} has format version {described['format']}, which is newer than the {FORMAT} "
+        "that this optax_ema reads. Upgrade optax_ema."
     )
 
 
@@ -120,7 +130,13 @@ class _Item:
 
     @functools.cached_property
     def _arrays(self) -> orbax.Item:
-        return orbax.Item(self.path / self._name, named=self.path)
+        item = orbax.Item(self.path / self._name, named=self.path)
+        with reading(self.path):
+            stored = {key: (list(x.shape), x.dtype.name) for key, x in item.tree.items()}
+            entries = ((key, self._entries[int(key)]) for key in self._checksums)
+            if stored != {key: (entry["shape"], entry["dtype"]) for key, entry in entries}:
+                raise ValueError("its arrays are not those that its manifest lists")
+        return item
 
     def matches(self, key: str, array: Leaf) -> bool:
         # JAX packs narrower numbers into bytes and NumPy does not, so their sums do not compare.
@@ -128,8 +144,7 @@ class _Item:
 
     def read(self, wanted: Mapping[str, Part]) -> dict[str, Leaf]:
         stored = self._arrays.tree
-        with reading(self.path):
-            keys = {key: stored[key].key for key in wanted if key in self._checksums}
+        keys = {key: stored[key].key for key in wanted if key in self._checksums}
         arrays = self._arrays.read({inner: wanted[key] for key, inner in keys.items()})
         with reading(self.path):
             if not all(self.matches(key, arrays[inner]) for key, inner in keys.items()):

@@ -1,5 +1,6 @@
 """A tree as plain data: JSON for its structure, and arrays that Orbax accepts for its leaves."""
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,9 @@ from optax_ema._base.variables import value_of
 from optax_ema._storage import fetched
 
 Entry = dict[str, Any]
+
+# Of a path, and of the places in lists that no leaf has. Beyond these, a manifest is damaged.
+_MOST_KEYS, _MOST_GAPS = 100, 10_000
 
 
 def encode(tree: PyTree) -> tuple[list[Entry], dict[str, Leaf]]:
@@ -35,6 +39,23 @@ def encode(tree: PyTree) -> tuple[list[Entry], dict[str, Leaf]]:
         if leaf.size:  # Orbax refuses empty arrays.
             arrays[str(index)] = leaf
     return entries, arrays
+
+
+def check(entries: list[Entry], checksums: dict[str, int]) -> None:
+    """Refuses what would take long to decode, or would be decoded wrongly."""
+    paths = [tuple(entry["path"]) for entry in entries]
+    if len(set(paths)) < len(paths) or any(len(path) > _MOST_KEYS for path in paths):
+        raise ValueError(f"a path in its manifest stands twice, or has over {_MOST_KEYS} keys")
+    lists = collections.defaultdict(set)
+    for path in paths:
+        for depth in (depth for depth, key in enumerate(path) if isinstance(key, int)):
+            lists[hash(path[:depth])].add(path[depth])
+    gaps = sum(max(indices) + 1 - len(indices) for indices in lists.values())
+    if gaps > _MOST_GAPS or any(min(indices) < 0 for indices in lists.values()):
+        raise ValueError("a path in its manifest has an index far outside its list")
+    arrays = {str(i) for i, x in enumerate(entries) if "hole" not in x and 0 not in x["shape"]}
+    if arrays != checksums.keys():
+        raise ValueError("the checksums in its manifest are not those of its leaves")
 
 
 def decode(entries: list[Entry], make: Callable[[str, Entry], Leaf]) -> PyTree:

@@ -8,8 +8,8 @@ from optax_ema._base import checks
 from optax_ema._base.messages import warn
 from optax_ema._base.trees import Leaves, show
 from optax_ema._base.types import Leaf, OptState, PyTree
-from optax_ema._checkpoints import finding, items
-from optax_ema._checkpoints.orbax import epath
+from optax_ema._checkpoints import items
+from optax_ema._checkpoints.finding import Checkpoint
 from optax_ema._checkpoints.stored import Stored, read
 from optax_ema._ema import ParamsEmaState
 from optax_ema._state.read import refuse_misplaced
@@ -76,11 +76,17 @@ def trees_of(opt_state: OptState, parts: list[FoundState], count: int) -> dict[A
     return trees
 
 
-def in_checkpoints(folder: epath.Path) -> list[Snapshot]:
+def in_checkpoints(checkpoints: list[Checkpoint], until: int | None) -> list[Snapshot]:
     """The power averages in a trainer's checkpoints, since they last started again."""
     snapshots, later = list[Snapshot](), list[tuple[int, int]]()
-    for path, step in reversed(finding.find(folder)):
-        if step is None or not (parts := parts_in(whole := items.whole(path))):
+    for entry, step, _ in reversed(checkpoints):
+        try:
+            path, whole = entry.path, items.whole(entry)
+        except ValueError:
+            if until is None or (step or 0) <= until:
+                raise
+            continue
+        if step is None or not (parts := parts_in(whole)):
             continue
         try:
             count = count_of(parts)

@@ -8,9 +8,9 @@ import numpy as np
 
 from optax_ema._base import checks
 from optax_ema._base.dtypes import BFLOAT16
-from optax_ema._base.messages import warn
 from optax_ema._base.types import Params, Schedule, Unchecked
-from optax_ema._checkpoints import finding, orbax
+from optax_ema._checkpoints import finding, listing
+from optax_ema._checkpoints.listing import Entry
 from optax_ema._checkpoints.stored import Location
 from optax_ema._ema.power import check_sigma_rel
 from optax_ema._math.power import exponent
@@ -23,7 +23,8 @@ from optax_ema.posthoc._snapshots.power_averages import Snapshot
 
 Target = Callable[..., fitting.Fit]
 
-_POOR_FIT = 0.1
+_ERROR_PER_GAIN = 0.05  # So by default, a fit may double the rounding of bfloat16 snapshots.
+REMEDY = "Pass the folder of a SnapshotWriter, or of checkpoints that hold a power_ema."
 
 
 class Reconstruction(NamedTuple):
@@ -47,10 +48,11 @@ def reconstruct(
     decay: float | Schedule | None = None,
     step: int | None = None,
     params: Params = None,
+    max_error: float = 0.1,
 ) -> Reconstruction:
     """Rebuilds an average that the run never tracked. Give `sigma_rel` or `decay`.
 
-    Its memory does not grow with the number of snapshots. It warns if the fit's error is above 0.1.
+    Its memory does not grow with the number of snapshots.
 
     Args:
         directory: The folder of a `SnapshotWriter`, or of a `CheckpointManager` whose checkpoints
@@ -61,8 +63,10 @@ def reconstruct(
             `CheckpointManager`'s checkpoints, the number of one. The default is the last.
         params: As in `merge`. Without them, the result is nested dicts and lists of NumPy
             arrays.
+        max_error: A fit whose `error` is above this is refused. So is one that makes the rounding
+            of bfloat16 snapshots more than `20 * max_error` times as large.
     """
-    return _rebuilt(directory, [target(sigma_rel, decay)], step, params)[0]
+    return _rebuilt(directory, [target(sigma_rel, decay)], step, params, max_error)[0]
 
 
 def sweep(
@@ -71,11 +75,13 @@ def sweep(
     *,
     step: int | None = None,
     params: Params = None,
+    max_error: float = 0.1,
 ) -> list[Reconstruction]:
     """`reconstruct` for each of several widths, reading each snapshot only once."""
     if np.isscalar(sigma_rels):
         raise TypeError(f"sigma_rels is {sigma_rels!r}. Pass a list of widths, or use reconstruct.")
-    return _rebuilt(directory, [target(width, None) for width in sigma_rels], step, params)
+    targets = [target(width, None) for width in sigma_rels]
+    return _rebuilt(directory, targets, step, params, max_error)
 
 
 def target(sigma_rel: Unchecked, decay: Unchecked) -> Target:
@@ -86,42 +92,45 @@ def target(sigma_rel: Unchecked, decay: Unchecked) -> Target:
     return functools.partial(fitting.fit_decay, decay_at=as_decays(decay))
 
 
-def list_snapshots(directory: Location) -> list[Snapshot]:
-    """Every power average in a folder of snapshots or of checkpoints, by step."""
-    remedy = "Pass the folder of a SnapshotWriter, or of checkpoints that hold a power_ema."
-    folder, found = orbax.existing(directory, remedy), list[Snapshot]()
+def list_snapshots(folder: Entry, until: int | None = None) -> list[Snapshot]:
+    """Every power average in a folder of snapshots or of checkpoints, by step.
+
+    A step that cannot be read is an error, unless the step `until` does without it.
+    """
+    found = list[Snapshot]()
     if folders.holds_snapshots(folder):
-        saves = folders.list_saves(folder)[0].values()
-        found = [snapshot for save in saves for snapshot in folders.snapshots_in(save)]
-    elif folder.is_file() or any(
-        orbax.is_step(p) and orbax.is_finished(p) for p in folder.iterdir()
-    ):
-        found = power_averages.in_checkpoints(folder)
+        for step, save in folders.list_saves(folder)[0].items():
+            found += folders.snapshots_in(step, save)
+            if until is not None and step >= until:
+                break
+    elif any(x.is_orbax for x in (folder, *folder.entries.values())):
+        found = power_averages.in_checkpoints(finding.survey(folder).checkpoints, until)
     if not found:
         raise ValueError(
-            f"{folder} holds no snapshots, and no power average after an update. {remedy}"
+            f"{folder.path} holds no snapshots, and no power average after an update. {REMEDY}"
         )
     distinct = {(snapshot.step, snapshot.average): snapshot for snapshot in found}
     return sorted(distinct.values(), key=lambda snapshot: snapshot.step)
 
 
 def _rebuilt(
-    directory: Location, targets: list[Target], step: int | None, params: Params
+    directory: Location, targets: list[Target], step: int | None, params: Params, max_error: float
 ) -> list[Reconstruction]:
-    mix, errors, step = plan(directory, targets, step)
+    mix, errors, step = plan(listing.scan(directory, REMEDY), targets, step, max_error)
     if params is None:
         refuse_masked(mix.latest.leaves)
-    trees = load(mix, params, widened=True)
+    trees = load(mix, params)
     return [Reconstruction(tree, error, step) for tree, error in zip(trees, errors, strict=True)]
 
 
 def plan(
-    directory: Location, targets: list[Target], step: int | None
+    folder: Entry, targets: list[Target], step: int | None, max_error: float
 ) -> tuple[Mix, list[float], int]:
     """The sums, of which nothing is read yet, the error of each fit, and their step."""
-    snapshots = list_snapshots(directory)
-    step = snapshots[-1].step if step is None else step
-    step, time = _step_and_time(directory, snapshots, step)
+    max_error = float(checks.non_negative("max_error", max_error))
+    step = None if step is None else int(checks.whole("step", step, 0, float("inf")))
+    snapshots = list_snapshots(folder, step)
+    step, time = _step_and_time(folder, snapshots, snapshots[-1].step if step is None else step)
     # Later snapshots tell nothing more about this step, and the run may have diverged in them.
     horizon = min(s.average.time for s in snapshots if s.average.time >= time)
     distinct = {s.average: s for s in snapshots if s.average.time <= horizon}
@@ -130,35 +139,39 @@ def plan(
 
     widths, _, times = np.array([snapshot.average for snapshot in snapshots], np.float64).T
     fits = [fit(fitting.Profiles(exponent(widths), times), time=time) for fit in targets]
-    _warn(snapshots, fits, step)
+    _check(snapshots, fits, step, max_error)
     coefficients = np.reshape([fit.coefficients for fit in fits], (len(fits), len(snapshots)))
-    mix = Mix([snapshot.source for snapshot in snapshots], coefficients, latest)
+    mix = Mix([snapshot.source for snapshot in snapshots], coefficients, latest, is_fit=True)
     return mix, [fit.error for fit in fits], step
 
 
-def _step_and_time(directory: Location, snapshots: list[Snapshot], step: int) -> tuple[int, int]:
+def _step_and_time(folder: Entry, snapshots: list[Snapshot], step: int) -> tuple[int, int]:
     """The step, and the averages' own time at it. Under `MultiSteps` the two differ."""
-    if folders.holds_snapshots(orbax.locate(directory)):
+    if folders.holds_snapshots(folder):
         time, last = int(checks.whole("step", step, 1)), snapshots[-1].step
         if time > last:
             raise ValueError(
                 f"step={step} is past the last snapshot. Pass a step from 1 to {last}."
             )
         return time, time
-    number = finding.checked_step(directory, step, sorted({s.step for s in snapshots}))
+    number = finding.checked_step(folder, step, sorted({s.step for s in snapshots}))
     return number, max(s.average.time for s in snapshots if s.step == number)
 
 
-def _warn(snapshots: list[Snapshot], fits: list[fitting.Fit], step: int) -> None:
-    if any(leaf.dtype == BFLOAT16 for s in snapshots for leaf in s.source.leaves.values()):
-        warn(
-            "The snapshots are bfloat16, whose rounding the fit amplifies. Use power_ema with "
-            "state_dtype=None for post-hoc averaging."
-        )
+def _check(snapshots: list[Snapshot], fits: list[fitting.Fit], step: int, max_error: float) -> None:
     widths = ", ".join(map(str, sorted({snapshot.average.sigma_rel for snapshot in snapshots})))
+    is_narrow = any(x.dtype == BFLOAT16 for s in snapshots for x in s.source.leaves.values())
     for fit in fits:
-        if fit.error > _POOR_FIT:
-            warn(
-                f"The fit's error at step {step} is {fit.error:.2f}, above {_POOR_FIT}. Ask for a "
-                f"width nearer the saved ones ({widths}) at a saved step, or save more often."
+        if fit.error > max_error:
+            raise ValueError(
+                f"The fit's error at step {step} is {fit.error:.2f}, above {max_error}, so the "
+                f"result would be another average. Ask for a width nearer the saved ones "
+                f"({widths}) at a saved step, save more often, or raise max_error (--max-error)."
+            )
+        gain = np.linalg.norm(fit.coefficients)  # Each snapshot's rounding is its own.
+        if is_narrow and gain * _ERROR_PER_GAIN > max_error:
+            raise ValueError(
+                f"The snapshots are bfloat16, and this fit makes their rounding {gain:.1f} times "
+                f"as large. Ask for a width among the saved ones ({widths}), keep the averages in "
+                f"float32, or pass a max_error (--max-error) above {gain * _ERROR_PER_GAIN:.2g}."
             )

@@ -1,0 +1,53 @@
+"""An index, a header or a manifest that is huge, deep or damaged is refused before it is parsed."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import optax_ema as oe
+from optax_ema import posthoc
+from optax_ema._checkpoints import listing
+from tests.helpers import DATA, MODEL, refused
+
+TEXTS = {
+    "long": lambda: b" " * listing.MOST_BYTES + b"{}",
+    "wide": lambda: b"[" + b"[]," * listing.MOST_VALUES + b"[]]",
+    "deep": lambda: b"[" * 10**5 + b"]" * 10**5,
+    "cut": lambda: b'{"weight_map": {',
+    "no dict": lambda: b'{"weight_map": [1], "format": 1, "averages": []}',
+    "no names": lambda: b'{"weight_map": {"w": [1]}, "format": 1, "averages": {"a": 1}}',
+    "empty": lambda: b'{"weight_map": {}, "format": 1, "averages": {}}',
+}
+
+
+@pytest.mark.parametrize("kind", TEXTS)
+def test_each_is_refused(tmp_path, kind):
+    text, cause = TEXTS[kind](), "has over" if kind in ("long", "wide") else ""
+    snapshots = shutil.copytree(DATA / "snapshots_v1", tmp_path / "snapshots")
+    (snapshots / "step_0000000003/manifest/metadata").write_bytes(text)
+    with refused(f"0003 is damaged.*{cause}"):
+        posthoc.reconstruct(snapshots, sigma_rel=0.2)
+    (index := tmp_path / f"{MODEL}.index.json").write_bytes(text)
+    (file := tmp_path / "a.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
+    for path in (index, file):
+        with refused(f"{path.name} is damaged.*{cause}"):
+            posthoc.merge(path)
+
+
+def test_an_index_of_the_largest_models_is_within_the_limits():
+    name, shard = "model.layers.60.mlp.experts.{}.down_proj.weight_scale_inv", "model-{0}-of-{0}"
+    names = {name.format(i): shard.format("00163") + ".safetensors" for i in range(200_000)}
+    assert (
+        listing.parsed(json.dumps({"weight_map": names}, indent=2).encode())["weight_map"] == names
+    )
+
+
+def test_no_snapshot_is_written_that_could_not_be_read(tmp_path, monkeypatch):
+    tx, params = oe.power_ema(), {"w": np.float32([1])}
+    state = oe.update_ema(tx, tx.init(params), params)
+    monkeypatch.setattr(listing, "MOST_VALUES", 10)
+    with refused("has over"):
+        posthoc.SnapshotWriter(tmp_path, state).save(state)
+    assert not any(tmp_path.iterdir())
