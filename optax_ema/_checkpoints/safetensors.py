@@ -77,7 +77,7 @@ class File:
     is opened anew. Orbax's reads no rows. In small batches, each takes twice as long or more.
     """
 
-    batch, reads_rows = 2**22, True  # A sum is quickest while its arrays stay in the cache.
+    batch, reads_rows = 2**21, True  # A sum is quickest while its arrays stay in the cache.
 
     def __init__(self, path: epath.Path) -> None:
         self.path, safetensors = path, _package()

@@ -20,6 +20,8 @@ def coefficients(cumulative: np.ndarray) -> np.ndarray:
 
 def add_term(total: np.ndarray | None, array: np.ndarray, weight: float) -> np.ndarray:
     """s + w * x, in float64. In place, NumPy needs no further arrays."""
+    if total is not None and weight == 1:
+        return np.add(total, array, out=total, dtype=total.dtype)
     term = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
     if weight != 1:
         term *= weight

@@ -1,5 +1,6 @@
 """Weighted means of arrays in memory. Each is taken in float64, and is rounded once."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from optax_ema._base.types import DType, Leaf
 from optax_ema._math.merging import add_term, rounded_to_odd
 
-_BLOCK = 2**15  # The elements that are summed at once, which stay in the cache meanwhile.
+_BLOCK = 2**16  # The elements that are summed at once, which stay in the cache meanwhile.
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -21,7 +22,7 @@ def weighted_means(
     Each of `reads` gives like arrays, which may be overwritten, and has a column of `weights`.
     """
     sums: dict[tuple[int, ...], Leaf] = {}
-    waiting, means, not_finite = [], [], set()
+    waiting, means, not_finite, totals = [], [], set(), weights.sum(1).tolist()
     for turn, read in enumerate(reads):
         waiting.append((read(), weights[:, turn].tolist()))
         if is_last := turn == len(reads) - 1:
@@ -36,7 +37,7 @@ def weighted_means(
                     total = add_term(total, arrays[index].reshape(-1)[part], column[row])
                 if not is_last:
                     sums[index, start, row] = total
-                elif not _put(means[index][row].reshape(-1)[part], total, weights[row].sum()):
+                elif not _put(means[index][row].reshape(-1)[part], total, totals[row]):
                     not_finite.add(index)
         waiting.clear()
         del arrays  # Or they would stay while the next are read.
@@ -55,8 +56,11 @@ def _room(array: np.ndarray, count: int, dtype: DType) -> list[np.ndarray]:
 
 def _put(place: np.ndarray, total: np.ndarray, weight: float) -> bool:
     """Returns whether the mean is finite."""
-    total /= weight
-    if place.itemsize < 4:  # A cast straight from float64 takes ten times as long.
-        total = rounded_to_odd(total)
-    place[:] = total
-    return bool(np.isfinite(total if place.itemsize < 4 else place).all())
+    is_narrow = place.itemsize < 4
+    if math.frexp(weight)[0] == 0.5:  # By a power of 2, a product is as exact, and is quicker.
+        np.multiply(total, 1 / weight, out=total if is_narrow else place)
+    else:
+        np.divide(total, weight, out=total if is_narrow else place)
+    if is_narrow:  # A cast straight from float64 takes ten times as long.
+        place[:] = total = rounded_to_odd(total)
+    return bool(np.isfinite(total if is_narrow else place).all())
