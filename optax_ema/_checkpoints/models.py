@@ -120,13 +120,17 @@ def is_model(entry: Entry) -> bool:
     return has_weights(entry) or bool(subfolders(entry))
 
 
+def refuse_bucket(entry: Entry) -> None:
+    if is_in_bucket(entry.path):
+        raise ValueError(
+            f"{entry.path} is in a bucket, where only Orbax checkpoints are read. Copy it to a "
+            "local disk."
+        )
+
+
 def choose(checkpoint: Entry, item: str | None = None) -> Model:
     keys = list(split(item or ""))
-    if is_in_bucket(checkpoint.path):
-        raise ValueError(
-            f"{checkpoint.path} is in a bucket, where only Orbax checkpoints are read. Copy the "
-            "checkpoints to a local disk."
-        )
+    refuse_bucket(checkpoint)
     if not checkpoint.is_folder:
         file = checkpoint.parent.entries.get(checkpoint.name, checkpoint)
         is_main = modules(file.parent) and at_top(file.parent)[:1] == [file]

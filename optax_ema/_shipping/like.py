@@ -55,6 +55,7 @@ def like_in(checkpoint: Entry, item: str | None, argument: str = "like (--like)"
 def checkpoint_at(location: Location, argument: str = "like (--like)") -> Entry:
     """A model's folder, or the latest checkpoint of a run."""
     given = listing.scan(location, _remedy(argument))
+    models.refuse_bucket(given)
     is_run = any(steps.is_trainers(name) and x.is_folder for name, x in given.entries.items())
     if models.has_weights(given) and not is_run:
         return given

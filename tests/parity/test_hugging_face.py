@@ -18,9 +18,12 @@ import tokenizers
 import torch
 import transformers
 from accelerate import Accelerator
+from accelerate.utils import ProjectConfiguration
 from flax import nnx
 from llama import Llama, config_in
 from safetensors.numpy import load_file, save_file
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import optax_ema as oe
@@ -63,7 +66,7 @@ def assert_is_the_mean(actual, state_dicts):
     assert any(not torch.equal(state_dicts[0][name], state_dicts[-1][name]) for name in actual)
     for name, tensor in actual.items():
         mean = torch.stack([each[name].double() for each in state_dicts]).mean(0)
-        np.testing.assert_allclose(tensor.double(), mean, rtol=2**-23, atol=3e-8)
+        assert torch.equal(tensor, mean.to(state_dicts[0][name].dtype)), name
 
 
 def train(model, run):
@@ -78,13 +81,17 @@ def train(model, run):
     return [run / f"checkpoint-{step}" for step in (4, 8, 12)]
 
 
-@pytest.mark.parametrize(("shard_size", "is_tied"), [(1000, False), (1000, True), ("1GB", True)])
-def test_a_trainers_run(command, tmp_path, shard_size, is_tied):
-    model = llama(tie_word_embeddings=is_tied)
+@pytest.mark.parametrize(
+    ("shard_size", "is_tied", "dtype"),
+    [(1000, False, torch.float32), (1000, True, torch.bfloat16), ("1GB", True, torch.float32)],
+)
+def test_a_trainers_run(command, tmp_path, shard_size, is_tied, dtype):
+    rope = {"rope_type": "default", "rope_theta": 5.0}
+    model = llama(tie_word_embeddings=is_tied, rope_parameters=rope, eos_token_id=7).to(dtype)
     save = model.save_pretrained
     model.save_pretrained = lambda *a, **k: save(*a, **k, max_shard_size=shard_size)
     checkpoints, before = train(model, tmp_path / "run"), files(tmp_path / "run")
-    assert "mean of 3" in command("merge", "run", "--like", "run", "--out", "best")
+    assert "mean of 3" in command("merge", "run", "--last", 3, "--out", "best")
 
     best = loaded("best")
     assert_is_the_mean(best.state_dict(), [loaded(path).state_dict() for path in checkpoints])
@@ -102,7 +109,11 @@ def test_a_trainers_run(command, tmp_path, shard_size, is_tied):
     assert ("model.safetensors.index.json" in names) == (shard_size == 1000)
     assert files(tmp_path / "run") == before
 
-    command("merge", *sorted(checkpoints), "--last=2", "--like=run", "--out=two")
+    llama().save_pretrained("base")
+    command("merge", *sorted(checkpoints), "--last=2", "--like=base", "--out=two")
+    for folder in ("best", "two"):
+        assert loaded(folder).config.rope_parameters == rope
+        assert loaded(folder).generation_config == loaded(checkpoints[-1]).generation_config
     assert_is_the_mean(
         loaded("two").state_dict(), [loaded(p).state_dict() for p in checkpoints[1:]]
     )
@@ -110,9 +121,11 @@ def test_a_trainers_run(command, tmp_path, shard_size, is_tied):
 
 @pytest.mark.parametrize("name", ["default", "style"])
 def test_a_peft_run(command, tmp_path, name):
-    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+    config = peft.LoraConfig(
+        r=2, lora_alpha=7, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"
+    )
     checkpoints = train(peft.get_peft_model(llama(), config, name), tmp_path / "run")
-    command("merge", "run", "--like", "run", "--out", "best")
+    command("merge", "run", "--last", 3, "--out", "best")
 
     def adapter(folder):
         model = peft.PeftModel.from_pretrained(llama(), folder)
@@ -122,6 +135,38 @@ def test_a_peft_run(command, tmp_path, name):
 
     subfolder = "" if name == "default" else name
     assert_is_the_mean(adapter("best"), [adapter(path / subfolder) for path in checkpoints])
+    assert peft.PeftConfig.from_pretrained("best").lora_alpha == 7
+    assert_the_tokenizer_loads("best")
+
+    base = llama()
+    torch.manual_seed(1)
+    peft.get_peft_model(base, config).save_pretrained("other")
+    assert "add_weighted_adapter" in command("merge", "best", "other", "--out=both")
+
+
+@pytest.mark.parametrize("has_router", [False, True])
+def test_a_sentence_model_with_its_modules(command, tmp_path, has_router):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 16}
+    bert = transformers.BertModel(transformers.BertConfig(num_hidden_layers=1, **sizes))
+    bert.save_pretrained("bert"), tokenizer().save_pretrained("bert")
+
+    def tower():
+        return [modules.Transformer("bert"), modules.Pooling(8), modules.Dense(8, 4)]
+
+    parts = [modules.Router.for_query_document(tower(), tower())] if has_router else tower()
+    model, saved = SentenceTransformer(modules=[*parts, modules.Normalize()], device="cpu"), []
+    for step in (1, 2):
+        for parameter in model.parameters():
+            parameter.data += 0.1 * torch.randn_like(parameter)
+        model.save(f"run/checkpoint-{step}", create_model_card=False)
+        saved.append({name: x.clone() for name, x in model.state_dict().items()})
+    command("merge", "run", "--out=best")
+    assert_is_the_mean((best := SentenceTransformer("best")).state_dict(), saved)
+    model.load_state_dict({name: (x + saved[1][name]) / 2 for name, x in saved[0].items()})
+    np.testing.assert_array_equal(best.encode_query("w3 w7"), model.encode_query("w3 w7"))
+
+    command("merge", "run", "--dtype=bfloat16", "--out=narrow")
+    assert {x.dtype for x in SentenceTransformer("narrow").parameters()} == {torch.bfloat16}
 
 
 @pytest.mark.parametrize("saving", [{}, {"variant": "fp16", "max_shard_size": 4000}])
@@ -149,8 +194,8 @@ def test_a_diffusers_run(command, tmp_path, saving):
         accelerator.save_state(str(tmp_path / f"run/checkpoint-{step}"))
     diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(tmp_path / "run")
 
-    assert "'unet', 'unet_ema'" in command("merge", "run", "--like=run", "--out=best")
-    command("merge", "run", "--like=run", "--item=unet_ema", "--out=best")
+    assert "'unet', 'unet_ema'" in command("merge", "run", "--out=best")
+    command("merge", "run", "--item=unet_ema", "--out=best")
     best, info = diffusers.UNet2DModel.from_pretrained(
         "best", variant=saving.get("variant"), output_loading_info=True
     )
@@ -165,6 +210,18 @@ def test_accelerates_three_models_are_one_checkpoint(tmp_path):
     accelerator.save_state(str(tmp_path))
     with pytest.warns(UserWarning, match="model_1.safetensors, model_2.safetensors"):
         assert oe.posthoc.merge(tmp_path).params["weight"] == 1
+
+
+def test_accelerates_own_numbers_are_not_taken_for_steps(tmp_path):
+    numbering = ProjectConfiguration(str(tmp_path), automatic_checkpoint_naming=True)
+    accelerator = Accelerator(cpu=True, project_config=numbering)
+    layer = accelerator.prepare(torch.nn.Linear(1, 1))
+    for value in (1, 2, 6):
+        torch.nn.init.constant_(layer.weight, value)
+        accelerator.save_state()
+    assert oe.posthoc.merge(tmp_path / "checkpoints").params["weight"] == 3
+    with refused("checkpoint_2 count saves"):
+        oe.posthoc.merge(tmp_path / "checkpoints", sigma_rel=0.2)
 
 
 def in_the_hubs_cache(original, cache):
