@@ -11,7 +11,8 @@ from optax_ema._checkpoints.orbax import STEP_METADATA, epath, is_in_bucket
 from optax_ema._checkpoints.stored import Location, reading
 
 # A parsed value takes some 70 bytes, however short its text. So the bytes alone bound nothing.
-MOST_BYTES, MOST_VALUES = 25_000_000, 1_500_000
+MOST_BYTES, MOST_VALUES = 25_000_000, 1_000_000
+_LONGEST_PATH = 1000
 
 
 class Entry:
@@ -57,6 +58,8 @@ class Entry:
 
     def at(self, relative: str) -> "Entry":
         """What a file of this folder names by a path, which may not exist."""
+        if len(relative) > _LONGEST_PATH:
+            raise ValueError(f"it names a path of over {_LONGEST_PATH:,} characters")
         path, entry = pathlib.PurePath(relative), self
         if path.anchor or ".." in path.parts:
             raise ValueError(f"it names {relative[:80]!r}, which leads outside its folder")
@@ -86,10 +89,11 @@ def scan(location: Location, remedy: str) -> Entry:
 
 
 def parsed(text: bytes) -> Any:
-    check_size(text)
+    check_size(text, 1 if text.isascii() else 4)  # One wide character widens a whole string.
     return json.loads(text)
 
 
-def check_size(text: bytes) -> None:
-    if len(text) > MOST_BYTES or sum(map(text.count, (b",", b":", b"[", b"{"))) > MOST_VALUES:
-        raise ValueError(f"it has over {MOST_BYTES:,} bytes or {MOST_VALUES:,} values of JSON")
+def check_size(text: bytes, width: int = 1) -> None:
+    most = MOST_BYTES // width
+    if len(text) > most or sum(map(text.count, (b",", b":", b"[", b"{"))) > MOST_VALUES:
+        raise ValueError(f"it has over {most:,} bytes or {MOST_VALUES:,} values of JSON")

@@ -91,20 +91,22 @@ def has_weights(folder: Entry) -> bool:
 
 def modules(folder: Entry) -> list[Entry]:
     """The subfolders that a sentence-transformers model is made of."""
-    found = []
-    if listing := folder.entries.get("modules.json"):
-        with reading(listing.path):  # A Normalize has no files, so git keeps no folder for it.
-            paths = [x.get("path") for x in listing.json if not x["type"].endswith(".Normalize")]
-            found = [folder.at(path) for path in paths if path]
-    else:
-        found = [x for x in folder.entries.values() if re.fullmatch(r"\d+_[A-Z]\w+", x.name)]
-        found = found if found and at_top(folder) else []
-    for holder in (lists := [folder, *found]):  # A Router, at the top too, has modules of its own.
+    if not (listing := folder.entries.get("modules.json")):
+        return []
+    with reading(listing.path):
+        found = [folder, *_listed(folder, {x.get("path"): x["type"] for x in listing.json})]
+    for holder in found:  # A Router, at the top too, has modules of its own.
         name = "router_config.json" if "router_config.json" in holder.entries else "config.json"
-        if listing and {"types", "structure"} <= (routes := config(holder, name)).keys():
+        if {"types", "structure"} <= (routes := config(holder, name)).keys():
             with reading(holder.path / name):
-                lists += [x for x in map(holder.at, routes["types"]) if x is not holder]
-    return lists[1:]
+                found += _listed(holder, routes["types"])
+    return found[1:]
+
+
+def _listed(folder: Entry, types: dict[str, str]) -> list[Entry]:
+    """An older Normalize has no files, so git keeps no folder for it."""
+    named = ((folder.at(path), kind.endswith(".Normalize")) for path, kind in types.items() if path)
+    return [x for x, may_lack in named if x is not folder and (x.entries or not may_lack)]
 
 
 def subfolders(folder: Entry) -> dict[str, Entry]:

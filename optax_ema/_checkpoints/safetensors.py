@@ -81,10 +81,8 @@ class File:
 
     def __init__(self, path: epath.Path) -> None:
         self.path, safetensors = path, _package()
-        with (
-            reading(path),
-            open(path, "rb") as raw,
-        ):  # The package says "no such file" if it may not.
+        # The package says "no such file" of one that it may not read, and takes a larger header.
+        with reading(path), open(path, "rb") as raw:
             length = int.from_bytes(raw.read(8), "little")
             if length < os.path.getsize(path):
                 listing.check_size(raw.read(min(length, listing.MOST_BYTES + 1)))

@@ -1,6 +1,7 @@
 """The files beside its weights that a model is loaded from. Any other may be private."""
 
 import ast
+import json
 import re
 from collections.abc import Iterator
 
@@ -112,7 +113,8 @@ def _needed_in(folder: Entry) -> Iterator[Entry]:
 def _classes(file: Entry) -> list[str]:
     """Those that a config names as `module.Class`."""
     with reading(file.path):
-        if isinstance(config := file.json, list):  # modules.json
+        config = json.loads(file.path.read_bytes())  # A tokenizer's may be larger than any index.
+        if isinstance(config, list):  # modules.json
             config = {"auto_map": [module.get("type") for module in config]}
         pipelines = [each.get("impl") for each in (config.get("custom_pipelines") or {}).values()]
         named = jax.tree.leaves([config.get("auto_map"), pipelines])

@@ -9,15 +9,17 @@ import pytest
 import optax_ema as oe
 from optax_ema import posthoc
 from optax_ema._checkpoints import listing
-from tests.helpers import DATA, MODEL, refused
+from tests.helpers import DATA, MODEL, lay_out, refused
 
 TEXTS = {
     "long": lambda: b" " * listing.MOST_BYTES + b"{}",
     "wide": lambda: b"[" + b"[]," * listing.MOST_VALUES + b"[]]",
+    "not ASCII": lambda: '"🙂"'.encode() + b" " * (listing.MOST_BYTES // 4),
     "deep": lambda: b"[" * 10**5 + b"]" * 10**5,
     "cut": lambda: b'{"weight_map": {',
     "no dict": lambda: b'{"weight_map": [1], "format": 1, "averages": []}',
     "no names": lambda: b'{"weight_map": {"w": [1]}, "format": 1, "averages": {"a": 1}}',
+    "long path": lambda: b'{"weight_map": {"w": "%s"}}' % (b"a/" * 10**6),
     "empty": lambda: b'{"weight_map": {}, "format": 1, "averages": {}}',
 }
 
@@ -42,6 +44,13 @@ def test_an_index_of_the_largest_models_is_within_the_limits():
     assert (
         listing.parsed(json.dumps({"weight_map": names}, indent=2).encode())["weight_map"] == names
     )
+
+
+def test_a_tokenizers_config_has_no_limit(tmp_path, monkeypatch):
+    like = lay_out(tmp_path / "like", {MODEL: 1, "tokenizer_config.json": {"a": [0] * 100}})
+    monkeypatch.setattr(listing, "MOST_VALUES", 50)
+    oe.pytorch.save_like(tmp_path / "out", {"w": np.float32([2])}, like=like)
+    assert (tmp_path / "out/tokenizer_config.json").exists()
 
 
 def test_no_snapshot_is_written_that_could_not_be_read(tmp_path, monkeypatch):

@@ -161,6 +161,7 @@ def test_a_sentence_model_with_its_modules(command, tmp_path, has_router):
         model.save(f"run/checkpoint-{step}", create_model_card=False)
         saved.append({name: x.clone() for name, x in model.state_dict().items()})
     command("merge", "run", "--out=best")
+    assert files(tmp_path / "best").keys() == files(tmp_path / "run/checkpoint-2").keys()
     assert_is_the_mean((best := SentenceTransformer("best")).state_dict(), saved)
     model.load_state_dict({name: (x + saved[1][name]) / 2 for name, x in saved[0].items()})
     np.testing.assert_array_equal(best.encode_query("w3 w7"), model.encode_query("w3 w7"))

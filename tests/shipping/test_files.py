@@ -22,6 +22,10 @@ PRIVATE = """
 NEW = {"w": np.float32([2])}
 
 
+def listed(module):
+    return {"modules.json": [{"path": module, "type": f"sentence_transformers.{module[2:]}"}]}
+
+
 def copied(tmp_path):
     save_like(tmp_path / "out", NEW, like=tmp_path / "like")
     new, old = files(tmp_path / "out"), files(tmp_path / "like")
@@ -30,8 +34,9 @@ def copied(tmp_path):
 
 
 def test_only_what_a_model_is_loaded_from_is_copied(command, tmp_path):
-    lay_out(tmp_path / "like", {MODEL: 1} | {name: {"name": name} for name in NEEDED + PRIVATE})
-    assert copied(tmp_path) == set(NEEDED)
+    others = {name: {"name": name} for name in NEEDED + PRIVATE}
+    lay_out(tmp_path / "like", {MODEL: 1} | others | listed("1_Pooling"))
+    assert copied(tmp_path) == {*NEEDED, "modules.json"}
     note = command("merge", f"like/{MODEL}", "--like=like", "--out=merged").splitlines()[0]
     tops = {name.split("/")[0] for name in PRIVATE} - {"qformer_tokenizer", "1_Pooling", ".env"}
     assert note == f"Left out, since no model is loaded from them: {', '.join(sorted(tops))}"
@@ -71,7 +76,7 @@ def test_a_hash_in_the_metadata_is_dropped(command, tmp_path, out):
 
 
 def test_the_modules_of_a_sentence_model_are_part_of_it(tmp_path):
-    like = lay_out(tmp_path / "like", {MODEL: 1, f"2_Dense/{MODEL}": 3, "2_Dense/config.json": {}})
+    like = lay_out(tmp_path / "like", {MODEL: 1, f"2_Dense/{MODEL}": 3} | listed("2_Dense"))
     params = NEW | {"2_Dense": {"w": np.float32([4])}}
     assert load_weights(params, like)["2_Dense"]["w"] == 3
     with refused("old values: 2_Dense.w"):

@@ -108,6 +108,12 @@ def test_a_folder_that_would_not_load_is_refused(refusal, tmp_path, own, base, m
     assert message in refusal("merge", "run", "--like=base")
 
 
+def test_a_normalize_needs_no_folder(command, tmp_path):
+    run_of(tmp_path / "run", lambda step: modules("Normalize") | {MODEL: step})
+    command("merge", "run", "--out=best")
+    assert {path.name for path in files(tmp_path / "best")} == {MODEL, "modules.json"}
+
+
 @pytest.mark.parametrize("out", [[], ["--dtype=bfloat16"]])
 def test_a_diverged_checkpoint_or_differing_codes_leave_nothing(refusal, tmp_path, out):
     run_of(tmp_path / "a", lambda step: {MODEL: np.nan if step == 1 else 0})

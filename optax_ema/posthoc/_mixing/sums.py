@@ -196,12 +196,10 @@ def _check_alike(source: Source, latest: Source) -> None:
         if own != expected:
             leaf = (source.leaves if path in source.leaves else latest.leaves).show(path)
             # A class of transformers may add a prefix, as the hub's gpt2 gets `transformer.`.
-            is_named_otherwise = "nothing" in (own, expected) and "." in leaf
+            advice = _SAVE_AGAIN if "nothing" in (own, expected) and "." in leaf else ""
             raise ValueError(
                 f"{source.location} has other leaves or shapes than the latest: at {leaf} it has "
-                f"{own}, not {expected}. Leave out what comes from another model."
-                + _SAVE_AGAIN
-                * is_named_otherwise
+                f"{own}, not {expected}. Leave out what comes from another model.{advice}"
             )
 
 
