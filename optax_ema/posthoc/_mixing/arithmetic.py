@@ -27,7 +27,7 @@ def weighted_means(
         waiting.append((read(), weights[:, turn].tolist()))
         if is_last := turn == len(reads) - 1:
             means = [_room(x, len(weights), d) for x, d in zip(waiting[-1][0], dtypes, strict=True)]
-        elif turn == 0:  # They take less room as they are, and with two no sum need be kept.
+        elif turn == 0 or _are_few(len(reads), waiting[0][0]):
             continue
         for index, start in _blocks(waiting[0][0]):
             part = slice(start, start + _BLOCK)
@@ -42,6 +42,11 @@ def weighted_means(
         waiting.clear()
         del arrays  # Or they would stay while the next are read.
     return means, not_finite
+
+
+def _are_few(count: int, arrays: Sequence[np.ndarray]) -> bool:
+    """Whether that many take no more room than two of them and their sums in float64."""
+    return (count - 2) * sum(x.nbytes for x in arrays) <= 8 * sum(x.size for x in arrays)
 
 
 def _blocks(arrays: Sequence[np.ndarray]) -> list[tuple[int, int]]:
