@@ -18,14 +18,10 @@ def coefficients(cumulative: np.ndarray) -> np.ndarray:
     return np.diff(cumulative, prepend=0)
 
 
-def add_term(total: np.ndarray | None, array: np.ndarray, weight: float) -> np.ndarray:
-    """s + w * x, in float64. In place, NumPy needs no further arrays."""
-    if total is not None and weight == 1:
-        return np.add(total, array, out=total, dtype=total.dtype)
-    term = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
-    if weight != 1:
-        term *= weight
-    return term if total is None else np.add(total, term, out=total)
+def add_term(total: np.ndarray, array: np.ndarray, weight: float) -> None:
+    """s + w * x, in the dtype and the place of `s`."""
+    term = array if weight == 1 else np.multiply(array, weight, dtype=total.dtype)
+    np.add(total, term, out=total, dtype=total.dtype)
 
 
 def rounded_to_odd(x: np.ndarray) -> np.ndarray:

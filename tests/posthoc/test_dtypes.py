@@ -113,6 +113,13 @@ def test_a_mean_is_that_in_float64_rounded_once(tmp_path, dtype, weights):
     assert_same_bits(merged.params["w"], nearest(exact, dtype))
 
 
+def test_a_long_run_of_several_batches_is_as_exact(tmp_path):
+    values = np.random.default_rng(0).standard_normal((6, 700_000), np.float32)
+    weights = [2, 1, 4, 1, 2, 3]
+    merged = posthoc.merge(run_of(tmp_path, *({"w": x} for x in values)), coefficients=weights)
+    assert_same_bits(merged.params["w"], np.float32(np.average(np.float64(values), 0, weights)))
+
+
 def test_a_mean_just_past_a_tie_is_not_rounded_to_it_first(tmp_path):
     run_of(tmp_path, *({"w": np.array([x], jnp.bfloat16)} for x in (2, 1, 1 + 2**-6, 2**-40)))
     assert posthoc.merge(tmp_path).params["w"] == 1 + 2**-7  # Float32 would give 1 + 2**-8.

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from optax_ema._base.types import DType, Leaf
+from optax_ema._base.types import DType
 from optax_ema._math.merging import add_term, rounded_to_odd
 
 _BLOCK = 2**16  # The elements that are summed at once, which stay in the cache meanwhile.
+_MOST_SPARE = 16
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -16,12 +17,14 @@ def weighted_means(
     reads: Sequence[Callable[[], Sequence[np.ndarray]]],
     weights: np.ndarray,
     dtypes: Sequence[DType],
+    spare: list[np.ndarray],
 ) -> tuple[list[list[np.ndarray]], set[int]]:
     """For each array a mean for each row of `weights`, and the indices of any that is not finite.
 
     Each of `reads` gives like arrays, which may be overwritten, and has a column of `weights`.
+    `spare` keeps a few blocks for the next call. To get their memory anew takes a quarter longer.
     """
-    sums: dict[tuple[int, ...], Leaf] = {}
+    sums: dict[tuple[int, ...], np.ndarray] = {}
     waiting, means, not_finite, totals = [], [], set(), weights.sum(1).tolist()
     for turn, read in enumerate(reads):
         waiting.append((read(), weights[:, turn].tolist()))
@@ -32,16 +35,28 @@ def weighted_means(
         for index, start in _blocks(waiting[0][0]):
             part = slice(start, start + _BLOCK)
             for row in range(len(weights)):
-                total: Leaf = sums.pop((index, start, row), None)
-                for arrays, column in waiting:
-                    total = add_term(total, arrays[index].reshape(-1)[part], column[row])
+                terms = [(arrays[index].reshape(-1)[part], w[row]) for arrays, w in waiting]
+                if (total := sums.pop((index, start, row), None)) is None:
+                    total = _first(*terms.pop(0), spare)
+                while terms:  # A view that stayed would keep its array while the next are read.
+                    add_term(total, *terms.pop(0))
                 if not is_last:
                     sums[index, start, row] = total
-                elif not _put(means[index][row].reshape(-1)[part], total, totals[row]):
+                    continue
+                if not _put(means[index][row].reshape(-1)[part], total, totals[row]):
                     not_finite.add(index)
+                if total.size == _BLOCK and total.dtype.kind == "f" and len(spare) < _MOST_SPARE:
+                    spare.append(total)
         waiting.clear()
-        del arrays  # Or they would stay while the next are read.
     return means, not_finite
+
+
+def _first(array: np.ndarray, weight: float, spare: list[np.ndarray]) -> np.ndarray:
+    dtype = np.complex128 if array.dtype.kind == "c" else np.float64
+    fits = spare and array.size == _BLOCK and dtype is np.float64
+    total = spare.pop() if fits else np.empty(array.size, dtype)
+    total[:] = array
+    return total if weight == 1 else np.multiply(total, weight, out=total)
 
 
 def _are_few(count: int, arrays: Sequence[np.ndarray]) -> bool:

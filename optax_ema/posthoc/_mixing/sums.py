@@ -41,6 +41,7 @@ class Mix:
             _check_alike(source, self.latest)
         counts = [bool(column.any()) for column in weights.T]
         self._counted, self._weights = list(itertools.compress(sources, counts)), weights[:, counts]
+        self._spare: list[np.ndarray] = []
         self.progress: Callable[[float], object] = lambda share: None
         summed = sum(leaf.size for leaf in self.latest.leaves.values() if _is_summed(leaf))
         self._done, self._everything = 0, summed * len(self._counted)
@@ -95,7 +96,7 @@ class Mix:
             return arrays
 
         reads = [functools.partial(counted, source) for source in self._counted]
-        means, not_finite = weighted_means(reads, self._weights, dtypes)
+        means, not_finite = weighted_means(reads, self._weights, dtypes, self._spare)
         for index, path in enumerate(group):
             # Only a wider sum gives back exactly what is equal in all.
             if index in not_finite or np.dtype(dtypes[index]).type(0).real.itemsize == 8:
