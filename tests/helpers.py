@@ -253,6 +253,11 @@ def lay_out(folder, values):
     return folder
 
 
+def modules(*paths):
+    """For `lay_out`, the list of a sentence model's modules. Each one's type is its path."""
+    return {"modules.json": [{"path": path, "type": f"models.{path}"} for path in ("", *paths)]}
+
+
 def template_of(tree):
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), tree)
 

@@ -6,7 +6,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from optax_ema.pytorch import load_weights, save_like
-from tests.helpers import MODEL, files, lay_out, refused
+from tests.helpers import MODEL, files, lay_out, modules, refused
 
 NEEDED = """
     config.json generation_config.json tokenizer.json tokenizer.model tokenizer.model.v3 merges.txt
@@ -22,10 +22,6 @@ PRIVATE = """
 NEW = {"w": np.float32([2])}
 
 
-def listed(module):
-    return {"modules.json": [{"path": module, "type": f"sentence_transformers.{module[2:]}"}]}
-
-
 def copied(tmp_path):
     save_like(tmp_path / "out", NEW, like=tmp_path / "like")
     new, old = files(tmp_path / "out"), files(tmp_path / "like")
@@ -35,7 +31,7 @@ def copied(tmp_path):
 
 def test_only_what_a_model_is_loaded_from_is_copied(command, tmp_path):
     others = {name: {"name": name} for name in NEEDED + PRIVATE}
-    lay_out(tmp_path / "like", {MODEL: 1} | others | listed("1_Pooling"))
+    lay_out(tmp_path / "like", {MODEL: 1} | others | modules("1_Pooling"))
     assert copied(tmp_path) == {*NEEDED, "modules.json"}
     note = command("merge", f"like/{MODEL}", "--like=like", "--out=merged").splitlines()[0]
     tops = {name.split("/")[0] for name in PRIVATE} - {"qformer_tokenizer", "1_Pooling", ".env"}
@@ -76,7 +72,7 @@ def test_a_hash_in_the_metadata_is_dropped(command, tmp_path, out):
 
 
 def test_the_modules_of_a_sentence_model_are_part_of_it(tmp_path):
-    like = lay_out(tmp_path / "like", {MODEL: 1, f"2_Dense/{MODEL}": 3} | listed("2_Dense"))
+    like = lay_out(tmp_path / "like", {MODEL: 1, f"2_Dense/{MODEL}": 3} | modules("2_Dense"))
     params = NEW | {"2_Dense": {"w": np.float32([4])}}
     assert load_weights(params, like)["2_Dense"]["w"] == 3
     with refused("old values: 2_Dense.w"):

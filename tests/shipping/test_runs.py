@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import optax_ema as oe
-from tests.helpers import MODEL, assert_same_bits, files, lay_out, manage, restored
+from tests.helpers import MODEL, assert_same_bits, files, lay_out, manage, modules, restored
 
 ADAPTER, UNIFORM = "adapter_model.safetensors", 12**-0.5
 
@@ -86,10 +86,6 @@ def test_checkpoints_without_a_config_take_the_form_of_like(command, tmp_path):
     assert (texts(tmp_path / "out"), load_file(f"out/{MODEL}")) == (BASE, {"w": 2})
     command("merge", "run", "--out=bare")
     assert load_file(f"bare/{MODEL}") == {"_orig_mod.w": 2}
-
-
-def modules(*paths):
-    return {"modules.json": [{"path": path, "type": f"models.{path}"} for path in ("", *paths)]}
 
 
 @pytest.mark.parametrize(
