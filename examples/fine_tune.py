@@ -59,7 +59,7 @@ def second_run(checkpoint: Path) -> None:
 
     # The weights come first, so that the new average starts from them.
     model = Classifier(classes=10, seed=1)
-    nnx.update(model, oe.migrate(nnx.state(model), saved["model"]).opt_state)
+    nnx.update(model, oe.migrate(nnx.state(model), saved["model"], drop="head/*").opt_state)
     optimizer = nnx.Optimizer(model, optax.chain(NADAMW, oe.ema()), wrt=nnx.Param)
     state, started, dropped = oe.migrate(nnx.state(optimizer), saved["optimizer"])
     nnx.update(optimizer, state)

@@ -123,9 +123,13 @@ class Stacks:
             plain += (key,) if found.get(depth) is None else split(stem)
         return found
 
+    def whole(self, keys: Path) -> Path:
+        """The path that a leaf has, or would have, in its stack."""
+        return _without(keys, [d for d, s in self.numbered(keys).items() if s is not None])
+
     def above(self, keys: Path) -> tuple[Path, ...]:
         """The stacks that a leaf lies in, as a whole or as a layer."""
-        plain = _without(keys, [d for d, s in self.numbered(keys).items() if s is not None])
+        plain = self.whole(keys)
         stacks = (self._listed(plain[:length]) for length in range(len(plain) + 1))
         return tuple(dict.fromkeys(stack for stack in stacks if stack is not None))
 

@@ -156,6 +156,16 @@ def _spell(tree: PyTree, ends_at: Callable[[PyTree], bool]) -> dict[Path, Spelli
     return {without_value(each.full): each for each in map(spelling, key_paths)}
 
 
+def empty_nodes(tree: PyTree) -> dict[Path, PyTree]:
+    """Its `None`s and `MaskedNode`s, and the other containers that hold nothing, by path."""
+
+    def is_empty(node: PyTree) -> bool:
+        return node is None or (isinstance(node, Mapping | tuple | list) and not node)
+
+    pairs = jax.tree.leaves_with_path(tree, is_leaf=is_empty)
+    return {without_value(strings(keys)): node for keys, node in pairs if is_empty(node)}
+
+
 def contents(tree: PyTree) -> str:
     """What a state is made of: its classes or, where it has none, its first paths."""
     classes: dict[str, None] = {}

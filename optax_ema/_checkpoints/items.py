@@ -11,12 +11,11 @@ from optax_ema._checkpoints import finding, models, orbax
 from optax_ema._checkpoints.listing import Entry
 from optax_ema._checkpoints.models import Model
 from optax_ema._names import split
-from optax_ema._state.walk import children, is_plain, states_in
+from optax_ema._state.walk import OPTIMIZER_KEYS, children, is_plain, states_in
 from optax_ema._storage import is_coded
 
 # What Orbax calls an item that its user did not name: before its v1, and in it.
 _UNNAMED = ("default", "state", "pytree")
-_OPTIMIZER_KEYS = {"opt_state", "optimizer", "optimizer_state"}
 
 
 def model_in(checkpoint: Entry, item: str | None) -> Model | None:
@@ -90,7 +89,7 @@ def _in_orbax(checkpoint: Entry, keys: list[str]) -> PyTree:
 def choices(tree: PyTree, path: Path = ()) -> Iterator[tuple[str, PyTree]]:
     """The largest parts of a checkpoint that could be its weights."""
     for key, child in children(tree):
-        if key in _OPTIMIZER_KEYS or not jax.tree.leaves(child):
+        if key in OPTIMIZER_KEYS or not jax.tree.leaves(child):
             continue
         if _holds_optimizer(child):
             states = states_in(child)
@@ -121,4 +120,4 @@ def _descend(tree: PyTree, keys: list[str]) -> PyTree:
 
 def _holds_optimizer(tree: PyTree) -> bool:
     keys = {key for spelling in Leaves(tree).spellings.values() for key in spelling.full}
-    return not is_plain(states_in(tree)) or bool(keys & _OPTIMIZER_KEYS)
+    return not is_plain(states_in(tree)) or bool(keys & OPTIMIZER_KEYS)

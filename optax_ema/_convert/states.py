@@ -9,7 +9,6 @@ from collections.abc import Container, Mapping, Sequence
 import jax
 import numpy as np
 
-from optax_ema._base.messages import warn
 from optax_ema._base.trees import Leaves, show
 from optax_ema._base.types import Leaf, Params, Path
 from optax_ema._convert.by_name import ByName
@@ -103,22 +102,18 @@ def _check_loaded(stored: Leaves, loaded: Leaves, sent: Mapping[str, set[Path]])
             )
 
 
-def warn_of_copies(
+def refuse_copies(
     ties: Mapping[str, str], live: Arrays, sent: Mapping[str, set[Path]], stored: Leaves
 ) -> None:
     """Two names with equal values that go to two leaves may be a weight and its frozen copy."""
-    copies = {
-        alias: name
-        for alias, name in ties.items()
-        if not share_memory(live[alias], live[name])
-        and all(any(path in stored for path in sent.get(n, ())) for n in (alias, name))
-    }
-    if copies:
-        warn(
-            f"These have equal values in weights but share no memory, and are taken as tied: "
-            f"{copies}. If one is a frozen copy, it has wrongly got the other's state: leave it "
-            "out of opt_state."
-        )
+    for alias, name in ties.items():
+        are_apart = all(any(path in stored for path in sent.get(n, ())) for n in (alias, name))
+        if are_apart and not share_memory(live[alias], live[name]):
+            raise ValueError(
+                f"In weights, {alias!r} has the values of {name!r} but not its memory, so it may "
+                "be a tie or a frozen copy. For a tie, pass the model's own state_dict(). Leave a "
+                "frozen copy out of opt_state."
+            )
 
 
 def check_exported(sent: Mapping[Path, set[str]], wanted: Container[str]) -> None:

@@ -1,11 +1,13 @@
 """Carrying an optimizer's state over a change in the run.
 
     pairing     which old states belong to which new ones
-    arguments   rename, resize and stacked, checked against the states
+    arguments   rename, resize, drop and stacked, checked against the states
     matching    which old leaves go into each new per-parameter leaf
-    numbers     the same for a state's counters and other shared numbers
+    factors     which of Adafactor's two factors is which, after a resize
+    numbers     which old leaves go into a state's counters and other shared numbers
+    clocks      the same for the counts of schedules
+    refusals    what would go wrong or be lost
     values      the new arrays
-    cautions    the warnings
 
 They know a field by its role in `_state/classes.py`, and not by its name.
 """
@@ -15,16 +17,17 @@ from typing import NamedTuple
 
 import jax
 
-from optax_ema._base.messages import warn
+from optax_ema._base import checks
 from optax_ema._base.trees import contents
 from optax_ema._base.types import OptState
-from optax_ema._migrate.cautions import cautions
+from optax_ema._migrate import refusals
+from optax_ema._migrate.clocks import Clocks
 from optax_ema._migrate.matching import Matching, Sources
 from optax_ema._migrate.numbers import shared_sources
 from optax_ema._migrate.pairing import Pairing, name_among
 from optax_ema._migrate.values import filled
 from optax_ema._state.classes import Role
-from optax_ema._state.inventory import Inventory, StateLeaf
+from optax_ema._state.inventory import Inventory, ListedState, StateLeaf
 
 
 class Migration(NamedTuple):
@@ -51,18 +54,20 @@ def migrate(
     rename: Mapping[str, str | None] | Callable[[str], str | None] | None = None,
     stacked: Mapping[str, int] | None = None,
     resize: str | Iterable[str] = (),
+    drop: str | Iterable[str] = (),
+    restart_average: bool | None = None,
 ) -> Migration:
     """Fills a fresh optimizer state with all of an old one that still fits.
 
     Call it whenever the parameters or the transformation change. It serves any Optax state. States
     pair by their class, then by any name on the way to them, and last by their order. Leaves pair
     by their path and shape. What finds no partner keeps its fresh value. Given two trees of
-    parameters, it pairs those. It warns where something new goes on beside something old, such as a
-    schedule that starts again beside old moments.
+    parameters, it pairs those. Schedules go on, and Adam and NAdam take each other's moments. It
+    refuses to leave weights behind, or to start new moments under an old count.
 
-    It works under `jit` if you return `opt_state` alone, but it cannot see values there. So it
-    cannot merge counts, and power averages pair by name or order instead of by width. They all
-    start again if a pair's widths or strides differ, and `started` does not list them.
+    It works under `jit` if you return `opt_state` alone, but raises an error where it would have to
+    read a count. Power averages then pair by name or order instead of by width. They all start
+    again if a pair's widths or strides differ, and `started` does not list them.
 
     Args:
         opt_state: From the new `tx.init(params)`. The result has its structure, dtypes and
@@ -76,6 +81,11 @@ def migrate(
             Stacks may nest, as `{"layers": 0, "layers/experts": 1}`.
         resize: Shell patterns for new paths. Such a leaf whose shape has changed keeps the leading
             block that both shapes have, as the old rows of a grown vocabulary.
+        drop: Shell patterns for the old paths of weights that may be left behind. One that fits is
+            still carried.
+        restart_average: For new leaves or rows in an average, where None is an error after 100
+            steps. True starts that average again as a whole, as a new head needs. False lets them
+            join it, which is right for weights that were only frozen.
 
     Examples:
         >>> tx = oe.nadam(per_leaf_count=True)
@@ -86,16 +96,25 @@ def migrate(
     """
     new = _with_values("opt_state", Inventory(opt_state))
     old = _with_values("old_state", Inventory(old_state, like=new))
-    pairing, matching = Pairing(new, old), Matching(new, old, rename, stacked, resize)
-    sources = _sources(new, pairing, matching)
-    if not sources and (new.leaves or old.leaves):
+    pairing, matching = Pairing(new, old), Matching(new, old, rename, stacked, resize, drop)
+    sources = Clocks(pairing, matching, _sources(pairing, matching)).sources()
+    is_meant = matching.droppable and matching.droppable >= {x for x in old.leaves if x.name}
+    if not sources and not is_meant and (new.leaves or old.leaves):
         raise ValueError(
             f"Nothing in old_state fits opt_state. The old one holds {contents(old_state)}, and "
             f"the new one {contents(opt_state)}. If paths have changed, pass rename= or stacked=, "
             "and if shapes have, resize=. To start afresh, use opt_state as it is."
         )
-    for message in dict.fromkeys(cautions(pairing, matching, sources)):
-        warn(message)
+    restarts = restart_average is not None and checks.flag("restart_average", restart_average)
+    restarted = _restarted(pairing, sources, restarts)
+    sources = {leaf: source for leaf, source in sources.items() if leaf.state not in restarted}
+
+    refusals.check_order(matching, sources)
+    refusals.check_weights(new, old, matching, sources)
+    for state in pairing.new:
+        refusals.check_moments(state, sources)
+    for parts, old_parts in pairing.with_leaves() if restart_average is None else ():
+        refusals.check_average(parts, old_parts, matching, sources)
 
     whole = {leaf for leaf, source in sources.items() if not source.has_grown}
     used = {leaf for source in sources.values() if not source.has_shrunk for leaf in source.leaves}
@@ -112,7 +131,7 @@ def _with_values(argument: str, inventory: Inventory) -> Inventory:
     return inventory
 
 
-def _sources(new: Inventory, pairing: Pairing, matching: Matching) -> Sources:
+def _sources(pairing: Pairing, matching: Matching) -> Sources:
     sources: Sources = {}
     for parts, old_parts in pairing.with_leaves():
         sources |= matching.sources(parts, old_parts)
@@ -121,12 +140,19 @@ def _sources(new: Inventory, pairing: Pairing, matching: Matching) -> Sources:
     for parts, old_parts in pairing.without_leaves(sources):
         for part in parts:
             sources |= shared_sources(part, old_parts, sources)
-
-    powers = {state for state in new.states if state.is_power}
-    if any(s.per_parameter and sources.keys().isdisjoint(s.per_parameter) for s in powers):
-        # Their snapshots must share a clock.
-        return {leaf: source for leaf, source in sources.items() if leaf.state not in powers}
     return sources
+
+
+def _restarted(pairing: Pairing, sources: Sources, restarts: bool) -> set[ListedState]:
+    """The averages that start again as a whole."""
+    averages = (parts for parts, _ in pairing.with_leaves() if restarts)
+    found = {
+        s for parts in averages if any(refusals.joining(p, sources) for p in parts) for s in parts
+    }
+    powers = {state for state in pairing.new if state.is_power and state.per_parameter}
+    if any(state in found or sources.keys().isdisjoint(state.per_parameter) for state in powers):
+        return found | {state for state in pairing.new if state.is_power}  # They share a clock.
+    return found
 
 
 def _listed(inventory: Inventory, without: Container[StateLeaf]) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
-"""`rename`, `resize` and `stacked`, checked against the paths that the two states have."""
+"""`rename`, `resize`, `drop` and `stacked`, checked against the paths that the two states have."""
 
 import fnmatch
-import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -23,11 +22,9 @@ def is_flattened(leaf: StateLeaf) -> bool:
     return bool(leaf.field) and not leaf.name and np.ndim(leaf.value) == 1
 
 
-def renamed(leaves: list[StateLeaf], rename: Unchecked) -> dict[StateLeaf, Path | None]:
+def renamed(leaves: list[StateLeaf], rule: Rename) -> dict[StateLeaf, Path | None]:
     """The new path of each old leaf that `rename` speaks of."""
-    if rename is None:
-        return {}
-    rule, names = Rename(rename), {x: "/".join(split_keys(x.name)) for x in leaves if x.name}
+    names = {x: "/".join(split_keys(x.name)) for x in leaves if x.name}
     paths = set(map(split, names.values()))
     used = {prefix for path in paths for prefix in prefixes_of(path, rule.prefixes)}
     if unused := rule.prefixes.keys() - used:
@@ -46,21 +43,21 @@ def renamed(leaves: list[StateLeaf], rename: Unchecked) -> dict[StateLeaf, Path 
     return {leaf: targets[name] for leaf, name in names.items() if name in targets}
 
 
+def matched(leaves: list[StateLeaf], pattern: str) -> set[StateLeaf]:
+    """Those whose path matches, with Linen's collection or without."""
+    texts = ((x, "/".join(keys)) for x in leaves for keys in (x.name, inside_collection(x.name)))
+    return {leaf for leaf, text in texts if fnmatch.fnmatchcase(text, pattern)}
+
+
 def resized(leaves: list[StateLeaf], resize: Unchecked) -> set[StateLeaf]:
-    patterns = checks.patterns("resize", resize)
-
-    @functools.cache
-    def matches(name: Path) -> set[str]:
-        texts = {"/".join(name), "/".join(inside_collection(name))}
-        return {p for p in patterns if any(fnmatch.fnmatchcase(text, p) for text in texts)}
-
-    named = [leaf for leaf in leaves if patterns and not is_flattened(leaf)]
-    if unused := sorted(set(patterns).difference(*(matches(leaf.name) for leaf in named))):
+    named = [leaf for leaf in leaves if not is_flattened(leaf)]
+    found = {pattern: matched(named, pattern) for pattern in checks.patterns("resize", resize)}
+    if unused := sorted(pattern for pattern, matches in found.items() if not matches):
         raise ValueError(
             f"resize has {unused}, which no path in opt_state matches. Pass a pattern for a "
             f'whole path, such as "embed/*". The paths include {_some(x.name for x in named)}.'
         )
-    return {leaf for leaf in named if matches(leaf.name)}
+    return set().union(*found.values())
 
 
 def check_stacks(stacks: Stacks, news: set[Path], olds: set[Path]) -> None:

@@ -1,17 +1,18 @@
 """Which old leaves go into each new per-parameter leaf: by path, renamed, stacked or resized."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 
+from optax_ema._base import checks
 from optax_ema._base.dtypes import bare, dtype_of, is_float, is_key
 from optax_ema._base.trees import show, without_value
 from optax_ema._base.types import Path, Shape, Unchecked
-from optax_ema._migrate import arguments
-from optax_ema._names import Run, Stacks, check_axes
+from optax_ema._migrate import arguments, factors
+from optax_ema._names import Rename, Run, Stacks, check_axes
 from optax_ema._sharding.tiles import Layer, with_axes, without_axes
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, ListedState, StateLeaf
@@ -51,24 +52,54 @@ class Matching:
         rename: Unchecked,
         stacked: Unchecked,
         resize: Unchecked,
+        drop: Unchecked,
     ) -> None:
+        self._sides, self._rename, self._stacks = (new, old), Rename(rename), Stacks(stacked)
         news, olds = ([x for x in side.leaves if x.is_per_parameter] for side in (new, old))
-        self.renamed = arguments.renamed(olds, rename)
+        self.renamed = arguments.renamed(olds, self._rename)
         self._resized = arguments.resized(news, resize)
-        self._stacks = Stacks(stacked)
         # The path by which each leaf pairs. One that `rename` drops has none.
         paths = {x: self.renamed.get(x, arguments.split_keys(x.path)) for x in (*news, *olds)}
         self.keys = {leaf: without_value(path) for leaf, path in paths.items() if path is not None}
         sides = ({self.keys[x] for x in side if x in self.keys} for side in (news, olds))
         arguments.check_stacks(self._stacks, *sides)
 
+        # A function may mean to move leaves of which a flattened state has no paths to show it.
+        moves = [path != arguments.split_keys(x.name) for x, path in self.renamed.items()]
+        self.may_reorder = any(moves) or (callable(rename) and not moves)
+        resized = {self.keys[leaf] for leaf in self._resized}
+        # The old leaves that may be left behind, and those of which a part may be.
+        named = (arguments.matched(olds, pattern) for pattern in checks.patterns("drop", drop))
+        self.droppable = {x for x in olds if x not in self.keys}.union(*named)
+        self.excused = self.droppable | {x for x in olds if self.keys.get(x) in resized}
+        is_odd = any(x.role in (Role.FACTOR, Role.HISTORY) for x in (*news, *olds))
+        self._has_same_shapes = not (is_odd or resized or self._stacks.axes)
+
+    def moved(self, path: Path) -> list[Path]:
+        """An old path after `rename`, unless that drops it."""
+        return self._rename("/".join(path)) if path else [path]
+
+    def parameters(self, leaves: Iterable[StateLeaf]) -> set[Hashable]:
+        """What tells the parameters of these leaves from others, on either side."""
+        kept = {leaf: self.keys[leaf] for leaf in leaves if leaf in self.keys}
+        if self._has_same_shapes:
+            return {(keys, shape_of(leaf)) for leaf, keys in kept.items()}
+        return set(map(self._stacks.whole, kept.values()))
+
     def sources(self, parts: list[ListedState], old_parts: list[ListedState]) -> Sources:
         by_field = collections.defaultdict[str, tuple[_Listed, _Listed]](lambda: ([], []))
+        resized = {self.keys[x]: x for s in parts for x in s.moments if self._is_resized_factor(x)}
         for side, states in enumerate((parts, old_parts)):
             for leaf in (x for state in states for x in state.per_parameter if x in self.keys):
-                by_field[leaf.field][side].append(leaf)
+                field, new = leaf.field, side and resized.get(self.keys[leaf])
+                if new and leaf.role is Role.FACTOR and factors.are_swapped(new, leaf, self._sides):
+                    (field,) = set(leaf.state.kind.with_role(Role.FACTOR)) - {field}
+                by_field[field][side].append(leaf)
         pairs = (pair for sides in by_field.values() for pair in self._candidates(*sides))
         return {new: fitted for new, source in pairs if (fitted := self._fitted(new, source))}
+
+    def _is_resized_factor(self, leaf: StateLeaf) -> bool:
+        return leaf.role is Role.FACTOR and leaf in self._resized
 
     def _candidates(self, news: _Listed, olds: _Listed) -> Iterator[tuple[StateLeaf, Source]]:
         by_keys = collections.defaultdict[Path, list[StateLeaf]](list)
@@ -159,6 +190,8 @@ class Matching:
             return source
         if new not in self._resized or len(shape) != len(wanted):
             return None
+        if new.role is Role.FACTOR and (source.axes or (1,) in (shape, wanted)):
+            return None  # It may be of another axis, or a placeholder.
         growth = np.subtract(wanted, shape)
         return source._replace(has_grown=any(growth > 0), has_shrunk=any(growth < 0))
 
@@ -171,6 +204,9 @@ def are_alike(old: StateLeaf, new: StateLeaf) -> bool:
     """Whether both are real, both complex, or neither."""
     dtypes = dtype_of(old.value), dtype_of(new.value)
     is_complex = {jnp.issubdtype(dtype, jnp.complexfloating) for dtype in dtypes}
+    is_nadam = {leaf.state.kind.name.startswith("NAdam") for leaf in (old, new)}
+    if True in is_complex and len(is_nadam) > 1:  # Adam has one second moment for both parts.
+        return False
     return is_float(old.value) == is_float(new.value) and len(is_complex) == 1
 
 

@@ -28,6 +28,16 @@ def shared_sources(state: ListedState, old_parts: list[ListedState], sources: So
     return {new: Source(_agreeing(new, olds)) for new, olds in found.items() if olds}
 
 
+def count_of(leaf: StateLeaf) -> int:
+    """Under `vmap` or `pmap`, the largest."""
+    if is_traced(leaf.value):
+        raise TypeError(
+            f"This migration depends on the count at {show(leaf.place)}, whose value jit hides. "
+            "Call migrate outside jit."
+        )
+    return int(np.max(np.asarray(leaf.value)))
+
+
 def _fits(old: StateLeaf, new: StateLeaf) -> bool:
     return old.role is not Role.OPTION and are_alike(old, new) and shape_of(old) == shape_of(new)
 
@@ -40,11 +50,12 @@ def _leafwise(
     moments = [
         (new, old) for new, olds in carried.items() if new.role is Role.MOMENT for old in olds
     ]
-    for own, shared in SHARED_FORM.items() if state.kind.family else ():
+    for own, shared in SHARED_FORM.items() if state.kind.family == "Adam" else ():
         for new, old in moments:
-            source = old.state.get(own, old.path) or old.state.get(shared)
+            # Adam has no product, so its count stands in for one.
+            source = old.state.get(own, old.path) or old.state.get(shared) or old.state.get("count")
             target = state.get(own, new.path) or (is_float(new.value) and state.get(shared))
-            if source and target and own in (source.field, target.field):
+            if source and target and {source.field, target.field} != {shared}:
                 found.setdefault(target, []).append(source)
     return {new: list(dict.fromkeys(olds)) for new, olds in found.items()}
 
@@ -54,14 +65,10 @@ def _agreeing(new: StateLeaf, olds: list[StateLeaf]) -> list[StateLeaf]:
     is_count = new.role in {*COUNTERS, Role.LEAFWISE} or not np.ndim(new.value)
     if len(olds) < 2 or not is_count or not jnp.issubdtype(dtype_of(new.value), jnp.integer):
         return olds
-    if any(is_traced(old.value) for old in olds):
-        raise TypeError(
-            f"opt_state has one {new.field} where old_state has several, and jit hides their "
-            "values. Call migrate outside jit."
-        )
-    if new.role is Role.COUNTER and new.state.kind.with_role(Role.LEAFWISE):
-        # Only the schedules read it, and they go on.
-        return sorted(olds, key=lambda old: -np.max(np.asarray(old.value)))
+    latest_first = sorted(olds, key=lambda old: -count_of(old))
+    is_by_leaf = new.role is Role.COUNTER and new.state.kind.with_role(Role.LEAFWISE)
+    if is_by_leaf or new.role is Role.STEP:  # It corrects no bias.
+        return latest_first
     counts = {str(np.asarray(old.value).tolist()): old for old in olds}
     if len(counts) == 1:
         return olds
@@ -71,7 +78,7 @@ def _agreeing(new: StateLeaf, olds: list[StateLeaf]) -> list[StateLeaf]:
             f"The stack {show(new.name)} has one count, but its layers have several: {listed}. "
             "Keep the layers that started late in a stack of their own, or start the stack afresh."
         )
-    remedy = ", or use per_leaf_count=True" * (new.state.kind.family == "NAdam")
+    remedy = ", or use per_leaf_count=True" * new.state.kind.name.startswith("NAdam")
     raise ValueError(
         f"opt_state has one {new.field} where old_state has several: {listed}. Keep those "
         f"parameters under separate labels of optax.partition{remedy}. Layers that go into one "

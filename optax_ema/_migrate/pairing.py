@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from optax_ema._base.checks import is_traced
-from optax_ema._base.trees import show
+from optax_ema._base.trees import empty_nodes, is_under, show
 from optax_ema._base.types import Path
 from optax_ema._migrate.matching import Sources
 from optax_ema._state.classes import Role
@@ -26,40 +26,46 @@ class Pairing:
     def __init__(self, new: Inventory, old: Inventory) -> None:
         self.new, self.old = ([s for s in side.states if s.leaves] for side in (new, old))
         self.old_labels = {s.labels[:n] for s in old.states for n in range(len(s.labels) + 1)}
-        # For each new label whose counters were taken from an old one, that one.
-        self.followed: dict[Path, Path] = {}
-        self._names = [{name for s in side for name in s.names} for side in (self.new, self.old)]
+        self._names = [_names_in(side) for side in (new, old)]
 
         states = [*new.states, *old.states]
         by_class = all(state.is_live for state in states)
+        # Once restored, AdaBelief's state is Adam's, and so cannot be told from it.
+        unclear = {_kind(s, by_class) for s in states if s.is_live and not s.kind.family}
         profiles = {s: sorted(s.with_role(Role.PROFILE), key=str) for s in states if s.is_power}
         by_profile = not any(is_traced(x.value) for each in profiles.values() for x in each)
         self._kind_of: dict[ListedState, Hashable] = {}
         for state in states:
             profile = (np.float32(x.value).tobytes() for x in profiles.get(state, ()) if by_profile)
-            self._kind_of[state] = _kind(state, by_class), state.is_power, *profile
+            fields = False, frozenset(state.kind.fields)
+            kind = fields if fields in unclear else _kind(state, by_class)
+            self._kind_of[state] = kind, state.is_power, *profile
 
     def with_leaves(self) -> Pairs:
         for news, olds in self._by_kind(have_leaves=True):
             yield from self._pair(_joined(news), _joined(olds))
 
     def without_leaves(self, sources: Sources) -> Pairs:
-        """With no parameters to go by, a state pairs by its label.
+        """A state without parameters follows the leaves of its label, if they come from one.
 
-        A label that only one side has pairs with the same state before it was split into labels, or
-        after they were merged. Failing that, it follows the leaves in `sources`.
+        Otherwise it pairs by its label, or with the same state before it was split into labels or
+        after they were merged.
         """
         for news, olds in self._by_kind(have_leaves=False):
             labels = dict.fromkeys(state.labels for state in news)
             for label in labels:
-                found = [state for state in olds if state.labels == label] or [
-                    s for s in olds if s.labels not in labels and are_nested(s.labels, label)
-                ]
-                if not found and (origin := self._origin(label, sources)):
-                    self.followed[label] = origin
-                    found = [state for state in olds if state.labels == origin]
+                origin = self._origin(label, sources)
+                found = (
+                    [s for s in olds if s.labels == origin]
+                    or [s for s in olds if s.labels == label]
+                    or [s for s in olds if s.labels not in labels and are_nested(s.labels, label)]
+                )
                 ours = [state for state in news if state.labels == label]
-                yield from self._pair(_joined(ours), _joined(found))
+                try:
+                    yield from self._pair(_joined(ours), _joined(found))
+                except ValueError:  # A lone clock needs no partner to go on.
+                    if len(ours[0].clocks) < len(ours[0].leaves):
+                        raise
 
     def crossings(self, new: ListedState, old: ListedState) -> int:
         """How many of the two have a name that, on the other side, leads to other states."""
@@ -76,12 +82,7 @@ class Pairing:
         return kinds.values()
 
     def _origin(self, label: Path, sources: Sources) -> Path | None:
-        """The one old label that a new label's leaves come from, if its states are alike."""
-
-        def kinds(states: Parts, label: Path) -> collections.Counter[Hashable]:
-            within = under(label, states)
-            return collections.Counter((s.labels[len(label) :], self._kind_of[s]) for s in within)
-
+        """The one old label that a new label's leaves come from."""
         origins = {
             # An optimizer such as Muon has labels of its own, below the user's.
             old.state.labels[: len(label) + len(old.state.labels) - len(state.labels)]
@@ -89,9 +90,7 @@ class Pairing:
             for leaf in state.per_parameter
             for old in (sources[leaf].leaves if leaf in sources else ())
         }
-        if len(origins) == 1 and kinds(self.new, label) == kinds(self.old, min(origins)):
-            return min(origins)
-        return None
+        return origins.pop() if len(origins) == 1 else None
 
     def _pair(self, new: list[Parts], old: list[Parts]) -> Pairs:
         count, marks = len(new), {parts[0]: _marks(parts[0]) for parts in (*new, *old)}
@@ -108,10 +107,10 @@ class Pairing:
         if len(new) < count and all(own - common for own in names):
             return  # Names have paired the others, and say that these differ.
 
-        is_crossed = any(self.crossings(a[0], b[0]) == 2 for a, b in zip(new, old, strict=False))
-        if is_crossed and len(new) == len(old) == 1:
+        crossings = max(self.crossings(a[0], b[0]) for a, b in zip(new, old, strict=False))
+        if crossings == 2 and len(new) == len(old) == 1:
             return
-        if is_crossed or len(new) != len(old) or not (_is_in_order(new) and _is_in_order(old)):
+        if crossings or len(new) != len(old) or not (_is_in_order(new) and _is_in_order(old)):
             places = (", ".join(show(parts[0].path) for parts in side) for side in (new, old))
             raise ValueError(
                 "opt_state has states of one kind at {}, and old_state at {}, so it is not clear "
@@ -145,6 +144,17 @@ def are_nested(a: Path, b: Path) -> bool:
 
 def under(label: Path, states: Parts) -> Parts:
     return [state for state in states if state.labels[: len(label)] == label]
+
+
+def _names_in(side: Inventory) -> set[str]:
+    """Those of its optimizers, of which one such as SGD may hold nothing, or only NNX's step."""
+    states = {state.path for state in side.states if state.leaves and state.kind.is_state}
+    others = (
+        *empty_nodes(side.tree.rebuild({})),
+        *(x.place for x in side.states[-1].leaves.values()),
+    )
+    names = {name for state in side.states for name in state.names}
+    return names.union(*(path for path in others if not is_under(path, states)))
 
 
 def _kind(state: ListedState, by_class: bool) -> Hashable:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from optax_ema._base.checks import is_traced
 from optax_ema._base.dtypes import bare, cast, dtype_of, is_float, saturated
@@ -45,6 +45,8 @@ def filled(new: Inventory, sources: Sources) -> OptState:
 
 def _carried(new: StateLeaf, source: Source, numbers: Callable[[StateLeaf, bool], Leaf]) -> Leaf:
     olds = source.leaves if source.axes else source.leaves[:1]
+    if olds[0].role is Role.COUNTER and is_float(new.value):
+        return olds[0].value == 0  # NAdam's product of momenta, which Adam's steps have no part in.
     adds_residual = new.role is Role.AVERAGE and not new.state.beside(Role.RESIDUAL, new.path)
     if not (source.axes or source.has_grown or source.has_shrunk):
         return numbers(olds[0], True) if adds_residual else olds[0].value
@@ -62,6 +64,11 @@ def _numbers(leaf: StateLeaf, with_residual: bool) -> Leaf:
 
 
 def _rearranged(arrays: list[Leaf], source: Source, fresh: Leaf) -> Leaf:
+    if any(AxisType.Explicit in jax.typeof(x).sharding.mesh.axis_types for x in (fresh, *arrays)):
+        raise TypeError(
+            "Under jit, arrays on explicit mesh axes cannot be stacked, split or resized. Call "
+            "migrate outside jit, where it goes shard by shard."
+        )
     value, *_ = arrays = [saturated(fetched(x), dtype_of(fresh)) for x in arrays]
     if source.counts:
         stack = jnp.stack(arrays, dtype=dtype_of(fresh)).reshape(source.counts + np.shape(value))

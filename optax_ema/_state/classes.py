@@ -46,6 +46,7 @@ class Role(enum.Enum):
     # Numbers that belong to the state as a whole.
     COUNTER = enum.auto()  # The steps so far.
     CLOCK = enum.auto()  # A counter that is there for a schedule to read.
+    STEP = enum.auto()  # A wrapper's count of the run's steps, which does not set the rate.
     SCHEDULES = enum.auto()  # The states of injected schedules, by option. Each `count` is a clock.
     OPTION = enum.auto()  # An argument of the transformation, unless it has a schedule.
     PROFILE = enum.auto()  # Options that make it another average, if they change.
@@ -66,7 +67,7 @@ def _row(**fields: str) -> dict[str, Role]:
 
 
 _ADAM = _row(counter="count", moment="mu", squares="nu")
-_INJECTED = _row(shared="count", option="hyperparams", inner="inner_state")
+_INJECTED = _row(step="count", option="hyperparams", inner="inner_state")
 _LINE_SEARCH = _row(shared="learning_rate value info", scratch="grad")
 # MoMo's `lb` may be an option or an estimate, and its state does not say which.
 _MOMO = _row(counter="count", moment="exp_avg", shared="barf gamma lb")
@@ -156,7 +157,10 @@ _TABLE = {
     "InjectStatefulHyperparamsState": _INJECTED | _row(schedules="hyperparams_states"),
     "ApplyEvery": _row(shared="count", scratch="grad_acc"),
     "MultiStepsState": _row(
-        shared="mini_step gradient_step skip_state", scratch="acc_grads", inner="inner_opt_state"
+        step="gradient_step",
+        shared="mini_step skip_state",
+        scratch="acc_grads",
+        inner="inner_opt_state",
     ),
     "ApplyIfFiniteState": _row(
         shared="notfinite_count last_finite total_notfinite", inner="inner_state"
@@ -177,11 +181,14 @@ _USUAL = _row(
 )
 # Classes that are forms of one state. Without schedules, nnx.state makes the last two alike.
 _FAMILIES = {
-    "NAdamState": "NAdam",
-    "NAdamLeafState": "NAdam",
+    "ScaleByAdamState": "Adam",
+    "NAdamState": "Adam",
+    "NAdamLeafState": "Adam",
     "InjectHyperparamsState": "inject_hyperparams",
     "InjectStatefulHyperparamsState": "inject_hyperparams",
 }
+# The optimizers that read a schedule at their own count, by how their classes' names start.
+READ_SCHEDULES = ("NAdam", "DAdaptAdamW", "Prodigy", "Momo", "Madgrad")
 SHARED_FORM = {"leaf_count": "count", "leaf_mu_product": "mu_product"}
 
 

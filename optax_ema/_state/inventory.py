@@ -5,7 +5,7 @@ import functools
 
 from optax_ema._base.trees import is_numeric, without_value
 from optax_ema._base.types import Leaf, OptState, Path
-from optax_ema._state.classes import MOMENTS, Role, StateClass
+from optax_ema._state.classes import MOMENTS, PER_PARAMETER, READ_SCHEDULES, Role, StateClass
 from optax_ema._state.walk import FoundState, is_plain, states_in
 from optax_ema._storage import HeldLeaves, is_coded
 
@@ -31,6 +31,18 @@ class ListedState(FoundState):
     @functools.cached_property
     def per_parameter(self) -> list["StateLeaf"]:
         return [leaf for leaf in self.leaves.values() if leaf.is_per_parameter]
+
+    @property
+    def is_for_parameters(self) -> bool:
+        """Whether it keeps something for each parameter, even if its label has none."""
+        return bool(self.per_parameter or self.kind.with_role(*PER_PARAMETER))
+
+    @functools.cached_property
+    def clocks(self) -> list["StateLeaf"]:
+        """The counts at which a schedule may be read."""
+        is_timer = self.kind.is_state and not self.is_for_parameters
+        reads = is_timer or self.kind.name.startswith(READ_SCHEDULES)
+        return self.with_role(Role.CLOCK, *[Role.COUNTER] * reads)
 
     @functools.cached_property
     def moments(self) -> list["StateLeaf"]:
@@ -67,6 +79,10 @@ class StateLeaf:
             return Role.SHARED
         return None if role is Role.COUNTER and self.is_per_parameter else role
 
+    @property
+    def is_clock(self) -> bool:
+        return self in self.state.clocks
+
     def __str__(self) -> str:
         return "/".join((self.field, *self.name) if self.field else self.name)
 
@@ -78,10 +94,9 @@ class Inventory:
     states: list[ListedState]
 
     def __init__(self, tree: OptState, like: "Inventory | None" = None) -> None:
-        found = [] if like and like.is_plain else states_in(tree, like.states if like else ())
-        self.is_plain, self.tree = is_plain(found), HeldLeaves(tree)
-        if self.is_plain and not like:
-            found = []
+        self.found, self.tree = states_in(tree, like.states if like else ()), HeldLeaves(tree)
+        self.is_plain = like.is_plain if like else is_plain(self.found)
+        found = [] if self.is_plain else self.found
         states = {s.path: ListedState(s.kind, s.node, s.route, nesting=s.nesting) for s in found}
         self.states = [*states.values(), outside := ListedState(_OUTSIDE, ())]
         for place, value in self.tree.items():

@@ -59,6 +59,11 @@ def averaged_leaves(stored: Leaves, live: Leaves) -> dict[Path, Leaf]:
     return {path: placed_like(value, live[path]) for path, value in values.items()}
 
 
+def is_of_params(stored: Leaves, live: Leaves) -> bool:
+    """Whether `live` is all of Linen's variables, of which only the `params` are averaged."""
+    return all(("params", *path) in live and path not in live for path in stored)
+
+
 def refuse_masked(stored: Leaves) -> None:
     for path, node in stored.absent.items():
         if is_masked(node):

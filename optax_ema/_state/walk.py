@@ -19,6 +19,7 @@ from optax_ema._state.classes import LowMemoryState, Role, StateClass, described
 from optax_ema._storage import is_coded
 from optax_ema._weight_decay import DecoupledWeightDecayState
 
+OPTIMIZER_KEYS = {"opt_state", "optimizer", "optimizer_state"}
 _OURS = [
     described(kind)
     for kind in (
@@ -163,6 +164,17 @@ def fork(a: Path, b: Path) -> int:
 def are_parts_of_one(a: FoundState, b: FoundState) -> bool:
     """Whether their ways fork at the labels of an `optax.partition`."""
     return a.path[: fork(a.path, b.path)][-1:] == ("inner_states",)
+
+
+def are_in_one_chain(a: FoundState, b: FoundState) -> bool:
+    """False for two optimizers in a dict or a NamedTuple, such as a policy's and its critic's."""
+    depth = fork(a.path, b.path)
+    if depth in (len(a.path), len(b.path)):  # One wraps the other.
+        return True
+    turn = a.route[depth]
+    if a.is_live or turn.sort != "key":
+        return turn.keeps_order and turn.sort != "field"
+    return "opt_state" in a.path[:depth]  # There, a checkpoint's dict was a named_chain.
 
 
 def _turn(key: str, node: PyTree, kind: StateClass | None, route: tuple[Turn, ...]) -> Turn:

@@ -74,20 +74,23 @@ def set_ema_params(
     """
     parts = find_average(opt_state, name)
     leaves = as_stored(parts, values, "values")
+    count = checked_step(parts, step)
+    return rewrite(opt_state, parts, lambda part: fields_holding(part, leaves, count))
+
+
+def checked_step(parts: list[FoundState], step: Count | None) -> Count | None:
+    """The count for new values. None keeps the average's own, unless that is known to be 0."""
     if step is not None:
-        step = checks.whole("step", step, 0)
-    elif any(map(_is_fresh, parts)):
-        raise ValueError(
-            "The average's count is 0, so a warmup would erase the values on the next step. Pass "
-            "step=, the number of steps that they have averaged. With a constant decay it may be 0."
-        )
-    return rewrite(opt_state, parts, lambda part: fields_holding(part, leaves, step))
-
-
-def _is_fresh(part: FoundState) -> bool:
-    count = part.scalar("ema_count")
-    is_known = not (checks.is_traced(count) or isinstance(count, jax.ShapeDtypeStruct))
-    return is_known and not np.any(np.asarray(count))
+        return checks.whole("step", step, 0)
+    for count in (part.scalar("ema_count") for part in parts):
+        is_known = not (checks.is_traced(count) or isinstance(count, jax.ShapeDtypeStruct))
+        if is_known and not np.any(np.asarray(count)):
+            raise ValueError(
+                "The average's count is 0, so a warmup would erase the values on the next step. "
+                "Pass step=, the number of steps that they have averaged. With a constant decay it "
+                "may be 0."
+            )
+    return None
 
 
 def update_ema(tx: optax.GradientTransformation, ema_state: OptState, tree: PyTree) -> OptState:
@@ -137,15 +140,20 @@ def fields_holding(
     part: FoundState, leaves: Mapping[Path, Leaf], count: Count | None = None
 ) -> dict[str, PyTree]:
     """The fields that change when an average is given new values, and perhaps a count."""
+    scalars = {"ema_weight": 1.0} | ({} if count is None else {"ema_count": count})
+    return filled_with(part, scalars) | {
+        "ema_params": refilled(part.field("ema_params"), leaves),
+        "ema_residual": zeroed(part.field("ema_residual")),
+    }
 
-    def full(field: str, value: Scalar) -> PyTree:  # Under pmap, a scalar has an axis.
+
+def filled_with(part: FoundState, scalars: Mapping[str, Scalar]) -> dict[str, PyTree]:
+    """Fields of one number each, which under pmap has an axis."""
+
+    def full(field: str, value: Scalar) -> PyTree:
         return Leaves(part.field(field)).map(lambda x: placed_like(jnp.full(np.shape(x), value), x))
 
-    return {
-        "ema_params": refilled(part.field("ema_params"), leaves),
-        "ema_weight": full("ema_weight", 1.0),
-        "ema_residual": zeroed(part.field("ema_residual")),
-    } | ({} if count is None else {"ema_count": full("ema_count", count)})
+    return {field: full(field, value) for field, value in scalars.items()}
 
 
 def as_stored(parts: list[FoundState], tree: Params, argument: str) -> dict[Path, Leaf]:

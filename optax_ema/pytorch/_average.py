@@ -6,19 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from optax_ema._base import checks
 from optax_ema._base.dtypes import is_float
-from optax_ema._base.messages import warn
+from optax_ema._base.messages import few
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Name, OptState, Params
 from optax_ema._convert import calling, states, tensors
 from optax_ema._convert.calling import Convert
 from optax_ema._convert.tensors import Arrays, StateDict
-from optax_ema._convert.ties import tied_names
-from optax_ema._state.read import refuse_masked, refuse_misplaced
+from optax_ema._convert.ties import share_memory, tied_names
+from optax_ema._state.read import is_of_params, refuse_masked, refuse_misplaced
 from optax_ema._state.search import find_average, leaves_of
-from optax_ema._state.walk import FoundState
-from optax_ema._state.write import fields_holding, rewrite
+from optax_ema._state.write import checked_step, fields_holding, filled_with, rewrite
 from optax_ema.pytorch import _libraries
 
 
@@ -47,7 +45,8 @@ def load_ema(
             diffusers need. For the other layouts, it tells the parameters from the buffers.
         weights: The model's `state_dict()`, for what `convert` needs and the average lacks.
         name: As in `ema_params`.
-        step: The calls of the average so far. It wins over any counter in the checkpoint.
+        step: The calls of the average so far. It wins over any counter in the checkpoint. An
+            `AveragedModel` needs it, since that counts only its updates.
         prefix: Picks one average out of a trainer's state dict, as `"0."` does in DALLE2's.
 
     Examples:
@@ -59,9 +58,19 @@ def load_ema(
     parts = find_average(opt_state, name)
     param_names = None if param_names is None else list(param_names)
     layout = _libraries.recognise(state_dict, param_names, prefix, plain=step is not None)
-    count = step if step is not None or not layout.counter else state_dict[layout.counter]
-    if count is not None:
-        count = checks.whole("step", tensors.to_number(count), 0)
+    counted = state_dict[layout.counter] if layout.counter else None
+    if layout.counts_updates and step is None:
+        raise ValueError(
+            "An AveragedModel counts its updates, which after a late start or with a stride are "
+            "fewer than the steps. Pass step=, the number of training steps so far."
+        )
+    if parts[0].is_power and layout.counter and not layout.may_be_karras:
+        raise ValueError(
+            "state_dict holds a classic average, which has not the profile of opt_state's power "
+            "average. Load it into ema or a preset, and let the power average start afresh."
+        )
+    count = counted if step is None else step
+    count = checked_step(parts, None if count is None else tensors.to_number(count))
     averages = tensors.named_arrays("state_dict", layout.averages)
     stored = leaves_of(parts, "ema_params")
     with calling.readable("weights", weights) as live, calling.named_in(layout.order):
@@ -76,9 +85,10 @@ def load_ema(
             are_moments=False,
             witnesses=live if layout.order else None,
         )
-    states.warn_of_copies({a: n for a, n in ties.items() if n in sent}, live, sent, stored)
+    states.refuse_copies({a: n for a, n in ties.items() if n in sent}, live, sent, stored)
 
-    live = (layout.live or {}) | live
+    online = {n: state_dict[key] for n, key in (layout.online or {}).items()}
+    live = tensors.arrays_and_faults("state_dict", online)[0] | live
     # A path that NNX merely leaves out counts as masked only if no live value can show it frozen.
     stored.open_ended &= not live
     arrived = [n for n in sent if any(p in stored or stored.leaves_out(p) for p in sent[n])]
@@ -89,11 +99,14 @@ def load_ema(
             f"The average of {lost} would be lost: convert sends it to no parameter of opt_state. "
             "If it is frozen, pass weights=. If it is a buffer, pass param_names without it."
         )
-    _warn_of_another_profile(layout, parts[0])
-    if layout.counts_updates and step is None and count:
-        _warn_of_counted_updates(opt_state, int(count))
     values = {**stored, **loaded} | {p: stored[p] for p in calling.random_streams(stored)}
-    return rewrite(opt_state, parts, lambda part: fields_holding(part, values, count))
+    # A mean of n updates has just applied the decay 1 - 1/n, from which `export_ema` reads n.
+    last = (
+        {"ema_decay": 1 - 1 / max(tensors.to_number(counted), 1)} if layout.counts_updates else {}
+    )
+    return rewrite(
+        opt_state, parts, lambda part: fields_holding(part, values, count) | filled_with(part, last)
+    )
 
 
 def export_ema(
@@ -108,15 +121,17 @@ def export_ema(
 ) -> dict[str, Any]:
     """Returns a copy of a PyTorch average's state dict, filled from `opt_state`.
 
-    A tied weight is filled under all its names. `online_model.*` is kept, and so are the buffers
-    that `convert` does not give.
+    A tied weight is filled under all its names. Batch statistics must come from the average or from
+    `params`, and other buffers are kept. An `AveragedModel` gets the number of updates that the
+    last decay shows.
 
     Args:
         opt_state: Any tree that holds an average.
         state_dict: The PyTorch average's, or a model's plain one, as a template.
         convert: Maps the parameter tree to `{torch name: array}`, as `inverse` gives it.
         param_names: As in `load_ema`.
-        params: The live parameters, which fill in what the average leaves out.
+        params: The live parameters or variables. They fill in what the average leaves out, and
+            ema-pytorch's `online_model`, which otherwise stays the template's own tensors.
         name: As in `ema_params`.
         prefix: As in `load_ema`. All other names are kept.
     """
@@ -124,47 +139,63 @@ def export_ema(
     param_names = None if param_names is None else list(param_names)
     refuse_misplaced(opt_state, parts)
     layout = _libraries.recognise(state_dict, param_names, prefix, plain=True)
-    stored = leaves_of(parts, "ema_params")
+    stored, live = leaves_of(parts, "ema_params"), Leaves(params)
     if params is None:
         refuse_masked(stored)
+    elif is_of_params(stored, live):
+        stored = Leaves({"params": stored.rebuild({})}, open_ended=True)
     traced, old = (
         list(calling.weights_in(stored)),
         tensors.named_arrays("state_dict", layout.averages),
     )
-    (values,), (sent, _) = states.exported(convert, [stored], params, traced, are_moments=False)
+    each = [stored] + [live] * bool(live and layout.online)
+    (values, *online), (sent, _) = states.exported(convert, each, params, traced, are_moments=False)
     states.check_exported(sent, old)
 
     ties = tied_names(old.keys() - values.keys(), values, old)
-    values |= {n: values[other] for n, other in ties.items()}
-    if lacking := [n for n in _parameters(old, param_names) if n not in values]:
+    # Among torch's tensors a tie shares memory, so equal values may as well be a frozen copy.
+    copies = {n for n in ties if tensors.is_tensor(layout.averages[n])}
+    ties = {n: x for n, x in ties.items() if n not in copies or share_memory(old[n], old[x])}
+    count = tensors.to_number(parts[0].scalar("ema_count"))
+    lacking = old.keys() - values.keys() - ties.keys()
+    if frozen := [n for n in _parameters(old, param_names) if n in lacking]:
         raise ValueError(
-            f"convert gave nothing for {lacking}. If it is frozen, pass params=. If it is a "
+            f"convert gave nothing for {frozen}. If it is frozen, pass params=. If it is a "
             "buffer, pass param_names without it."
         )
+    if count and (stale := [n for n in old if n in lacking and n.endswith(tensors.STATISTICS)]):
+        raise ValueError(
+            f"The template's batch statistics would stay beside trained weights: {few(stale)}. "
+            "Pass the model's whole state as params=, with a convert for all of it."
+        )
 
-    result: Any = copy.deepcopy(state_dict)
+    # The template's live model is not copied, so that loading the result cannot roll it back.
+    own = (state_dict[key] for key in (layout.online or {}).values())
+    result: Any = copy.deepcopy(state_dict, {id(tensor): tensor for tensor in own if not online})
     slots = result
     if layout.list_key:
         slots = result[layout.list_key] = list(result[layout.list_key])
-    for n in values.keys() & old.keys():
-        with calling.named_in(layout.order):
-            calling.check_shape(repr(n), values[n], old[n])
-        slots[layout.places[n]] = tensors.like(values[n], layout.averages[n])
-    count = tensors.to_number(parts[0].scalar("ema_count"))
-    if count:
-        _warn_of_fresh_statistics({n: x for n, x in old.items() if n not in values})
-    # A uniform mean of n updates has just applied the decay 1 - 1/n.
-    decay = tensors.to_number(parts[0].scalar("ema_decay"))
-    if layout.counts_updates and 0 < decay < 1 - 1 / max(count, 1) - 1e-6:
-        warn(
-            f"n_averaged is set to the {count} calls so far, but the last decay was {decay:.6g}. "
-            "If the mean has a stride or a late start, set n_averaged to its number of updates."
-        )
+    for places, arrays in zip(
+        (layout.places, layout.online or {}), (values, *online), strict=False
+    ):
+        for n in (n for n in places if ties.get(n, n) in arrays):
+            with calling.named_in(layout.order):
+                calling.check_shape(repr(n), value := arrays[ties.get(n, n)], slots[places[n]])
+            slots[places[n]] = tensors.like(value, slots[places[n]])
+    decay = parts[0].scalar("ema_decay")
+    counted = _updates(count, tensors.to_numpy(decay)) if layout.counts_updates else count
     # While `initted` is False, ema-pytorch's next update overwrites the average.
-    for key, value in ((layout.counter, count), (layout.initted, count > 0)):
+    for key, number in ((layout.counter, counted), (layout.initted, count > 0)):
         if result.get(key) is not None:
-            result[key] = tensors.like(value, result[key])
+            result[key] = tensors.like(number, result[key])
     return result
+
+
+def _updates(calls: int, decay: np.ndarray) -> int:
+    """The n of a mean whose last decay was 1 - 1/n. Near 1, a float32 fits many."""
+    if not calls or decay >= 1 - 1 / calls - np.finfo(decay.dtype).epsneg:
+        return calls
+    return round(1 / (1 - float(decay)))
 
 
 def _parameters(averages: Arrays, param_names: list[str] | None) -> list[str]:
@@ -177,38 +208,3 @@ def _parameters(averages: Arrays, param_names: list[str] | None) -> list[str]:
     if unknown := [n for n in names if n not in averages]:
         raise ValueError(f"param_names has {unknown}, which the checkpoint lacks. Check the names.")
     return names
-
-
-def _warn_of_another_profile(layout: _libraries.Layout, part: FoundState) -> None:
-    if part.is_power and layout.counter and not layout.may_be_karras:
-        fault = "state_dict holds a classic average, and opt_state a power average."
-    elif layout.may_be_karras and not part.is_power:
-        fault = "state_dict has no online model, as KarrasEMA saves none, and opt_state is classic."
-    else:
-        return
-    warn(
-        f"{fault} A run that goes on with another profile mixes the two. Load KarrasEMA into "
-        "power_ema, and any other average into ema or a preset."
-    )
-
-
-def _warn_of_counted_updates(opt_state: OptState, updates: int) -> None:
-    leaves = Leaves(opt_state)
-    steps = (x for path, x in leaves.items() if path[-1:] == ("count",) and hasattr(x, "item"))
-    if not any(np.ndim(step) == 0 and step.item() == updates for step in steps):
-        warn(
-            f"n_averaged={updates} counts updates, and is taken as the count of calls. With a "
-            "stride or a late start those differ. Pass step=, the number of training steps so far."
-        )
-
-
-def _warn_of_fresh_statistics(kept: Arrays) -> None:
-    first_values = dict(zip(tensors.STATISTICS, (0, 1), strict=True))
-    if fresh := [
-        n for n, x in kept.items() if np.all(x == first_values.get(n.rpartition(".")[2], np.nan))
-    ]:
-        warn(
-            f"The template's {fresh[:10]} still have their first values, beside trained weights. "
-            "Average the statistics too, with optax_ema.nnx.EMA or update_ema, or give them "
-            "through params= and convert, or recompute them in torch."
-        )

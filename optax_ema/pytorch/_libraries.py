@@ -26,7 +26,7 @@ class Layout(NamedTuple):
     counter: str | None = None
     list_key: str | None = None
     initted: str | None = None
-    live: tensors.Arrays | None = None  # The online model, where the checkpoint has it.
+    online: dict[str, str] | None = None  # The keys of the live model, if the checkpoint has it.
     may_be_karras: bool = False
     counts_updates: bool = False  # And not calls.
 
@@ -61,11 +61,10 @@ def recognise(
                 keys["shadow_params"],
             )
     if ("step" in keys or plain) and (places := _under("ema_model", keys)):
-        live, _ = tensors.arrays_and_faults("state_dict", values(_under("online_model", keys)))
-        initted = keys.get("initted")
+        online, initted = _under("online_model", keys), keys.get("initted")
         # KarrasEMA never saves the online model. DALLE2's `initted` is a vector.
-        karras = not live and initted is not None and not np.shape(state_dict[initted])
-        return Layout(places, values(places), keys.get("step"), None, initted, live, karras)
+        karras = not online and initted is not None and not np.shape(state_dict[initted])
+        return Layout(places, values(places), keys.get("step"), None, initted, online, karras)
     if "n_averaged" in keys:
         places = {name: key for name, key in keys.items() if name != "n_averaged"}
         return Layout(places, values(places), keys["n_averaged"], counts_updates=True)

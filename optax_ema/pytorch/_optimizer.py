@@ -8,19 +8,22 @@ from typing import Any
 import numpy as np
 import optax
 
+from optax_ema._base import checks
 from optax_ema._base.dtypes import dtype_of, is_float
-from optax_ema._base.trees import Leaves
+from optax_ema._base.trees import Leaves, show
 from optax_ema._base.types import Leaf, OptState, Params, Path, PyTree
 from optax_ema._convert import calling, states, tensors
 from optax_ema._convert.calling import Convert
 from optax_ema._convert.tensors import Arrays, StateDict
 from optax_ema._convert.ties import tied_names
 from optax_ema._nadam import NAdamLeafState, NAdamState
+from optax_ema._state.classes import Role
+from optax_ema._state.inventory import Inventory
 from optax_ema._state.search import choose_one, find_all, leaves_of
-from optax_ema._state.walk import FoundState
+from optax_ema._state.walk import FoundState, are_in_one_chain
 from optax_ema._state.write import refilled, rewrite
-from optax_ema._storage import HeldLeaves, read, zeroed
-from optax_ema.pytorch import _counters, _state_dicts
+from optax_ema._storage import HeldLeaves, placed_like, read, zeroed
+from optax_ema.pytorch import _state_dicts
 from optax_ema.pytorch._state_dicts import ADAM, MOMENTS, NADAM, Algorithm
 
 # For each of torch's scalars: the shared field, the field for each leaf, and its first value.
@@ -34,7 +37,7 @@ def load_nadam(
     convert: Convert,
     param_names: Iterable[str] | None = None,
     weights: StateDict | None = None,
-    advance_counters: bool | None = None,
+    advance_counters: bool = True,
 ) -> OptState:
     """Returns `opt_state` with the moments and the steps of a `torch.optim.NAdam`.
 
@@ -48,10 +51,9 @@ def load_nadam(
             may only rearrange: rename, transpose, reshape, split and join.
         param_names: The names in the order of the optimizer's groups, unless it holds them.
         weights: The model's `state_dict()`. It shows ties, and gives zero moments to frozen
-            weights and buffers that `convert` needs.
-        advance_counters: True also sets the counts of `optax.inject_hyperparams`, of Optax's rate
-            schedules and of `add_decoupled_weight_decay`. False leaves them, and None warns of
-            them.
+            weights and buffers that `convert` needs. To train those, give them counts of their own.
+        advance_counters: Sets the counts of the chain's schedules to the optimizer's step, so that
+            they go on. False leaves them.
     """
     return _load(NADAM, opt_state, state_dict, convert, param_names, weights, advance_counters)
 
@@ -63,7 +65,7 @@ def load_adam(
     convert: Convert,
     param_names: Iterable[str] | None = None,
     weights: StateDict | None = None,
-    advance_counters: bool | None = None,
+    advance_counters: bool = True,
 ) -> OptState:
     """`load_nadam` for torch's `Adam` or `AdamW`, into the state of `optax.adam` or `adamw`."""
     return _load(ADAM, opt_state, state_dict, convert, param_names, weights, advance_counters)
@@ -105,7 +107,13 @@ def export_adam(
 def _parts(algorithm: Algorithm, opt_state: OptState) -> list[FoundState]:
     if algorithm is NADAM:
         return choose_one(find_all(opt_state, NAdamState, NAdamLeafState), opt_state, "NAdam")
-    return choose_one(find_all(opt_state, optax.ScaleByAdamState), opt_state, "Adam")
+    parts = choose_one(find_all(opt_state, optax.ScaleByAdamState), opt_state, "Adam")
+    for path in (path for path, x in leaves_of(parts, "mu").items() if np.iscomplexobj(x)):
+        raise ValueError(
+            f"The weight at {show(path)} is complex, for which Optax's Adam has one second moment "
+            "and torch's has two. Hold its real and imaginary parts as two weights, or use NAdam."
+        )
+    return parts
 
 
 def _load(
@@ -115,7 +123,7 @@ def _load(
     convert: Convert,
     param_names: Iterable[str] | None,
     weights: StateDict | None,
-    advance_counters: bool | None,
+    advance_counters: bool,
 ) -> OptState:
     parts, keys = _parts(algorithm, opt_state), _state_dicts.index(state_dict, param_names)
     entries = _state_dicts.entries(algorithm, state_dict, keys)
@@ -126,7 +134,7 @@ def _load(
         with calling.readable("weights", weights) as live, calling.named_in(order):
             ties = tied_names(live.keys() - keys.keys(), entries, live)
             moments, sent = _converted_moments(entries, live, ties, convert, stored, order is None)
-        states.warn_of_copies(ties, live, sent, stored)
+        states.refuse_copies(ties, live, sent, stored)
         for name, paths in sent.items():
             for path in paths:
                 sources.setdefault(path, []).append(ties.get(name, name))
@@ -139,12 +147,46 @@ def _load(
                 paths = Leaves(part.field(own))
                 values[own] = {p: _common(entries, sources.get(p, ()), key, first) for p in paths}
             else:
-                names = [name for p in HeldLeaves(part.field("mu")) for name in sources.get(p, ())]
+                names = _names_under_one_count(HeldLeaves(part.field("mu")), sources)
                 values[shared] = {(): _common(entries, names, key, first)}
         zeros = {field: zeroed(part.field(field)) for field in MOMENTS if not moments}
         return zeros | {field: refilled(part.field(field), new) for field, new in values.items()}
 
-    return _counters.advanced(rewrite(opt_state, parts, fields), step, advance_counters)
+    new = rewrite(opt_state, parts, fields)
+    if not checks.flag("advance_counters", advance_counters):
+        return new
+    trained = [p for p in parts if not sources.keys().isdisjoint(HeldLeaves(p.field("mu")))]
+    return _with_clocks(
+        new, parts[0], {part.labels for part in parts} - {p.labels for p in trained}, step
+    )
+
+
+def _names_under_one_count(moments: Leaves, sources: Mapping[Path, list[str]]) -> list[str]:
+    names = [name for path in moments for name in sources.get(path, ())]
+    fresh = [p for p, x in moments.items() if p not in sources and is_float(x) and np.size(x)]
+    if names and fresh:
+        raise ValueError(
+            f"Torch has no moments for {moments.show(fresh[0])}, so they would start at zero under "
+            "an old count, and their first steps would overshoot. Freeze it here too, use nadam "
+            "with per_leaf_count=True, or give it a label of its own in optax.partition."
+        )
+    return names
+
+
+def _with_clocks(
+    opt_state: OptState, own: FoundState, new_labels: set[Path], step: int
+) -> OptState:
+    """Torch keeps these counts in its schedulers, which have one for all the groups."""
+    inventory = Inventory(opt_state)
+    clocks = [
+        leaf
+        for state in inventory.states
+        if state.labels not in new_labels and state.path != own.path
+        if not own.is_live or are_in_one_chain(own, state)
+        for leaf in state.with_role(Role.STEP) + state.clocks * (not state.is_for_parameters)
+    ]
+    full = {x.place: placed_like(np.full(np.shape(x.value), step), x.value) for x in clocks}
+    return inventory.tree.rebuild(full)
 
 
 def _converted_moments(

@@ -3,11 +3,12 @@
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from optax_ema._base.messages import warn
+from optax_ema._base.messages import few
 from optax_ema._convert import tensors
 from optax_ema._convert.tensors import StateDict
 
 MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
+_USUAL = ("params", "param_names", "lr", "initial_lr", "betas", "eps", "weight_decay")
 _ORDER = "the optimizer's param_groups, one group after another"
 
 
@@ -33,31 +34,26 @@ def entries(
             raise ValueError(f"The state of {name!r} lacks {sorted(lacking)}. {remedy}")
     if algorithm is ADAM and any("mu_product" in entry for entry in found.values()):
         raise ValueError(f"state_dict is a NAdam's, for load_nadam and export_nadam. {remedy}")
-    for group in state_dict["param_groups"]:
-        if group.get("amsgrad") or any("max_exp_avg_sq" in entry for entry in found.values()):
-            raise ValueError(f"state_dict has amsgrad=True, which is another algorithm. {remedy}")
-        # A state tells most optimizers apart. Without one, or for RAdam, only the groups can.
-        is_unclear = "lr" in group if not found else "foreach" in group
-        if is_unclear and algorithm.option not in group:
-            raise ValueError(
-                f"state_dict is another optimizer's, with the options {list(group)}. {remedy}"
-            )
+    if any(group.get("amsgrad") for group in state_dict["param_groups"]):
+        raise ValueError(f"state_dict has amsgrad=True, which is another algorithm. {remedy}")
     extras = sorted({key for entry in found.values() for key in entry.keys() - wanted})
-    signs = [f"the state {extras}"] * bool(extras)
-    signs += [f"the options {list(g)}" for g in state_dict["param_groups"] if _is_odd(algorithm, g)]
-    if signs:
-        warn(
-            f"state_dict has {signs[0]}, unlike that of a torch.optim.{algorithm.name}. If it is "
-            "another optimizer's, such as timm's RAdamLegacy or AdamP, the run goes on with "
-            f"another algorithm. {remedy}"
+    odd = [group for group in state_dict["param_groups"] if _is_odd(algorithm, group, bool(found))]
+    if extras or odd:
+        keys = {key: None for key in extras or odd[0] if key not in _USUAL} or odd[0]
+        raise ValueError(
+            f"state_dict is another optimizer's, with {few(map(repr, keys))}. {remedy} To change "
+            "algorithms all the same, keep only 'params' and 'param_names' in its groups, and "
+            f"{sorted(wanted)} in its state."
         )
     return found
 
 
-def _is_odd(algorithm: Algorithm, group: StateDict) -> bool:
+def _is_odd(algorithm: Algorithm, group: StateDict, has_state: bool) -> bool:
+    """A state tells most optimizers apart. Without one, or for RAdam, only the groups can."""
     # The older AdamW of transformers, and the fused ones of Apex and DeepSpeed, are Adam too.
     is_adam = algorithm.option in group or group.get("correct_bias") or group.get("bias_correction")
-    return ("betas" in group and not is_adam) or bool(group.get("caution"))
+    has_options = "betas" in group or "foreach" in group or ("lr" in group and not has_state)
+    return (has_options and not is_adam) or bool(group.get("caution"))
 
 
 def order_of(state_dict: StateDict) -> str | None:

@@ -114,10 +114,8 @@ def test_a_resized_leaf_keeps_its_leading_block(rows):
 
 def test_a_renamed_leaf_is_carried_and_others_are_listed_by_their_own_paths():
     params = {"w": PARAMS["kernel"], "head": PARAMS["kernel"]}
-    with pytest.warns(UserWarning, match="moments of 'head' start at zero"):
-        state, started, dropped = oe.migrate(
-            chain("int8").init(params), trained("int8"), rename={"kernel": "w"}
-        )
+    old = optax.tree.set(trained("int8"), count=jnp.int32(0))  # Or the new head is refused.
+    state, started, dropped = oe.migrate(chain("int8").init(params), old, rename={"kernel": "w"})
     assert started == ("ema_params/head", "mu/head", "nu/head")
     assert dropped == ("ema_params/bias", "mu/bias", "nu/bias")
     assert_same_bits(moments(state)[1]["w"], moments(trained("int8"))[1]["kernel"])

@@ -19,6 +19,7 @@ from tests.helpers import (
     host_copies,
     in_a_stack,
     random_like,
+    refused,
     train,
 )
 
@@ -141,16 +142,62 @@ def test_layers_of_unequal_counts_do_not_stack():
         oe.migrate(TX.init(stack(APART)), old, stacked=STACKED)
 
 
-def test_adafactors_factors_stack_on_axis_0_and_start_again_on_another():
+def test_adafactors_factors_stack_on_axis_0_and_are_refused_on_another():
     tx = optax.scale_by_factored_rms(min_dim_size_to_factor=13)
     params = {"layers": [{"w": jnp.ones((16, 16))}] * 12}
     old = after(tx, params)
     state, started, dropped = oe.migrate(tx.init(stack(params)), old, stacked=STACKED)
     assert_same_bits((state.v_row, state.v_col), (stack(old.v_row), stack(old.v_col)))
     assert started == dropped == ()
-    with pytest.warns(UserWarning, match="'layers/w' start at zero"):
-        started = oe.migrate(tx.init(stack(params, 1)), old, stacked={"layers": 1}).started
-    assert started == ("v_col/layers/w", "v_row/layers/w")
+    with refused("'layers/w' would start at zero"):
+        oe.migrate(tx.init(stack(params, 1)), old, stacked={"layers": 1})
+
+
+def adafactor_on(shape, grads=()):
+    tx, params = (
+        optax.scale_by_factored_rms(min_dim_size_to_factor=2),
+        {"w": jnp.ones(shape), "b": jnp.ones(2)},
+    )
+    return train(tx, params, [params | {"w": jnp.float32(grad)} for grad in grads])
+
+
+def factor_along(axis, shape, state):
+    """Optax's rule: `v_row` lacks the largest axis, and `v_col` the second largest."""
+    return (state.v_col if np.argsort(shape)[-1] == axis else state.v_row)["w"]
+
+
+@pytest.mark.parametrize(
+    ("before", "later", "needs_weights"),
+    [
+        ((512, 768), (2048, 768), False),
+        ((768, 512), (768, 2048), False),
+        ((4, 6), (5, 6), False),
+        ((6, 6), (8, 6), True),
+        ((6, 6), (6, 8), True),
+        ((4, 6), (6, 6), True),
+        ((6, 4), (6, 6), True),
+        ((4, 6), (9, 7), True),
+    ],
+)
+def test_each_of_adafactors_factors_stays_on_its_axis(before, later, needs_weights):
+    grad = np.outer(*(np.arange(1, n + 1) for n in before)) * np.linspace(1, 2, before[1])
+    (weights, old), (params, fresh) = adafactor_on(before, [grad]), adafactor_on(later)
+    sides = {"params": params, "state": fresh}, {"params": weights, "state": old}
+    state = oe.migrate(*sides, resize="w").opt_state["state"]
+    for axis in (0, 1):
+        expected = np.pad(np.mean(grad**2, 1 - axis), (0, later[axis] - before[axis]))
+        np.testing.assert_allclose(factor_along(axis, later, state), expected, rtol=1e-4)
+    if needs_weights:
+        with refused("which axis of 'w' each factor is of.*pass the weights too"):
+            oe.migrate(fresh, old, resize="w")
+    else:
+        assert_same_bits(oe.migrate(fresh, old, resize="w").opt_state, state)
+
+
+def test_a_leaf_that_grows_into_factors_has_new_moments():
+    old = adafactor_on((1, 6), [np.ones((1, 6))])[1]
+    with refused("'w' would start at zero"):
+        oe.migrate(adafactor_on((4, 6))[1], old, resize="w")
 
 
 def test_the_memory_of_lbfgs_keeps_its_own_axis_first():
@@ -160,13 +207,14 @@ def test_the_memory_of_lbfgs_keeps_its_own_axis_first():
     assert_same_bits(state.diff_updates_memory, stack(old.diff_updates_memory, 1))
 
 
-def test_a_flattened_state_is_not_reordered_in_silence():
-    tx = optax.chain(optax.flatten(optax.adam(0.1)), oe.ema())
-    with pytest.warns(UserWarning, match="is one vector, as optax.flatten makes"):
-        oe.migrate(tx.init(stack(APART)), tx.init(APART), stacked=STACKED)
-    with pytest.warns(UserWarning, match="is one vector"):
-        oe.migrate(tx.init({"b": 1.0, "c": 1.0}), tx.init({"a": 1.0, "b": 1.0}), rename={"a": "c"})
+def test_a_flattened_state_is_not_reordered():
     adam = optax.flatten(optax.adam(0.1))
+    tx, old, new = optax.chain(adam, oe.ema()), {"a": 1.0, "b": 1.0}, {"b": 1.0, "c": 1.0}
+    with refused("is one vector, as optax.flatten makes"):
+        oe.migrate(tx.init(stack(APART)), tx.init(APART), stacked=STACKED)
+    for each, rename in ((tx, {"a": "c"}), (adam, lambda path: path.replace("a", "c"))):
+        with refused("is one vector.*Leave it out of old_state"):
+            oe.migrate(each.init(new), each.init(old), rename=rename)
     with pytest.raises(ValueError, match="resize has .*no path in opt_state matches"):
         oe.migrate(adam.init(jnp.ones(3)), adam.init(jnp.ones(2)), resize="*")
 
@@ -234,8 +282,7 @@ def test_a_vocabulary_grows_from_100_to_102(resize, saved):
         assert_same_bits(new["embed"]["table"], jnp.vstack([kept["embed"]["table"], fresh]))
     assert (started, dropped) == (tuple(f"{name}/embed/table" for name in sorted(rows)), ())
     assert state[0].leaf_count["embed"]["table"] == 2
-    with pytest.warns(UserWarning, match="a count that is carried over"):  # jit hides its age.
-        assert_same_bits(jitted(TX.init(grown), old, resize=resize), state)
+    assert_same_bits(jitted(TX.init(grown), old, resize=resize, restart_average=False), state)
 
 
 def test_what_shrinks_is_dropped_and_another_rank_starts_again():
@@ -246,9 +293,8 @@ def test_what_shrinks_is_dropped_and_another_rank_starts_again():
     assert oe.migrate(vocabulary(3, width=6), old, resize="*")[1:] == (table, table)
     flat = old | {"embed": {"table": jnp.zeros(20)}}
     assert_same_bits(oe.migrate(flat, old, resize="*").opt_state, flat)
-    assert_same_bits(
-        oe.migrate(vocabulary(3), old, resize="head")[0]["embed"], vocabulary(3)["embed"]
-    )
+    with refused("would be lost: 'embed/table'"):
+        oe.migrate(vocabulary(3), old, resize="head")
 
 
 @pytest.mark.parametrize("migrate", [jitted, lambda *a, **k: oe.migrate(*a, **k).opt_state])
@@ -269,6 +315,19 @@ def test_sharded_rows_grow_without_gathering(monkeypatch):
     assert not {(100, 2), (104, 2)} & set(gathered)
     assert new.sharding == fresh.sharding
     assert_same_bits(new, jnp.vstack([rows, -jnp.ones((4, 2))]))
+
+
+@pytest.mark.extras
+@pytest.mark.usefixtures("on_the_cpu")
+@pytest.mark.parametrize(
+    ("new", "options"),
+    [([jnp.zeros(4)] * 4, {"stacked": {"": 0}}), (jnp.zeros((8, 4)), {"resize": "*"})],
+)
+def test_under_jit_explicit_axes_get_an_error_that_says_to_leave_it(new, options):
+    new, old = on(cpu_mesh(explicit=True), P("x"), (new, jnp.ones((4, 4))))
+    with pytest.raises(TypeError, match="explicit mesh axes.*outside jit"):
+        jitted(new, old, **options)
+    assert np.sum(np.array(oe.migrate(new, old, **options).opt_state)) == 16
 
 
 def test_a_function_renames_and_drops():

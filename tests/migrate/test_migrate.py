@@ -1,6 +1,5 @@
 import collections
 import functools
-import warnings
 
 import equinox as eqx
 import jax
@@ -19,6 +18,7 @@ from tests.helpers import (
     gradients,
     host_copies,
     random_like,
+    refused,
     through_orbax,
     train,
 )
@@ -90,11 +90,18 @@ def test_under_jit_one_changed_power_average_starts_them_all_again(changed):
     assert_same_bits(jit_migrate(fresh, old), (old[0], *fresh[1:]))
 
 
-def test_under_jit_it_warns_of_overshoot_and_refuses_to_merge_counts():
-    with pytest.warns(UserWarning, match="'head/kernel' start at zero.*per_leaf_count"):
-        jit_migrate(oe.nadam().init(WIDER), after(oe.nadam()))
-    with pytest.raises(TypeError, match="one count where old_state has several.*outside jit"):
-        jit_migrate(oe.nadam().init(OLD), after(LEAFWISE))
+@pytest.mark.parametrize(
+    ("new", "params", "old"),
+    [
+        (oe.nadam(), WIDER, oe.nadam()),
+        (oe.nadam(), OLD, LEAFWISE),
+        (oe.ema(), WIDER, oe.ema()),
+        (oe.nadam(), OLD, optax.adam(RATE)),
+    ],
+)
+def test_under_jit_a_rule_that_reads_a_count_says_to_leave_it(new, params, old):
+    with pytest.raises(TypeError, match="depends on the count at .*outside jit"):
+        jit_migrate(new.init(params), old.init(OLD))
 
 
 @pytest.mark.parametrize(
@@ -132,13 +139,6 @@ def test_the_result_shares_no_buffer_with_either_argument():
     assert_same_bits((old, new), (after(LEAFWISE), CHAIN.init(WIDER)))
 
 
-@pytest.mark.parametrize("tx", [oe.nadam(), optax.adamw(0.1)])
-def test_new_moments_under_a_shared_count_warn(tx):
-    with pytest.warns(UserWarning, match="'head/kernel' start at zero .* 2,.*per_leaf_count=True"):
-        oe.migrate(tx.init(WIDER), after(tx))
-    oe.migrate(tx.init(WIDER), tx.init(OLD))
-
-
 def test_a_label_that_is_unfrozen_starts_with_its_own_counters(saved):
     adamw = optax.adamw(RATE)
     state = oe.migrate(partition(adamw, adamw).init(OLD), saved(after(partition(FROZEN, adamw))))[0]
@@ -166,16 +166,13 @@ def test_unequal_counts_do_not_merge_into_one():
     tx = partition(oe.nadam(), oe.nadam())
     late = after(partition(FROZEN, oe.nadam()))
     late = train(tx, OLD, [OLD], oe.migrate(tx.init(OLD), late).opt_state)[1]
-    leafwise = oe.migrate(LEAFWISE.init(OLD), late).opt_state
+    with refused("could go on from several old ones: 3 at .* and 1 at .*set this count"):
+        oe.migrate(LEAFWISE.init(OLD), late)
+    leafwise = oe.migrate(optax.tree.set(LEAFWISE.init(OLD), count=jnp.int32(3)), late).opt_state
     assert (leafwise.count, jax.tree.leaves(leafwise.leaf_count)) == (3, [1, 3])
     for old in (late, leafwise):
         with pytest.raises(ValueError, match="one count where .* several: .*per_leaf_count=True"):
             oe.migrate(oe.nadam().init(OLD), old)
-
-
-def test_adam_and_nadam_do_not_pair(saved):
-    with pytest.raises(ValueError, match="Nothing in old_state fits.*rename="):
-        oe.migrate(oe.nadam().init(OLD), saved(after(optax.adam(0.1))))
 
 
 def test_live_states_of_two_classes_with_the_same_fields_do_not_pair():
@@ -317,7 +314,7 @@ def test_plain_trees_pair_by_path():
         "b": {"w": jnp.zeros(1)},
         "key": jax.random.key(0),
     }
-    params, started, dropped = oe.migrate(new, old)
+    params, started, dropped = oe.migrate(new, old, drop="a/count")
     expected = {"a": Layer(jnp.zeros(3), jnp.bfloat16(2)), "b": {"w": jnp.ones(1)}}
     assert_same_bits(params, expected | {"key": jax.random.key(1)})
     assert (started, dropped) == (("a/count",), ("a/count", "value"))
@@ -402,9 +399,11 @@ def test_any_change_is_right_or_noticed_and_migrate_mends_it(seed):
     (first, old_params), (second, params) = build(before), build(later)
     old, fresh = after(first, params=old_params), second.init(params)
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The moments of 'b' start at zero")
-        state, started, dropped = oe.migrate(fresh, old)
+    if before["b"] is None and later["b"] is not None and not later["nadam"]["per_leaf_count"]:
+        with refused("'b' would start at zero"):
+            oe.migrate(fresh, old)
+        return
+    state, started, dropped = oe.migrate(fresh, old)
     for listed, own in ((started, held(later)), (dropped, held(before))):
         arrays = {name for name in listed if name.startswith(("mu/", "nu/", "ema_params/"))}
         assert arrays == {name for name, _ in own - (held(before) & held(later))}

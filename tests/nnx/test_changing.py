@@ -69,7 +69,7 @@ def test_a_linen_train_state_grows_a_head(through, tmp_path):
 
     old = create(2)
     old = old.apply_gradients(grads=old.params)
-    state, started, _ = oe.migrate(create(3), through(tmp_path, old))
+    state, started, _ = oe.migrate(create(3), through(tmp_path, old), drop="layers_1/*")
     assert state.step == 1
     assert {"params/layers_1/bias", "nu/layers_1/bias"} <= set(started)
     assert_same_bits(state.params["layers_0"], old.params["layers_0"])

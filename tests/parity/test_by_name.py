@@ -214,5 +214,7 @@ def test_real_optimizers_and_averages_of_another_kind_are_noticed():
         for load, tx in ((pytorch.load_nadam, oe.nadam()), (pytorch.load_adam, TX)):
             with pytest.raises(ValueError, match="Pass that of a torch.optim"):
                 load(tx.init(params), optimizer.state_dict(), convert=convert)
-    with pytest.warns(UserWarning, match="KarrasEMA"):
-        pytorch.load_ema(oe.ema().init(params), KarrasEMA(model, 0.1).state_dict(), convert=convert)
+    power = oe.power_ema().init(params)
+    pytorch.load_ema(power, KarrasEMA(model, 0.1).state_dict(), convert=convert)
+    with pytest.raises(ValueError, match="holds a classic average"):
+        pytorch.load_ema(power, EMA(model).state_dict(), convert=convert)

@@ -1,6 +1,6 @@
 """A run that moves from torch to NNX and back, against one that stays in torch."""
 
-import contextlib
+import copy
 import io
 
 import jax
@@ -16,7 +16,7 @@ from torch_ema import ExponentialMovingAverage
 
 import optax_ema as oe
 from optax_ema import pytorch
-from tests.helpers import relative_error
+from tests.helpers import refused, relative_error
 
 TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
 # Each torch name: its NNX path, and the permutation of its axes.
@@ -145,7 +145,12 @@ def test_to_nnx_and_back(library, named, dtype, within):
         optimizer.opt_state, saved, convert=to_jax, param_names=first.names, weights=weights
     )
     optimizer.opt_state = pytorch.load_ema(
-        state, average, convert=to_jax, weights=weights, **in_order
+        state,
+        average,
+        convert=to_jax,
+        weights=weights,
+        step=20 if library == "swa" else None,
+        **in_order,
     )
 
     for grad in grads[20:40]:
@@ -158,13 +163,17 @@ def test_to_nnx_and_back(library, named, dtype, within):
         optimizer.opt_state, last.optimizer.state_dict(), param_names=last.names, **out
     )
     assert len(saved["state"]) == len(LEAVES) - 1
-    keeps_buffers = pytest.warns(
-        UserWarning, match="'norm.running_mean', 'norm.running_var'. still"
+    if library != "torch_ema":
+        with refused("statistics would stay beside trained weights: norm.running_mean"):
+            pytorch.export_ema(optimizer.opt_state, last.average.state_dict(), **out)
+    back = pytorch.inverse(pytorch.by_name(nnx.state(model)), weights)
+    average = pytorch.export_ema(
+        optimizer.opt_state,
+        last.average.state_dict(),
+        convert=back,
+        params=nnx.state(model),
+        **in_order,
     )
-    with contextlib.nullcontext() if library == "torch_ema" else keeps_buffers:
-        average = pytorch.export_ema(
-            optimizer.opt_state, last.average.state_dict(), **out, **in_order
-        )
     last.optimizer.load_state_dict(through_a_file(saved))
     last.average.load_state_dict(through_a_file(average))
     live = {name: torch.tensor(np.array(x)) for name, x in to_torch(out["params"]).items()}
@@ -189,6 +198,62 @@ def test_bfloat16_tensors_in_and_out():
         exported["ema_model.weight"], saved["ema_model.weight"], rtol=0, atol=0
     )
     assert torch.equal(exported["online_model.weight"], template["online_model.weight"])
+
+
+@pytest.mark.parametrize("with_params", [False, True])
+def test_an_export_that_is_loaded_after_the_weights_does_not_roll_them_back(with_params):
+    model, params = torch.nn.Linear(1, 1, bias=False), {"weight": jnp.full((1, 1), 7.0)}
+    average, state = EMA(model), oe.ema().init({"weight": jnp.full((1, 1), 5.0)})
+    exported = pytorch.export_ema(
+        state, average.state_dict(), convert=dict, params=params if with_params else None
+    )
+    assert (exported["online_model.weight"] == 7) == with_params
+    assert model.weight != 7
+    model.load_state_dict({"weight": torch.full((1, 1), 7.0)})
+    average.load_state_dict(exported)
+    assert (model.weight.item(), average.ema_model.weight.item()) == (7, 5)
+
+
+def test_a_frozen_copy_in_the_template_does_not_get_the_others_average():
+    student = torch.nn.Linear(2, 2, bias=False)
+    model = torch.nn.ModuleDict({"student": student, "teacher": copy.deepcopy(student)})
+    state = oe.ema().init({"student.weight": jnp.ones((2, 2))})
+    with refused("nothing for .'teacher.weight'.*If it is frozen, pass params="):
+        pytorch.export_ema(state, EMA(model).state_dict(), convert=dict)
+
+
+def test_a_mean_with_a_late_start_goes_on_in_torch():
+    tx, model = oe.presets.swa(update_after_step=900), torch.nn.Linear(1, 1, bias=False)
+    state = jax.lax.fori_loop(
+        0,
+        1000,
+        lambda n, state: oe.update_ema(tx, state, {"weight": jnp.full((1, 1), n, jnp.float32)}),
+        tx.init({"weight": jnp.zeros((1, 1))}),
+    )
+    mean = swa_utils.AveragedModel(model)
+    mean.load_state_dict(pytorch.export_ema(state, mean.state_dict(), convert=dict))
+    assert mean.n_averaged == 100
+    model.load_state_dict({"weight": torch.full((1, 1), 1000.0)})
+    mean.update_parameters(model)
+    assert mean.module.weight.item() == pytest.approx(np.mean(range(900, 1001)))
+
+
+def test_a_scheduled_adamw_goes_on_from_step_900_of_1000():
+    def rate(n):
+        return 1e-3 * (1 + jnp.cos(jnp.pi * jnp.float32(n) / 1000)) / 2
+
+    model = torch.nn.Linear(1, 1, bias=False)
+    adamw = torch.optim.AdamW(model.named_parameters(), lr=1.0, weight_decay=0)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(adamw, lambda n: float(rate(n)))
+    model.weight.grad = torch.ones(1, 1)
+    for _ in range(900):
+        adamw.step()
+        scheduler.step()
+    params, tx = {"weight": jnp.zeros((1, 1))}, optax.adamw(rate, weight_decay=0.0)
+    state = pytorch.load_adam(tx.init(params), adamw.state_dict(), convert=dict)
+    with jax.numpy_dtype_promotion("standard"):
+        update = tx.update({"weight": jnp.ones((1, 1))}, state, params)[0]["weight"]
+    assert -update.item() == pytest.approx(scheduler.get_last_lr()[0], rel=1e-4)
 
 
 def test_recomputed_batch_means_match_update_bn():

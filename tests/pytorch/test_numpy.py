@@ -1,8 +1,6 @@
 """PyTorch checkpoints as NumPy state dicts, which need no torch."""
 
-import contextlib
 import copy
-import functools
 
 import chex
 import jax
@@ -15,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import optax_ema as oe
 from optax_ema.pytorch import export_adam, export_ema, export_nadam, load_adam, load_ema, load_nadam
-from tests.helpers import cpu_mesh
+from tests.helpers import cpu_mesh, refused
 from tests.lower_bounds import OLD_JAX
 
 NAMES = ["fc.weight", "fc.bias"]
@@ -63,9 +61,8 @@ LAYOUTS = {
 def test_each_layout_of_an_average_in_and_out(layout):
     saved, old = LAYOUTS[layout], TX.init(PARAMS)
     old = (old[0], old[1]._replace(ema_residual=optax.tree.ones_like(PARAMS)))
-    counts_updates = pytest.warns(UserWarning, match="n_averaged=7 counts updates.*Pass step=")
-    with counts_updates if layout == "AveragedModel" else contextlib.nullcontext():
-        state = load_ema(old, saved, convert=to_jax, param_names=iter(NAMES))
+    step = 7 if layout == "AveragedModel" else None
+    state = load_ema(old, saved, convert=to_jax, param_names=iter(NAMES), step=step)
     chex.assert_trees_all_equal(oe.ema_params(state), EXPECTED)
     assert (state[1].ema_count, state[1].ema_weight, state[0].count) == (7, 1, 0)
     assert optax.tree.norm(state[1].ema_residual) == 0
@@ -83,6 +80,8 @@ def test_a_missing_counter_stays_as_it_is():
     state = oe.ema().init(PARAMS)._replace(ema_count=jnp.int32(3))
     assert load_ema(state, saved, convert=to_jax, param_names=NAMES).ema_count == 3
     assert export_ema(state, saved, convert=to_torch, param_names=NAMES)["num_updates"] is None
+    with refused("a warmup would erase the values.*step="):
+        load_ema(oe.ema().init(PARAMS), saved, convert=to_jax, param_names=NAMES)
 
 
 def test_loaded_arrays_take_the_dtype_and_the_sharding_of_the_state():
@@ -272,11 +271,10 @@ USUAL = {"lr": 0.1, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "in
         (adam([entry(x) | {"m_schedule": 1.0} for x in (WEIGHT, BIAS)]), "m_schedule"),
     ],
 )
-def test_an_optimizer_with_adams_state_and_other_keys_warns(saved, sign):
+def test_an_optimizer_with_adams_state_and_other_keys_is_refused(saved, sign):
     for function, convert in ((load_adam, to_jax), (export_adam, to_torch)):
-        with pytest.warns(UserWarning, match=f"has the .*{sign}.*another algorithm") as seen:
+        with refused(f"another optimizer's, with .*{sign}.*keep only 'params'"):
             function(optax.adam(0.1).init(PARAMS), saved, convert=convert)
-        assert seen[0].filename == __file__
 
 
 @pytest.mark.parametrize("keys", [{"correct_bias": True}, {"amsgrad": False, "WD_exclude": 1}])
@@ -287,7 +285,7 @@ def test_adam_from_another_library_or_with_a_users_keys_does_not(keys):
 @pytest.mark.extras
 def test_the_clock_of_a_scheduled_weight_decay_is_advanced():
     state = optax.adamw(0.1, weight_decay=optax.linear_schedule(1, 0, 9)).init(PARAMS)
-    assert counts(load_adam(state, adam(), convert=to_jax, advance_counters=True)) == [7, 7]
+    assert counts(load_adam(state, adam(), convert=to_jax)) == [7, 7]
 
 
 @pytest.mark.parametrize(
@@ -351,19 +349,18 @@ def test_many_rescaled_tensors_are_each_followed():
         )
 
 
-def test_a_frozen_copy_is_not_taken_for_a_tie_in_silence():
+def test_a_frozen_copy_is_not_taken_for_a_tie():
     def convert(arrays):
         return to_jax(arrays) | {"teacher": arrays["teacher.weight"]}
 
     state = TX.init(PARAMS | {"teacher": WEIGHT})
-    with pytest.warns(UserWarning, match="taken as tied: {'teacher.weight': 'fc.weight'}") as seen:
+    with refused("'teacher.weight' has the values of 'fc.weight' but not its memory"):
         load_nadam(
             state,
             optimizer(),
             convert=convert,
             weights=named("") | {"teacher.weight": WEIGHT.copy()},
         )
-    assert seen[0].filename == __file__
     load_nadam(state, optimizer(), convert=convert, weights=named("") | {"teacher.weight": WEIGHT})
 
 
@@ -373,17 +370,34 @@ def test_the_other_counters():
     state = optax.chain(
         optax.inject_hyperparams(oe.nadam)(rate), optax.scale_by_schedule(rate), decay
     ).init(PARAMS)
-    with pytest.warns(
-        UserWarning, match="'0/count'.*'2/decay_count'.*advance_counters=True"
-    ) as seen:
-        left = load_nadam(state, optimizer(), convert=to_jax)
-    assert seen[0].filename == __file__
-    chex.assert_trees_all_equal(
-        load_nadam(state, optimizer(), convert=to_jax, advance_counters=False), left
-    )
+    left = load_nadam(state, optimizer(), convert=to_jax, advance_counters=False)
     assert sorted(counts(left)) == [0, 0, 0, 7]
-    advanced = load_nadam(state, optimizer(), convert=to_jax, advance_counters=True)
+    advanced = load_nadam(state, optimizer(), convert=to_jax)
     assert (counts(advanced), advanced[2].decay_count) == ([7] * 4, 7)
+
+
+def test_a_new_label_and_another_optimizer_keep_their_clocks():
+    adamw, sgd = (make(optax.linear_schedule(1.0, 0.0, 10)) for make in (optax.adamw, optax.sgd))
+    tx = optax.partition({"new": adamw, "old": adamw}, {"kernel": "old", "bias": "new"})
+    state = {"a": sgd.init(PARAMS), "b": tx.init(PARAMS)}
+    state = load_adam(state, adam([entry(WEIGHT)]), convert=to_jax, weights=named(""))
+    assert counts(state) == [0, 0, 0, 7, 7]
+
+
+@pytest.mark.parametrize(
+    ("load", "tx", "saved"), [(load_adam, optax.adam(0.1), adam), (load_nadam, TX, optimizer)]
+)
+def test_a_weight_that_torch_had_frozen_does_not_start_under_the_old_count(load, tx, saved):
+    with refused("no moments for 'bias'.*Freeze it here too.*per_leaf_count.*optax.partition"):
+        load(tx.init(PARAMS), saved([entry(WEIGHT)]), convert=to_jax, weights=named(""))
+
+
+@pytest.mark.parametrize("function", [load_adam, export_adam])
+def test_adams_complex_moments_are_refused(function):
+    state = optax.adam(0.1).init({"w": jnp.ones(2, jnp.complex64)})
+    saved = adam([entry(np.complex64([1j, 2]))]) | {"param_groups": [{"params": [0]}]}
+    with refused("'w' is complex.*two weights, or use NAdam"):
+        function(state, saved, convert=dict, param_names=["w"])
 
 
 @pytest.mark.parametrize(
@@ -412,19 +426,45 @@ def test_a_prefix_that_matches_nothing():
         load_ema(oe.ema().init(PARAMS), named("0."), convert=to_jax, prefix="2.", step=1)
 
 
-def test_another_profile_warns():
-    karras = named("ema_model.", step=np.array(7), initted=np.array(True))
-    load_ema(oe.power_ema().init(PARAMS), karras, convert=to_jax)
-    for tx, saved in ((oe.ema(), karras), (oe.power_ema(), LAYOUTS["ema-pytorch"])):
-        with pytest.warns(UserWarning, match="another profile"):
-            load_ema(tx.init(PARAMS), saved, convert=to_jax)
+def test_a_classic_average_is_not_loaded_as_a_power_average():
+    alone = named("ema_model.", step=np.array(7), initted=np.array(True))  # Or a KarrasEMA.
+    for tx in (oe.power_ema(), oe.ema()):
+        assert load_ema(tx.init(PARAMS), alone, convert=to_jax).ema_count == 7
+    with refused("classic average.*Load it into ema or a preset"):
+        load_ema(oe.power_ema().init(PARAMS), LAYOUTS["ema-pytorch"], convert=to_jax)
 
 
-def test_exporting_a_strided_mean_warns_of_its_count():
-    tx = oe.presets.swa(update_every=2)
-    state = functools.reduce(functools.partial(oe.update_ema, tx), [PARAMS] * 5, tx.init(PARAMS))
-    with pytest.warns(UserWarning, match="n_averaged is set to the 5 calls"):
-        export_ema(state, LAYOUTS["AveragedModel"], convert=to_torch)
+@pytest.mark.parametrize(
+    ("start", "stride", "calls", "updates"),
+    [(0, 1, 0, 0), (0, 1, 1, 1), (0, 2, 5, 3), (900, 1, 1000, 100), (0, 1, 50_001, 50_001)],
+)
+def test_an_exported_mean_has_the_number_of_its_updates(start, stride, calls, updates):
+    tx = oe.presets.swa(start, stride)
+    state = jax.lax.fori_loop(0, calls, lambda _, x: oe.update_ema(tx, x, PARAMS), tx.init(PARAMS))
+    assert export_ema(state, LAYOUTS["AveragedModel"], convert=to_torch)["n_averaged"] == updates
+
+
+def test_a_loaded_mean_needs_its_step_and_keeps_its_number_of_updates():
+    tx, saved = oe.presets.swa(1000), {"module.w": np.float32(5), "n_averaged": np.array(499)}
+    with refused("AveragedModel counts its updates.*Pass step="):
+        load_ema(tx.init({"w": 0.0}), saved, convert=dict)
+    state = load_ema(tx.init({"w": 0.0}), saved, convert=dict, step=1499)
+    assert export_ema(state, saved, convert=dict)["n_averaged"] == 499
+    assert oe.update_ema(tx, state, {"w": 0.0}).ema_params["w"] == pytest.approx(4.99)
+
+
+def test_statistics_come_from_linens_variables_or_the_export_is_refused():
+    variables = {"params": {"bn": {"bias": jnp.ones(1)}}, "batch_stats": {"bn": {"mean": BIAS[:1]}}}
+    weights = {"bn.bias": np.zeros(1, np.float32), "bn.running_mean": np.float32([3])}
+    template = {f"{side}_model.{n}": x for side in ("ema", "online") for n, x in weights.items()}
+    state = oe.set_ema_params(
+        oe.ema().init(variables["params"]), {"bn": {"bias": BIAS[1:]}}, step=1
+    )
+    with refused("statistics would stay beside trained weights: bn.running_mean.*params="):
+        export_ema(state, template, convert=lambda tree: {"bn.bias": tree["bn"]["bias"]})
+    back = oe.pytorch.inverse(oe.pytorch.by_name(variables), weights)
+    exported = export_ema(state, template, convert=back, params=variables)
+    assert [x.item() for x in exported.values()] == [9, 8, 1, 8]
 
 
 def test_a_zeroed_state_is_exported_as_a_fresh_one():

@@ -7,7 +7,7 @@ from optax_ema._base.types import Name, Params
 from optax_ema._checkpoints import finding, items, listing, stored
 from optax_ema._checkpoints.listing import Entry
 from optax_ema._checkpoints.stored import Location
-from optax_ema._state.read import refuse_misplaced
+from optax_ema._state.read import is_of_params, refuse_misplaced
 from optax_ema._state.search import find_average, leaves_of
 from optax_ema.posthoc._mixing.loading import load
 from optax_ema.posthoc._mixing.sums import Mix, Source
@@ -45,8 +45,7 @@ def with_live_weights(
     """The `params` for an average, of which only what fills its gaps is read."""
     tree_in = items.variables if with_statistics else items.weights
     live = Leaves(tree_in(checkpoint, item, None))
-    # Of Linen's variables, the optimizer has averaged the `params` alone.
-    if all(("params", *path) in live and path not in live for path in average.latest.leaves):
+    if is_of_params(average.latest.leaves, live):
         average = average.under("params")
     leaves = average.latest.leaves
     return average, stored.outline(live, () if is_vector(leaves.get(())) else live.keys() - leaves)

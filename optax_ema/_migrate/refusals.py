@@ -1,0 +1,110 @@
+"""What a migration refuses, since the run would go on wrongly or something would be lost."""
+
+import glob
+
+import numpy as np
+
+from optax_ema._base.dtypes import is_float
+from optax_ema._base.messages import few
+from optax_ema._base.trees import empty_nodes, is_array, is_masked, is_under, show
+from optax_ema._migrate.arguments import is_flattened
+from optax_ema._migrate.matching import Matching, Sources, shape_of
+from optax_ema._migrate.numbers import count_of
+from optax_ema._migrate.pairing import Parts
+from optax_ema._state.classes import Role
+from optax_ema._state.inventory import Inventory, ListedState, StateLeaf
+from optax_ema._state.walk import OPTIMIZER_KEYS, is_plain
+
+# An average's state does not show its stride, so only its age can tell that it is slow to move.
+_OLD_COUNT = 100
+
+
+def check_order(matching: Matching, sources: Sources) -> None:
+    vectors = [leaf for leaf in sources if leaf.is_per_parameter and is_flattened(leaf)]
+    if vectors and (matching.may_reorder or any(source.axes for source in sources.values())):
+        raise ValueError(
+            f"The state at {show(vectors[0].place)} is one vector, as optax.flatten makes, in "
+            "which rename and stacked cannot move the leaves. Leave it out of old_state, so that "
+            "it starts afresh."
+        )
+
+
+def check_weights(new: Inventory, old: Inventory, matching: Matching, sources: Sources) -> None:
+    kept = {leaf for source in sources.values() for leaf in source.leaves} | matching.excused
+    if _weights(new) and (lost := [str(leaf) for leaf in _weights(old) if leaf not in kept]):
+        raise ValueError(
+            f"These weights of old_state would be lost: {few(map(repr, lost))}. If their shapes "
+            "have changed, pass resize=, and if their paths have, rename= or stacked=. To leave "
+            f"them behind, name them, as in drop={glob.escape(lost[0])!r}."
+        )
+
+
+def _weights(inventory: Inventory) -> list[StateLeaf]:
+    """A user's NamedTuple may be called a state, and hold the model beside the optimizer."""
+    optimizers = {
+        (*state.path, field)
+        for state in ([] if is_plain(inventory.found) else inventory.found)
+        for field in state.kind.fields
+        if state.kind.is_state
+        and (state.kind.is_known or not any(x in field for x in ("param", "model", "stats")))
+    }
+    floats = (x for x in inventory.leaves if is_array(x.value) and _has_floats(x))
+    return [
+        x for x in floats if not is_under(x.place, optimizers) and not OPTIMIZER_KEYS & {*x.place}
+    ]
+
+
+def check_moments(state: ListedState, sources: Sources) -> None:
+    squares = state.with_role(Role.SQUARES, Role.FACTOR)
+    fresh = [leaf for leaf in squares if leaf not in sources and _has_floats(leaf)]
+    if fresh and not state.kind.with_role(Role.LEAFWISE) and (steps := _steps(state, sources)):
+        other = "give the new parameters a label of their own in optax.partition"
+        if sources.keys().isdisjoint(state.per_parameter):
+            other = "start the schedule again, by leaving the old optimizer out of old_state"
+        raise ValueError(
+            f"The moments of {show(fresh[0].name)} would start at zero under a count of {steps}, "
+            "which corrects no bias, so their first steps would overshoot. Use optax_ema.nadam "
+            f"with per_leaf_count=True, or {other}."
+        )
+
+
+def joining(state: ListedState, sources: Sources) -> list[StateLeaf]:
+    """The leaves of an average that are new, or have new rows."""
+    averaged = filter(_has_floats, state.with_role(Role.AVERAGE))
+    return [leaf for leaf in averaged if leaf not in sources or sources[leaf].has_grown]
+
+
+def check_average(parts: Parts, old_parts: Parts, matching: Matching, sources: Sources) -> None:
+    if not (fresh := [leaf for part in parts for leaf in joining(part, sources)]):
+        return
+    # A leaf was masked out if the average has a hole for it or, since NNX keeps none, if it has
+    # trained. A checkpoint does not tell a hole from a None.
+    holes = {
+        moved
+        for old in old_parts
+        for field in old.kind.with_role(Role.AVERAGE)
+        for path, node in empty_nodes(old.field(field)).items()
+        for moved in matching.moved(path)
+        if is_masked(node) or not old.is_live
+    }
+    whole = (x for x in sources if x.is_per_parameter and not sources[x].has_grown)
+    trained = {(matching.keys[x], shape_of(x)) for x in whole if x.state.kind.is_state}
+    for leaf in fresh:
+        keys = matching.keys[leaf]
+        was_masked = is_under(keys, holes) or (keys, shape_of(leaf)) in trained
+        if (leaf in sources or not was_masked) and _steps(leaf.state, sources) > _OLD_COUNT:
+            raise ValueError(
+                f"What is new of {show(leaf.name)} would join an average of "
+                f"{_steps(leaf.state, sources)} steps, and stay near its initial value for long. "
+                "Pass restart_average=True to start that average again, as a new head needs, or "
+                "False to let it join, as is right for weights that were only frozen."
+            )
+
+
+def _steps(state: ListedState, sources: Sources) -> int:
+    leaf = state.beside(Role.COUNTER)
+    return count_of(sources[leaf].leaves[0]) if leaf in sources else 0
+
+
+def _has_floats(leaf: StateLeaf) -> bool:
+    return is_float(leaf.value) and 0 not in np.shape(leaf.value)
