@@ -17,8 +17,7 @@ class Clocks:
     def __init__(self, pairing: Pairing, matching: Matching, sources: Sources) -> None:
         self._pairing, self._matching, self._sources = pairing, matching, sources
         self._served = {s: _served(s, pairing.old) for s in pairing.old if s.clocks}
-        schedules = (x for x in sources if x.is_clock and not x.state.is_for_parameters)
-        self._taken = {old for leaf in schedules for old in sources[leaf].leaves}
+        self._paired = [x for x in sources if x.is_clock and not x.state.is_for_parameters]
 
     def sources(self) -> Sources:
         """All the sources, with those that the clocks should have."""
@@ -39,7 +38,9 @@ class Clocks:
         if leaf.role is Role.STEP:
             return sorted(clocks, key=count_of)[-1:] if clocks[1:] else clocks
         if state.is_for_parameters:  # It may have taken over a schedule that had its own count.
-            spare = [x for x in clocks if not (x.state.is_for_parameters or x in self._taken)]
+            beside = (x for x in self._paired if are_nested(x.state.labels, state.labels))
+            taken = {old for x in beside for old in self._sources[x].leaves}
+            spare = [x for x in clocks if not (x.state.is_for_parameters or x in taken)]
             is_free = bool(state.kind.with_role(Role.LEAFWISE))
             timers = [x for x in partners if x.is_clock or not is_free] + spare
             return _agreeing(leaf, timers, partners)
@@ -52,22 +53,22 @@ class Clocks:
     def _earlier(self, state: ListedState, served: Parts, must_know: bool) -> Parts:
         """The old states whose clocks have timed the parameters that this one serves."""
         sources, parameters = self._sources, self._matching.parameters
-        crossings, leaves = self._pairing.crossings, _leaves(served)
+        apart, leaves = self._pairing.are_apart, _leaves(served)
         olds = {
             old: its
             for old, its in self._served.items()
-            if not (crossings(state, old) and crossings([*served, state][0], [*its, old][0]))
+            if not (apart(state, old) and apart([*served, state][0], [*its, old][0]))
         }
         donors = {old.state for x in leaves if x in sources for old in sources[x].leaves}
         own = parameters(leaves)
-        found = [old for old, its in olds.items() if not donors.isdisjoint(its)]
+        found = [old for old, its in self._served.items() if not donors.isdisjoint(its)]
         found = found or [old for old, its in olds.items() if own & parameters(_leaves(its))]
 
         # An optimizer without moments, such as SGD, does not show which parameters it has.
         doubtful = [old for old, its in olds.items() if _hides(old, its)]
         if _hides(state, served):
-            apart = [s for s in self._pairing.new if not are_nested(s.labels, state.labels)]
-            elsewhere = parameters(_leaves(apart))
+            others = [s for s in self._pairing.new if not are_nested(s.labels, state.labels)]
+            elsewhere = parameters(_leaves(others))
             doubtful += [old for old, its in olds.items() if parameters(_leaves(its)) - elsewhere]
         found += [old for old in doubtful if are_nested(old.labels, state.labels)]
         if found or served or state.labels in self._pairing.old_labels:

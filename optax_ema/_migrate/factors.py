@@ -1,16 +1,29 @@
 """Adafactor's two factors, which are named by the sizes of their axes and not by their places."""
 
-from collections.abc import Iterable
+import collections
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 
 from optax_ema._base.trees import show
-from optax_ema._base.types import Shape
+from optax_ema._base.types import Path, Shape
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, StateLeaf
 
+Shapes: TypeAlias = Mapping[Path, set[Shape]]
 
-def are_swapped(new: StateLeaf, old: StateLeaf, sides: Iterable[Inventory]) -> bool:
+
+def shapes_in(side: Inventory) -> Shapes:
+    """By each ending of their paths, since weights may lie deeper in the tree than moments."""
+    found = collections.defaultdict[Path, set[Shape]](set)
+    for leaf in side.leaves:
+        for start in range(len(leaf.path) + 1):
+            found[leaf.path[start:]].add(np.shape(leaf.value))
+    return found
+
+
+def are_swapped(new: StateLeaf, old: StateLeaf, sides: Iterable[Shapes]) -> bool:
     """Whether a resized leaf's two largest axes have changed their order. Each is a factor."""
     ours, theirs = _factors(new), _factors(old)
     if len(ours) != 2 or (1,) in (*ours, *theirs) or len(ours[0]) != len(theirs[0]):
@@ -30,11 +43,11 @@ def are_swapped(new: StateLeaf, old: StateLeaf, sides: Iterable[Inventory]) -> b
 
 
 def _factors(leaf: StateLeaf) -> list[Shape]:
-    return [np.shape(x.value) for x in leaf.state.with_role(Role.FACTOR) if x.path == leaf.path]
+    both = (leaf.state.get(field, leaf.path) for field in leaf.state.kind.with_role(Role.FACTOR))
+    return [np.shape(factor.value) for factor in both if factor]
 
 
-def _parameter_shape(factor: StateLeaf, side: Inventory) -> Shape:
+def _parameter_shape(factor: StateLeaf, side: Shapes) -> Shape:
     """That of the weight or of its average, if the tree holds either."""
-    named = (x for x in side.leaves if x.path[len(x.path) - len(factor.path) :] == factor.path)
-    shapes = {np.shape(x.value) for x in named if np.ndim(x.value) == np.ndim(factor.value) + 1}
-    return shapes.pop() if len(shapes) == 1 else ()
+    shapes = [shape for shape in side[factor.path] if len(shape) == np.ndim(factor.value) + 1]
+    return shapes[0] if len(shapes) == 1 else ()

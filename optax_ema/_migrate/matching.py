@@ -54,7 +54,7 @@ class Matching:
         resize: Unchecked,
         drop: Unchecked,
     ) -> None:
-        self._sides, self._rename, self._stacks = (new, old), Rename(rename), Stacks(stacked)
+        self._rename, self._stacks = Rename(rename), Stacks(stacked)
         news, olds = ([x for x in side.leaves if x.is_per_parameter] for side in (new, old))
         self.renamed = arguments.renamed(olds, self._rename)
         self._resized = arguments.resized(news, resize)
@@ -73,6 +73,7 @@ class Matching:
         self.droppable = {x for x in olds if x not in self.keys}.union(*named)
         self.excused = self.droppable | {x for x in olds if self.keys.get(x) in resized}
         is_odd = any(x.role in (Role.FACTOR, Role.HISTORY) for x in (*news, *olds))
+        self._sides = list(map(factors.shapes_in, (new, old))) if is_odd and resized else []
         self._has_same_shapes = not (is_odd or resized or self._stacks.axes)
 
     def moved(self, path: Path) -> list[Path]:

@@ -29,6 +29,8 @@ class Pairing:
         self._names = [_names_in(side) for side in (new, old)]
 
         states = [*new.states, *old.states]
+        # The keys of a named_chain, which a checkpoint does not tell from the names of optimizers.
+        self._links = {turn.key for state in states for turn in state.route if turn.is_link}
         by_class = all(state.is_live for state in states)
         # Once restored, AdaBelief's state is Adam's, and so cannot be told from it.
         unclear = {_kind(s, by_class) for s in states if s.is_live and not s.kind.family}
@@ -67,9 +69,14 @@ class Pairing:
                     if len(ours[0].clocks) < len(ours[0].leaves):
                         raise
 
-    def crossings(self, new: ListedState, old: ListedState) -> int:
-        """How many of the two have a name that, on the other side, leads to other states."""
-        ours, theirs = set(new.names) - set(old.names), set(old.names) - set(new.names)
+    def are_apart(self, new: ListedState, old: ListedState) -> bool:
+        """Whether their names say that they are of two optimizers, as an actor's and a critic's."""
+        ours, theirs = (set(state.outer_names) - self._links for state in (new, old))
+        return self._crossings(ours, theirs) > 0
+
+    def _crossings(self, new: Iterable[str], old: Iterable[str]) -> int:
+        """How many of two states have a name that, on the other side, leads to other states."""
+        ours, theirs = set(new) - set(old), set(old) - set(new)
         if not (ours and theirs):
             return 0
         return bool(ours & self._names[1]) + bool(theirs & self._names[0])
@@ -107,10 +114,12 @@ class Pairing:
         if len(new) < count and all(own - common for own in names):
             return  # Names have paired the others, and say that these differ.
 
-        crossings = max(self.crossings(a[0], b[0]) for a, b in zip(new, old, strict=False))
-        if crossings == 2 and len(new) == len(old) == 1:
+        pairs = [(a[0], b[0]) for a, b in zip(new, old, strict=False)]
+        is_crossed = any(self._crossings(a.names, b.names) == 2 for a, b in pairs)
+        if is_crossed and len(new) == len(old) == 1:
             return
-        if crossings or len(new) != len(old) or not (_is_in_order(new) and _is_in_order(old)):
+        is_crossed |= any(a.moments and self.are_apart(a, b) for a, b in pairs)
+        if is_crossed or len(new) != len(old) or not (_is_in_order(new) and _is_in_order(old)):
             places = (", ".join(show(parts[0].path) for parts in side) for side in (new, old))
             raise ValueError(
                 "opt_state has states of one kind at {}, and old_state at {}, so it is not clear "

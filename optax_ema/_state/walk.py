@@ -40,6 +40,10 @@ class Turn(NamedTuple):
     sort: Literal["key", "field", "label", "index", "inner"]
     keeps_order: bool  # JAX and Orbax sort the keys of a plain dict.
 
+    @property
+    def is_link(self) -> bool:
+        return self.sort == "key" and self.keeps_order
+
 
 @dataclasses.dataclass(eq=False)
 class FoundState:
@@ -57,6 +61,12 @@ class FoundState:
     @functools.cached_property
     def names(self) -> Path:
         return self.keys_of("key", "field")
+
+    @property
+    def outer_names(self) -> Path:
+        """Those before any wrapper, which may tell one optimizer from another."""
+        outer = itertools.takewhile(lambda turn: turn.sort != "inner", self.route)
+        return tuple(turn.key for turn in outer if turn.sort in ("key", "field"))
 
     @functools.cached_property
     def labels(self) -> Path:
@@ -174,7 +184,8 @@ def are_in_one_chain(a: FoundState, b: FoundState) -> bool:
     turn = a.route[depth]
     if a.is_live or turn.sort != "key":
         return turn.keeps_order and turn.sort != "field"
-    return "opt_state" in a.path[:depth]  # There, a checkpoint's dict was a named_chain.
+    # In these places, a checkpoint's dict was a named_chain.
+    return any(t.sort == "inner" or t.key == "opt_state" for t in a.route[:depth])
 
 
 def _turn(key: str, node: PyTree, kind: StateClass | None, route: tuple[Turn, ...]) -> Turn:

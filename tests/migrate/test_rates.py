@@ -68,8 +68,11 @@ class Chain:
         return {leaf: self.read_at[label] for leaf, label in self.labels.items()}
 
 
+QUICK = {*range(8), 64, 81, 154}  # The last few reuse a name or a clock under another label.
+
+
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.full] * (seed >= 12)) for seed in range(200)]
+    "seed", [pytest.param(n, marks=[pytest.mark.full] * (n not in QUICK)) for n in range(200)]
 )
 def test_no_schedule_starts_again_beside_old_moments(seed, tmp_path):
     rng, params = np.random.default_rng(seed), dict.fromkeys("abc", jnp.ones(2))
@@ -87,7 +90,7 @@ def test_no_schedule_starts_again_beside_old_moments(seed, tmp_path):
     assert before.next_counts(old, params) == {leaf: {age} for leaf, age in ages.items()}
 
     beside = {x: {ages[y] for y in params if later.labels[y] == later.labels[x]} for x in params}
-    saved = pick(list(SAVED.values()))(tmp_path, {"opt_state": old})
+    saved = pick(list(SAVED.values()))(tmp_path, {pick(["opt_state", "optimizer"]): old})
     if any(len(each) > 1 for each in beside.values()):
         with pytest.raises(ValueError, match="several"):
             oe.migrate(later.tx().init(params), saved)

@@ -127,6 +127,12 @@ def test_an_actor_that_had_sgd_does_not_get_its_critics_adam(sgd, saved):
     assert_same_bits(oe.migrate(fresh, old).opt_state, fresh | {"critic": after(ADAM, 2)})
 
 
+def test_an_average_that_was_kept_apart_moves_into_the_chain():
+    old = {"opt_state": after(ADAM, 2), "ema_state": after(oe.ema(), 2)}
+    new = oe.migrate({"opt_state": optax.chain(ADAM, oe.ema()).init(PARAMS)}, old).opt_state
+    assert_same_bits(new["opt_state"], tuple(old.values()))
+
+
 def test_entries_are_still_listed_by_index_or_key():
     old = (Agent(ADAM.init(1.0), oe.ema().init(1.0)), ADAM.init(1.0))
     assert oe.migrate(oe.ema().init(1.0), old).dropped[:2] == ("0/count", "0/mu")
