@@ -58,6 +58,7 @@ test notebooks: export OMP_NUM_THREADS = 1
 PYTEST = -m pytest -q
 WORKERS = $(CACHED) $(TEST)/bin/python $(PYTEST) -n auto --maxprocesses 4 --dist worksteal \
 	--cover=$(or $(COVER),pairs)
+WARNINGS_AS_ERRORS = --IPKernelApp.code_to_run=import warnings; warnings.simplefilter('error')
 # These tests hang on the last bits of a result, so they get the code that XLA makes by default.
 EXACT = $(addprefix tests/, math test_rounding.py ema/test_ema.py sharding/test_sharding.py \
 	parity/test_nadam.py parity/test_averages.py)
@@ -98,7 +99,8 @@ lint: $(TOOLS)/ready
 
 notebooks: $(TOOLS)/ready
 	ls notebooks/*.ipynb | PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" xargs -n 1 -P 2 jupyter nbconvert \
-		--execute --inplace --coalesce-streams --ExecutePreprocessor.record_timing=False
+		--execute --inplace --coalesce-streams --ExecutePreprocessor.record_timing=False \
+		--ExecutePreprocessor.extra_arguments="$(WARNINGS_AS_ERRORS)"
 
 wheel:
 	bash .ci/wheel

@@ -108,7 +108,7 @@ def _parts(algorithm: Algorithm, opt_state: OptState) -> list[FoundState]:
     if algorithm is NADAM:
         return choose_one(find_all(opt_state, NAdamState, NAdamLeafState), opt_state, "NAdam")
     parts = choose_one(find_all(opt_state, optax.ScaleByAdamState), opt_state, "Adam")
-    for path in (path for path, x in leaves_of(parts, "mu").items() if np.iscomplexobj(x)):
+    for path in (path for path, x in leaves_of(parts, "mu").items() if x.dtype.kind == "c"):
         raise ValueError(
             f"The weight at {show(path)} is complex, for which Optax's Adam has one second moment "
             "and torch's has two. Hold its real and imaginary parts as two weights, or use NAdam."
@@ -163,7 +163,7 @@ def _load(
 
 def _names_under_one_count(moments: Leaves, sources: Mapping[Path, list[str]]) -> list[str]:
     names = [name for path in moments for name in sources.get(path, ())]
-    fresh = [p for p, x in moments.items() if p not in sources and is_float(x) and np.size(x)]
+    fresh = [p for p, x in moments.items() if p not in sources and is_float(x) and all(x.shape)]
     if names and fresh:
         raise ValueError(
             f"Torch has no moments for {moments.show(fresh[0])}, so they would start at zero under "

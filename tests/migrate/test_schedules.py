@@ -88,6 +88,11 @@ def test_a_fresh_clock_takes_the_old_step(old, tx, clock, saved):
     assert set(map(int, field(oe.migrate(tx.init(PARAMS), saved(after(old)))[0], clock))) == {9}
 
 
+def test_a_second_schedule_of_the_same_kind_needs_no_names():
+    tx = optax.chain(ADAMW, optax.scale_by_schedule(RATE))
+    assert next_step(tx, oe.migrate(tx.init(PARAMS), after(ADAMW)).opt_state) == [0.01] * 3
+
+
 def test_also_without_moments_or_with_others(saved):
     inject = optax.inject_hyperparams
     for tx in (inject(optax.sgd)(RATE), inject(optax.lion)(RATE, weight_decay=0.0)):
