@@ -58,7 +58,8 @@ test notebooks: export OMP_NUM_THREADS = 1
 PYTEST = -m pytest -q
 WORKERS = $(CACHED) $(TEST)/bin/python $(PYTEST) -n auto --maxprocesses 4 --dist worksteal \
 	--cover=$(or $(COVER),pairs)
-WARNINGS_AS_ERRORS = --IPKernelApp.code_to_run=import warnings; warnings.simplefilter('error')
+WARNINGS_AS_ERRORS = --IPKernelApp.code_to_run=import warnings; warnings.simplefilter('error'); \
+	warnings.filterwarnings('ignore', module='ipykernel')
 # These tests hang on the last bits of a result, so they get the code that XLA makes by default.
 EXACT = $(addprefix tests/, math test_rounding.py ema/test_ema.py sharding/test_sharding.py \
 	parity/test_nadam.py parity/test_averages.py)

@@ -45,7 +45,7 @@ import jax, numpy as np, optax_ema as oe
 oe.switch_ema(oe.presets.dalle2(), 2), oe.power_ema()
 oe.nadamw(oe.warmup_cosine_schedule(0, 1, 1, 2))
 jax.config.update("jax_num_cpu_devices", 2)  # This fails if anything above has started a device.
-saved = {"module.w": np.array(2.0), "n_averaged": np.array(7)}
+saved = {"ema_model.w": np.array(2.0), "step": np.array(7)}
 print(oe.ema_params(oe.pytorch.load_ema(oe.ema().init({"w": 0.0}), saved, convert=dict))["w"])
 oe.posthoc
 """,

@@ -20,18 +20,14 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=[*inside, False].index(False) + 1)
 
 
-def some(names: Iterable[str], most: int = 10) -> str:
-    """The first few, for a message."""
-    found = list(names)
-    rest = len(found) - most
-    return (", ".join(found[:most]) or "none") + f" and {rest} more" * (rest > 0)
-
-
 def few(names: Iterable[str]) -> str:
-    """The same in about a line, for a message that has several lists."""
+    """The first of them, in about a line."""
     found = list(names)
     ends = itertools.accumulate(len(name) + 2 for name in found[:10])
-    return some(found, max(sum(end < 80 for end in ends), 1))
+    most = max(sum(end < 80 for end in ends), 1)
+    return (", ".join(found[:most]) or "none") + f" and {len(found) - most} more" * (
+        len(found) > most
+    )
 
 
 def or_migrate(fault: str) -> str:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Generic, NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,11 +12,6 @@ from optax_ema._base.types import Leaf
 
 _In = TypeVar("_In", bound=Hashable)
 _Out = TypeVar("_Out", bound=Hashable)
-
-
-class Destinations(NamedTuple, Generic[_In, _Out]):
-    outputs: dict[_In, set[_Out]]  # For each traced input, those that it ends up in.
-    computed_with: list[_In]  # The inputs that arrive with other values.
 
 
 def quietly(
@@ -32,7 +27,9 @@ def destinations(
     run: Callable[[dict[_In, Leaf]], Mapping[_Out, Leaf]],
     inputs: Mapping[_In, Leaf],
     traced: Iterable[_In],
-) -> Destinations[_In, _Out]:
+) -> tuple[dict[_In, set[_Out]], list[_In]]:
+    """The outputs that each traced input ends up in, and the inputs that change on the way."""
+
     def probe(values: Mapping[_In, float]) -> dict[_Out, np.ndarray]:
         filled = {
             k: np.broadcast_to(np.float32(values.get(k, 0)), np.shape(x)) for k, x in inputs.items()
@@ -69,4 +66,4 @@ def destinations(
         ]
         for index, source in enumerate(unseen):
             found[source] = reached.intersection(*(halves[bit][index >> bit & 1] for bit in bits))
-    return Destinations(found, [source for source in unseen if found[source]])
+    return found, [source for source in unseen if found[source]]

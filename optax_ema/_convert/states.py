@@ -9,6 +9,7 @@ from collections.abc import Container, Mapping, Sequence
 import jax
 import numpy as np
 
+from optax_ema._base.dtypes import is_float
 from optax_ema._base.trees import Leaves, show
 from optax_ema._base.types import Leaf, Params, Path
 from optax_ema._convert.by_name import ByName
@@ -22,7 +23,7 @@ from optax_ema._convert.calling import (
     weights_in,
 )
 from optax_ema._convert.inverse import Inverse
-from optax_ema._convert.probing import Destinations, destinations
+from optax_ema._convert.probing import destinations
 from optax_ema._convert.tensors import Arrays, to_numpy
 from optax_ema._convert.ties import share_memory
 from optax_ema._storage import numbers_of
@@ -35,19 +36,22 @@ def loaded(
     stored: Leaves,
     each: Sequence[Arrays],
     traced: list[str],
-    *,
-    are_moments: bool,
     witnesses: Arrays | None,
-) -> tuple[Sequence[Mapping[Path, Leaf]], Destinations[str, Path]]:
+    are_moments: bool = False,
+) -> tuple[Sequence[Mapping[Path, Leaf]], dict[str, set[Path]]]:
     """The leaves that each set of tensors gives, and where those in `traced` go, unless excused.
 
     If the tensors are named by their order alone, `witnesses` are weights under their true names.
     """
     if not isinstance(convert, ByName):
         run = functools.partial(to_tree, convert)
-        trees, found = list(map(run, each)), destinations(run, each[0], traced)
-        _check_loaded(stored, trees[0], found.outputs)
-        return trees, found
+        trees, (sent, computed_with) = list(map(run, each)), destinations(run, each[0], traced)
+        _check_loaded(stored, trees[0], sent)
+        if are_moments:
+            _refuse_arithmetic(
+                computed_with, {stored.name(p): trees[1][p] for p in weights_in(stored)}
+            )
+        return trees, sent
     pairing = convert.pair(each[0], stored, remedy=_WEIGHTS)
     for name in pairing.guessed:
         if witnesses is not None and np.shape(witnesses.get(name, ())) != each[0][name].shape:
@@ -59,12 +63,16 @@ def loaded(
     accounted = {*pairing.spare, *pairing.sent} - pairing.excused
     sent = {name: pairing.sent.get(name, set()) for name in traced if name in accounted}
     paths = [path for path in stored if path in pairing.pieces_of]
-    return [{p: pairing.leaf(p, arrays) for p in paths} for arrays in each], Destinations(sent, [])
+    return [{p: pairing.leaf(p, arrays) for p in paths} for arrays in each], sent
 
 
 def exported(
-    convert: Convert, each: Sequence[Leaves], params: Params, traced: list[Path], are_moments: bool
-) -> tuple[list[Arrays], Destinations[Path, str]]:
+    convert: Convert,
+    each: Sequence[Leaves],
+    params: Params,
+    traced: list[Path],
+    are_moments: bool = False,
+) -> tuple[list[Arrays], dict[Path, set[str]]]:
     """The same for the way out. `params` fill the gaps of an average, or zeros those of moments."""
     form = each[0] if params is None else Leaves(params)
     if params is not None:
@@ -80,11 +88,24 @@ def exported(
 
     inputs = [{path: value(stored, path) for path in weights_in(form)} for stored in each]
     if not isinstance(convert, Inverse):
-        return list(map(run, inputs)), destinations(run, inputs[0], traced)
+        made, (sent, computed_with) = list(map(run, inputs)), destinations(run, inputs[0], traced)
+        if are_moments:
+            _refuse_arithmetic(list(map(form.name, computed_with)), made[1])
+        return made, sent
     sent = {p: {piece.name for piece in convert.pairing.pieces_of.get(p, ())} for p in traced}
     if are_moments:
         convert = Inverse(convert.pairing.for_moments(set[str]().union(*sent.values())))
-    return list(map(run, inputs)), Destinations(sent, [])
+    return list(map(run, inputs)), sent
+
+
+def _refuse_arithmetic(computed_with: list[str], squares: Mapping[str, Leaf]) -> None:
+    negative = [n for n, x in squares.items() if is_float(x) and np.any(np.asarray(x).real < 0)]
+    if changed := computed_with or negative:
+        raise ValueError(
+            f"convert changes the values of {changed[:10]}, as by a factor or a sign. Moments do "
+            "not transform as weights do, and a negative second moment gives NaN. Pass a convert "
+            "that only rearranges."
+        )
 
 
 def _check_loaded(stored: Leaves, loaded: Leaves, sent: Mapping[str, set[Path]]) -> None:

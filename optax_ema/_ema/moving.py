@@ -121,17 +121,15 @@ def update_by(
     rule: Rule, tx: Any, updates: Updates, state: OptState, params: Params, **extra_args: Any
 ) -> tuple[Updates, OptState]:
     """`tx.update`, with every average in it under `rule`."""
-    ruled = _each_average(lambda fields: _RuledState(*fields, rule), state)  # type: ignore[call-arg]
+    ruled = each_average(lambda x: _RuledState(*x[: len(_FIELDS)], rule), state)  # type: ignore[call-arg]
     updates, new = optax.with_extra_args_support(tx).update(updates, ruled, params, **extra_args)
     if isinstance(state, _RuledState):  # It goes back to its caller as it came.
         return updates, new
-    return updates, _each_average(ParamsEmaState._make, new)
+    return updates, each_average(lambda x: ParamsEmaState(*x[: len(_FIELDS)]), new)
 
 
-def _each_average(remake: Callable[[tuple[Any, ...]], OptState], state: OptState) -> OptState:
+def each_average(remake: Callable[[Any], OptState], state: OptState) -> OptState:
     def is_average(node: OptState) -> bool:
         return isinstance(node, ParamsEmaState)
 
-    return jax.tree.map(
-        lambda x: remake(x[: len(_FIELDS)]) if is_average(x) else x, state, is_leaf=is_average
-    )
+    return jax.tree.map(lambda x: remake(x) if is_average(x) else x, state, is_leaf=is_average)

@@ -2,9 +2,6 @@
 
 import glob
 
-import numpy as np
-
-from optax_ema._base.dtypes import is_float
 from optax_ema._base.messages import few
 from optax_ema._base.trees import empty_nodes, is_array, is_masked, is_under, show
 from optax_ema._migrate.arguments import is_flattened
@@ -48,7 +45,7 @@ def _weights(inventory: Inventory) -> list[StateLeaf]:
         if state.kind.is_state
         and (state.kind.is_known or not any(x in field for x in ("param", "model", "stats")))
     }
-    floats = (x for x in inventory.leaves if is_array(x.value) and _has_floats(x))
+    floats = (x for x in inventory.leaves if is_array(x.value) and x.has_floats)
     return [
         x for x in floats if not is_under(x.place, optimizers) and not OPTIMIZER_KEYS & {*x.place}
     ]
@@ -56,7 +53,7 @@ def _weights(inventory: Inventory) -> list[StateLeaf]:
 
 def check_moments(state: ListedState, sources: Sources) -> None:
     squares = state.with_role(Role.SQUARES, Role.FACTOR)
-    fresh = [leaf for leaf in squares if leaf not in sources and _has_floats(leaf)]
+    fresh = [leaf for leaf in squares if leaf not in sources and leaf.has_floats]
     if fresh and not state.kind.with_role(Role.LEAFWISE) and (steps := _steps(state, sources)):
         other = "give the new parameters a label of their own in optax.partition"
         if sources.keys().isdisjoint(state.per_parameter):
@@ -70,7 +67,7 @@ def check_moments(state: ListedState, sources: Sources) -> None:
 
 def joining(state: ListedState, sources: Sources) -> list[StateLeaf]:
     """The leaves of an average that are new, or have new rows."""
-    averaged = filter(_has_floats, state.with_role(Role.AVERAGE))
+    averaged = (leaf for leaf in state.with_role(Role.AVERAGE) if leaf.has_floats)
     return [leaf for leaf in averaged if leaf not in sources or sources[leaf].has_grown]
 
 
@@ -104,7 +101,3 @@ def check_average(parts: Parts, old_parts: Parts, matching: Matching, sources: S
 def _steps(state: ListedState, sources: Sources) -> int:
     leaf = state.beside(Role.COUNTER)
     return count_of(sources[leaf].leaves[0]) if leaf in sources else 0
-
-
-def _has_floats(leaf: StateLeaf) -> bool:
-    return is_float(leaf.value) and 0 not in np.shape(leaf.value)

@@ -141,10 +141,8 @@ def _bounds(index: tuple[slice, ...] | None, shape: Shape) -> Bounds:
 
 def _within(outer: Bounds, inner: Iterable[tuple[int, int]]) -> tuple[Any, ...]:
     pairs = zip(outer, inner, strict=True)
-    return (
-        *(slice(a - low, b - low) for (low, _), (a, b) in pairs),
-        ...,
-    )  # A view, of a scalar too.
+    # With the ellipsis, that of a scalar is a view too.
+    return (*(slice(a - low, b - low) for (low, _), (a, b) in pairs), ...)
 
 
 def _same(array: jax.Array) -> jax.Array:

@@ -3,6 +3,9 @@
 import dataclasses
 import functools
 
+import numpy as np
+
+from optax_ema._base.dtypes import is_float
 from optax_ema._base.trees import is_numeric, without_value
 from optax_ema._base.types import Leaf, OptState, Path
 from optax_ema._state.classes import MOMENTS, PER_PARAMETER, READ_SCHEDULES, Role, StateClass
@@ -78,6 +81,10 @@ class StateLeaf:
         if role is Role.OPTION and self.path[:1] in self.state.scheduled:
             return Role.SHARED
         return None if role is Role.COUNTER and self.is_per_parameter else role
+
+    @property
+    def has_floats(self) -> bool:
+        return is_float(self.value) and 0 not in np.shape(self.value)
 
     @property
     def is_clock(self) -> bool:

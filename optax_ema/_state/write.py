@@ -1,7 +1,7 @@
 """Changing an average from outside the optimizer's step."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +9,15 @@ import numpy as np
 import optax
 
 from optax_ema._base import checks
-from optax_ema._base.trees import Leaves, is_numeric, strings
-from optax_ema._base.types import Count, KeyPath, Leaf, Name, OptState, Params, Path, PyTree, Scalar
+from optax_ema._base.trees import Leaves, is_numeric
+from optax_ema._base.types import Count, Leaf, Name, OptState, Params, Path, PyTree
 from optax_ema._ema.moving import TowardParams, update_by
 from optax_ema._state import flattened
+from optax_ema._state.classes import Role
+from optax_ema._state.inventory import Inventory, StateLeaf
 from optax_ema._state.search import find_average, find_averages, leaves_of
-from optax_ema._state.walk import FoundState, class_of
-from optax_ema._storage import HeldLeaves, placed_like, read, zeroed
+from optax_ema._state.walk import FoundState
+from optax_ema._storage import placed_like, read, zeroed
 
 
 def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptState:
@@ -39,14 +41,12 @@ def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptS
     parts = find_average(opt_state, name)
     leaves = as_stored(parts, params, "params")
 
-    def fields(part: FoundState) -> dict[str, PyTree]:
-        starting_at_zero = ("ema_count", "ema_decay", "ema_weight", "ema_residual")
-        fresh = {field: zeroed(part.field(field)) for field in starting_at_zero}
-        profile = Leaves(part.field("ema_profile")).map(lambda x: placed_like(abs(read(x)), x))
-        average = refilled(part.field("ema_params"), leaves)
-        return fresh | {"ema_params": average, "ema_profile": profile}
+    def fresh(leaf: StateLeaf) -> Leaf:
+        if leaf.role is Role.PROFILE:
+            return abs(read(leaf.value))
+        return leaves[leaf.path] if leaf.role is Role.AVERAGE else leaf.role and zeroed(leaf.value)
 
-    return rewrite(opt_state, parts, fields)
+    return rewrite(opt_state, fresh, parts)
 
 
 def set_ema_params(
@@ -74,8 +74,7 @@ def set_ema_params(
     """
     parts = find_average(opt_state, name)
     leaves = as_stored(parts, values, "values")
-    count = checked_step(parts, step)
-    return rewrite(opt_state, parts, lambda part: fields_holding(part, leaves, count))
+    return holding(opt_state, parts, leaves, ema_count=checked_step(parts, step))
 
 
 def checked_step(parts: list[FoundState], step: Count | None) -> Count | None:
@@ -136,24 +135,19 @@ def _passes_updates(tx: optax.GradientTransformation, state: OptState, tree: PyT
         return _are_same(update_by(TowardParams(), tx, tree, state, tree)[0], tree) or None
 
 
-def fields_holding(
-    part: FoundState, leaves: Mapping[Path, Leaf], count: Count | None = None
-) -> dict[str, PyTree]:
-    """The fields that change when an average is given new values, and perhaps a count."""
-    scalars = {"ema_weight": 1.0} | ({} if count is None else {"ema_count": count})
-    return filled_with(part, scalars) | {
-        "ema_params": refilled(part.field("ema_params"), leaves),
-        "ema_residual": zeroed(part.field("ema_residual")),
-    }
+def holding(
+    opt_state: OptState, parts: list[FoundState], leaves: Mapping[Path, Leaf], **numbers: Leaf
+) -> OptState:
+    """`opt_state` with new values in an average, and new `numbers` in the fields of those names."""
 
+    def value(leaf: StateLeaf) -> Leaf:
+        if leaf.role is Role.AVERAGE:
+            return leaves[leaf.path]
+        if leaf.role is Role.RESIDUAL:
+            return zeroed(leaf.value)
+        return 1.0 if leaf.role is Role.SHARE else numbers.get(leaf.field)
 
-def filled_with(part: FoundState, scalars: Mapping[str, Scalar]) -> dict[str, PyTree]:
-    """Fields of one number each, which under pmap has an axis."""
-
-    def full(field: str, value: Scalar) -> PyTree:
-        return Leaves(part.field(field)).map(lambda x: placed_like(jnp.full(np.shape(x), value), x))
-
-    return {field: full(field, value) for field, value in scalars.items()}
+    return rewrite(opt_state, value, parts)
 
 
 def as_stored(parts: list[FoundState], tree: Params, argument: str) -> dict[Path, Leaf]:
@@ -163,30 +157,14 @@ def as_stored(parts: list[FoundState], tree: Params, argument: str) -> dict[Path
     return stored.match(given, argument)
 
 
-def refilled(tree: PyTree, values: Mapping[Path, Leaf]) -> PyTree:
-    """A state's tree with new values, in the dtypes and shardings of the old."""
-    leaves = HeldLeaves(tree)
-    return leaves.rebuild({path: placed_like(values[path], old) for path, old in leaves.items()})
-
-
 def rewrite(
-    opt_state: OptState,
-    parts: list[FoundState],
-    fields: Callable[[FoundState], Mapping[str, PyTree]],
+    opt_state: OptState, value: Callable[[StateLeaf], Leaf], parts: Iterable[FoundState] = ()
 ) -> OptState:
-    """A copy of `opt_state` in which each part has the given fields replaced."""
-    by_path = {part.path: part for part in parts}
-    kinds = [part.kind for part in parts]
-
-    def replace(keys: KeyPath, node: PyTree) -> PyTree:
-        part = by_path.get(strings(keys))
-        if part is None:
-            return node
-        if isinstance(node, Mapping):
-            return type(node)({**node, **{k: v for k, v in fields(part).items() if k in node}})  # type: ignore[call-arg]
-        return node._replace(**fields(part))
-
-    def is_like_a_part(node: PyTree) -> bool:
-        return class_of(node, kinds) in kinds
-
-    return jax.tree.map_with_path(replace, opt_state, is_leaf=is_like_a_part)
+    """A copy in which each leaf of `parts`, or of all, has its `value`, unless that is None."""
+    inventory, paths, values = Inventory(opt_state), {part.path for part in parts}, {}
+    for leaf in (leaf for leaf in inventory.leaves if leaf.state.path in paths or not paths):
+        if (new := value(leaf)) is not None:
+            has_axis = np.shape(new) != np.shape(leaf.value)  # As a number has under pmap.
+            new = jnp.full(np.shape(leaf.value), new) if has_axis else new
+            values[leaf.place] = placed_like(new, leaf.value)
+    return inventory.tree.rebuild(values)

@@ -68,8 +68,9 @@ def narrowed(array: np.ndarray, dtype: DType, bits: np.random.BitGenerator) -> n
     return result.reshape(array.shape)
 
 
-def zeroed(tree: PyTree) -> PyTree:
-    return Leaves(tree).map(lambda x: in_memory_of(x, zeros_like(fetched(x), dtype_of(x))))
+def zeroed(held: PyTree) -> Leaf:
+    """Zeros on the device, with the shape and the sharding of a leaf."""
+    return zeros_like(fetched(numbers_of(held)), dtype_of(held))
 
 
 def copied(tree: PyTree) -> PyTree:

@@ -12,10 +12,11 @@ from optax_ema._base.trees import Leaves, is_array
 from optax_ema._base.types import Name, OptState, PyTree, Scalar, Schedule
 from optax_ema._base.variables import unwrapped
 from optax_ema._ema.classic import ema
+from optax_ema._ema.moving import each_average
 from optax_ema._sharding.placing import sharded_like
 from optax_ema._state.read import refuse_misplaced
 from optax_ema._state.search import find_average, find_averages, merged
-from optax_ema._state.write import as_stored, fields_holding, rewrite, update_ema
+from optax_ema._state.write import as_stored, holding, update_ema
 from optax_ema._storage import fetched, is_offloaded
 from optax_ema.nnx._streams import forked
 
@@ -83,8 +84,7 @@ class EMA(nnx.Pytree):
     def __setattr__(self, name: str, value: PyTree) -> None:
         if name == "params":  # NNX would take a property's setter for a new attribute.
             parts = find_average(self.average)
-            leaves = as_stored(parts, value, "values")
-            self._assign(rewrite(self.average, parts, lambda part: fields_holding(part, leaves)))
+            self._assign(holding(self.average, parts, as_stored(parts, value, "values")))
         else:
             super().__setattr__(name, value)
 
@@ -139,9 +139,6 @@ def _in_variables(state: OptState) -> OptState:
     def wrapped(node: PyTree) -> nnx.Variable:
         return node if isinstance(node, nnx.Variable) else nnx.OptState(node)
 
-    state = rewrite(
-        state,
-        find_averages(state),
-        lambda part: {"ema_residual": unwrapped(part.field("ema_residual"))},
-    )
+    find_averages(state)  # For its error.
+    state = each_average(lambda x: x._replace(ema_residual=unwrapped(x.ema_residual)), state)
     return jax.tree.map(wrapped, state, is_leaf=lambda node: isinstance(node, nnx.Variable))

@@ -16,7 +16,7 @@ from optax_ema._convert.tensors import Arrays, StateDict
 from optax_ema._convert.ties import share_memory, tied_names
 from optax_ema._state.read import is_of_params, refuse_masked, refuse_misplaced
 from optax_ema._state.search import find_average, leaves_of
-from optax_ema._state.write import checked_step, fields_holding, filled_with, rewrite
+from optax_ema._state.write import checked_step, holding
 from optax_ema.pytorch import _libraries
 
 
@@ -66,7 +66,7 @@ def load_ema(
         )
     if parts[0].is_power and layout.counter and not layout.may_be_karras:
         raise ValueError(
-            "state_dict holds a classic average, which has not the profile of opt_state's power "
+            "state_dict holds a classic average, whose profile is not that of opt_state's power "
             "average. Load it into ema or a preset, and let the power average start afresh."
         )
     count = counted if step is None else step
@@ -77,14 +77,8 @@ def load_ema(
         ties = tied_names(live.keys() - averages.keys(), averages, live)
         arrays = live | {n: averages[other] for n, other in ties.items()} | averages
         traced = [*_parameters(averages, param_names), *ties]
-        (loaded,), (sent, _) = states.loaded(
-            convert,
-            stored,
-            [arrays],
-            traced,
-            are_moments=False,
-            witnesses=live if layout.order else None,
-        )
+        witnesses = live if layout.order else None
+        (loaded,), sent = states.loaded(convert, stored, [arrays], traced, witnesses)
     states.refuse_copies({a: n for a, n in ties.items() if n in sent}, live, sent, stored)
 
     online = {n: state_dict[key] for n, key in (layout.online or {}).items()}
@@ -101,12 +95,8 @@ def load_ema(
         )
     values = {**stored, **loaded} | {p: stored[p] for p in calling.random_streams(stored)}
     # A mean of n updates has just applied the decay 1 - 1/n, from which `export_ema` reads n.
-    last = (
-        {"ema_decay": 1 - 1 / max(tensors.to_number(counted), 1)} if layout.counts_updates else {}
-    )
-    return rewrite(
-        opt_state, parts, lambda part: fields_holding(part, values, count) | filled_with(part, last)
-    )
+    decay = 1 - 1 / max(tensors.to_number(counted), 1) if layout.counts_updates else None
+    return holding(opt_state, parts, values, ema_count=count, ema_decay=decay)
 
 
 def export_ema(
@@ -149,7 +139,7 @@ def export_ema(
         tensors.named_arrays("state_dict", layout.averages),
     )
     each = [stored] + [live] * bool(live and layout.online)
-    (values, *online), (sent, _) = states.exported(convert, each, params, traced, are_moments=False)
+    (values, *online), sent = states.exported(convert, each, params, traced)
     states.check_exported(sent, old)
 
     ties = tied_names(old.keys() - values.keys(), values, old)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_ema._base.messages import some
+from optax_ema._base.messages import few
 from optax_ema._convert import tensors
 from optax_ema._convert.tensors import StateDict, Tensor
 
@@ -43,7 +43,7 @@ def recognise(
     tensors.check_mapping("state_dict", state_dict)
     keys = _under(prefix, {key: key for key in state_dict})
     if prefix and not keys:
-        found = some(map(repr, state_dict))
+        found = few(map(repr, state_dict))
         raise ValueError(f"No name in state_dict starts with prefix={prefix!r}. It has {found}.")
 
     def values(places: dict[str, str]) -> dict[str, Tensor]:
@@ -72,7 +72,7 @@ def recognise(
         places = {name: key for name, key in keys.items() if hasattr(state_dict[key], "shape")}
         return Layout(places, values(places))
     raise ValueError(
-        f"state_dict has an unknown layout, with the keys {some(map(repr, keys.values()))}. The "
+        f"state_dict has an unknown layout, with the keys {few(map(repr, keys.values()))}. The "
         f"known ones are {_KNOWN}. For a model's plain state dict, pass step=. For an average "
         "inside a trainer's, pass prefix=."
     )

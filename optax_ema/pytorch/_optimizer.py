@@ -2,7 +2,7 @@
 
 import collections
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,23 +11,24 @@ import optax
 from optax_ema._base import checks
 from optax_ema._base.dtypes import dtype_of, is_float
 from optax_ema._base.trees import Leaves, show
-from optax_ema._base.types import Leaf, OptState, Params, Path, PyTree
+from optax_ema._base.types import Leaf, OptState, Params, Path
 from optax_ema._convert import calling, states, tensors
 from optax_ema._convert.calling import Convert
 from optax_ema._convert.tensors import Arrays, StateDict
 from optax_ema._convert.ties import tied_names
 from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._state.classes import Role
-from optax_ema._state.inventory import Inventory
+from optax_ema._state.inventory import StateLeaf
 from optax_ema._state.search import choose_one, find_all, leaves_of
 from optax_ema._state.walk import FoundState, are_in_one_chain
-from optax_ema._state.write import refilled, rewrite
-from optax_ema._storage import HeldLeaves, placed_like, read, zeroed
+from optax_ema._state.write import rewrite
+from optax_ema._storage import HeldLeaves, read, zeroed
 from optax_ema.pytorch import _state_dicts
 from optax_ema.pytorch._state_dicts import ADAM, MOMENTS, NADAM, Algorithm
 
-# For each of torch's scalars: the shared field, the field for each leaf, and its first value.
-_SCALARS = {"step": ("count", "leaf_count", 0), "mu_product": ("mu_product", "leaf_mu_product", 1)}
+# Torch's name for each field of scalars.
+_SCALARS = {"count": "step", "leaf_count": "step"}
+_SCALARS |= dict.fromkeys(("mu_product", "leaf_mu_product"), "mu_product")
 
 
 def load_nadam(
@@ -139,54 +140,43 @@ def _load(
             for path in paths:
                 sources.setdefault(path, []).append(ties.get(name, name))
 
-    def fields(part: FoundState) -> dict[str, PyTree]:
-        values: dict[str, Mapping[Path, Leaf]] = {"count": {(): step}, **moments}
-        for key in algorithm.scalars:
-            shared, own, first = _SCALARS[key]
-            if part.is_a(NAdamLeafState):
-                paths = Leaves(part.field(own))
-                values[own] = {p: _common(entries, sources.get(p, ()), key, first) for p in paths}
-            else:
-                names = _names_under_one_count(HeldLeaves(part.field("mu")), sources)
-                values[shared] = {(): _common(entries, names, key, first)}
-        zeros = {field: zeroed(part.field(field)) for field in MOMENTS if not moments}
-        return zeros | {field: refilled(part.field(field), new) for field, new in values.items()}
+    advances, own = checks.flag("advance_counters", advance_counters), {p.path for p in parts}
+    new_labels = {p.labels for p in parts if sources.keys().isdisjoint(HeldLeaves(p.field("mu")))}
 
-    new = rewrite(opt_state, parts, fields)
-    if not checks.flag("advance_counters", advance_counters):
-        return new
-    trained = [p for p in parts if not sources.keys().isdisjoint(HeldLeaves(p.field("mu")))]
-    return _with_clocks(
-        new, parts[0], {part.labels for part in parts} - {p.labels for p in trained}, step
-    )
+    def value(leaf: StateLeaf) -> Leaf:
+        if leaf.state.path not in own:
+            is_new = entries and leaf.state.labels in new_labels
+            return step if advances and not is_new and _is_schedules(leaf, parts[0]) else None
+        if leaf.field in MOMENTS:
+            return moments[leaf.field][leaf.path] if moments else zeroed(leaf.value)
+        if leaf.field == "count" and leaf.state.is_a(NAdamLeafState):
+            return step
+        key = _SCALARS.get(leaf.field)
+        names = (
+            sources.get(leaf.path, ()) if leaf.role is Role.LEAFWISE else _sharing(leaf, sources)
+        )
+        return key and _common(entries, names, key)
+
+    return rewrite(opt_state, value)
 
 
-def _names_under_one_count(moments: Leaves, sources: Mapping[Path, list[str]]) -> list[str]:
-    names = [name for path in moments for name in sources.get(path, ())]
-    fresh = [p for p, x in moments.items() if p not in sources and is_float(x) and all(x.shape)]
-    if names and fresh:
+def _is_schedules(leaf: StateLeaf, optimizer: FoundState) -> bool:
+    """Torch keeps these counts in its schedulers, which have one for all the groups."""
+    is_clock = leaf.role is Role.STEP or (leaf.is_clock and not leaf.state.is_for_parameters)
+    return is_clock and (not optimizer.is_live or are_in_one_chain(optimizer, leaf.state))
+
+
+def _sharing(scalar: StateLeaf, sources: Mapping[Path, list[str]]) -> list[str]:
+    """The names of all the parameters under one count."""
+    moments = scalar.state.with_role(Role.MOMENT)
+    names = [name for leaf in moments for name in sources.get(leaf.path, ())]
+    if names and (fresh := [x for x in moments if x.path not in sources and x.has_floats]):
         raise ValueError(
-            f"Torch has no moments for {moments.show(fresh[0])}, so they would start at zero under "
-            "an old count, and their first steps would overshoot. Freeze it here too, use nadam "
-            "with per_leaf_count=True, or give it a label of its own in optax.partition."
+            f"Torch has no moments for {show(fresh[0].name)}, so they would start at zero under an "
+            "old count, and their first steps would overshoot. Freeze it here too, use nadam with "
+            "per_leaf_count=True, or give it a label of its own in optax.partition."
         )
     return names
-
-
-def _with_clocks(
-    opt_state: OptState, own: FoundState, new_labels: set[Path], step: int
-) -> OptState:
-    """Torch keeps these counts in its schedulers, which have one for all the groups."""
-    inventory = Inventory(opt_state)
-    clocks = [
-        leaf
-        for state in inventory.states
-        if state.labels not in new_labels and state.path != own.path
-        if not own.is_live or are_in_one_chain(own, state)
-        for leaf in state.with_role(Role.STEP) + state.clocks * (not state.is_for_parameters)
-    ]
-    full = {x.place: placed_like(np.full(np.shape(x.value), step), x.value) for x in clocks}
-    return inventory.tree.rebuild(full)
 
 
 def _converted_moments(
@@ -208,9 +198,8 @@ def _converted_moments(
         return zeros | {alias: own[name] for alias, name in ties.items()} | own
 
     each, traced = list(map(arrays, MOMENTS.values())), [*entries, *ties]
-    (mu, nu), (sent, computed_with) = states.loaded(
-        convert, stored, each, traced, are_moments=True, witnesses=None if is_named else live
-    )
+    witnesses = None if is_named else live
+    (mu, nu), sent = states.loaded(convert, stored, each, traced, witnesses, are_moments=True)
     arrived = {
         ties.get(name, name) for name, paths in sent.items() if any(p in stored for p in paths)
     }
@@ -219,25 +208,10 @@ def _converted_moments(
             f"The moments of {lost} would be lost: convert sends them to no parameter that "
             "opt_state trains. Check convert, and what is frozen on each side."
         )
-    _refuse_arithmetic(computed_with, {stored.name(p): nu[p] for p in stored if p in nu})
     return {"mu": mu, "nu": nu}, sent
 
 
-def _refuse_arithmetic(computed_with: Sequence[object], squares: Mapping[str, Leaf]) -> None:
-    negative = [
-        name for name, x in squares.items() if is_float(x) and np.any(np.asarray(x).real < 0)
-    ]
-    if changed := computed_with or negative:
-        raise ValueError(
-            f"convert changes the values of {changed[:10]}, as by a factor or a sign. Moments do "
-            "not transform as weights do, and a negative second moment gives NaN. Pass a convert "
-            "that only rearranges."
-        )
-
-
-def _common(
-    entries: Mapping[str, StateDict], names: Iterable[str], key: str, first: float
-) -> float:
+def _common(entries: Mapping[str, StateDict], names: Iterable[str], key: str) -> float:
     """A scalar that torch stores for each parameter, for a state that stores it once for these."""
     holders = {tensors.to_number(entries[name][key]): name for name in sorted(names, reverse=True)}
     if len(holders) > 1:
@@ -248,7 +222,7 @@ def _common(
             f"The parameters have unequal values of {key}: {values}. Use nadam with "
             "per_leaf_count=True, or give each group a label of its own in optax.partition."
         )
-    return next(iter(holders), first)
+    return next(iter(holders), int(key == "mu_product"))
 
 
 def _export(
@@ -262,14 +236,11 @@ def _export(
     parts, keys = _parts(algorithm, opt_state), _state_dicts.index(state_dict, param_names)
     old, stored = _state_dicts.entries(algorithm, state_dict, keys), leaves_of(parts, "mu")
     trained, squares = [p for p, x in stored.items() if is_float(x)], leaves_of(parts, "nu")
-    each, (sent, computed_with) = states.exported(
-        convert, [stored, squares], params, trained, are_moments=True
-    )
+    each, sent = states.exported(convert, [stored, squares], params, trained, are_moments=True)
     moments = dict(zip(MOMENTS.values(), each, strict=True))
     astray = (path for path in trained if keys.keys().isdisjoint(sent[path]))
     states.check_exported({p: sent[p] for p in astray if read(squares[p]).any()}, keys)
-    _refuse_arithmetic([stored.name(path) for path in computed_with], moments["exp_avg_sq"])
-    scalars = _scalars_by_name(algorithm, parts, sent)
+    scalars = _scalars_by_name(parts, sent)
 
     state, order = {}, _state_dicts.order_of(state_dict)
     sample = next((entry["exp_avg"] for entry in old.values()), None)
@@ -297,16 +268,14 @@ def _export(
     return {k: state if k == "state" else copy.deepcopy(value) for k, value in state_dict.items()}
 
 
-def _scalars_by_name(
-    algorithm: Algorithm, parts: list[FoundState], sent: Mapping[Path, set[str]]
-) -> dict[str, Arrays]:
+def _scalars_by_name(parts: list[FoundState], sent: Mapping[Path, set[str]]) -> dict[str, Arrays]:
     scalars = collections.defaultdict[str, Arrays](dict)
-    for part, key in ((part, key) for part in parts for key in algorithm.scalars):
-        shared, own, _ = _SCALARS[key]
-        per_leaf = part.is_a(NAdamLeafState)
-        values = Leaves(part.field(own if per_leaf else shared))
+    for part, field in ((p, field) for p in parts for field in _SCALARS if field in p.kind.fields):
+        if field == "count" and part.is_a(NAdamLeafState):
+            continue
+        key, values = _SCALARS[field], Leaves(part.field(field))
         for path in HeldLeaves(part.field("mu")):
-            value = tensors.to_numpy(values[path if per_leaf else ()]).astype(dtype_of(0.0))
+            value = tensors.to_numpy(values.get(path, values.get(()))).astype(dtype_of(0.0))
             for name in sent.get(path, ()):
                 if scalars[name].setdefault(key, value) != value:
                     raise ValueError(

@@ -70,7 +70,7 @@ def load_weights(
 def _converted(convert: Convert, arrays: Arrays, leaves: Leaves, ignore: tuple[str, ...]) -> Arrays:
     """What a user's own function makes, under the leaves' own names, if that loses no tensor."""
     run = functools.partial(calling.to_tree, convert)
-    made, sent = run(arrays), destinations(run, arrays, arrays).outputs
+    made, (sent, _) = run(arrays), destinations(run, arrays, arrays)
     used = [name for name, paths in sent.items() if not paths.isdisjoint(leaves)]
     left = arrays.keys() - {*used, *(name for name in arrays if tensors.matches(name, ignore))}
     refuse_spare([n for n in arrays if n in left and not is_buffer(n, arrays[n])], used, arrays)
