@@ -6,7 +6,8 @@
     factors     which of Adafactor's two factors is which, after a resize
     numbers     which old leaves go into a state's counters and other shared numbers
     clocks      the same for the counts of schedules
-    refusals    what would go wrong or be lost
+    weights     the model's own leaves, beside the states
+    refusals    what would go on wrongly
     values      the new arrays
 
 They know a field by its role in `_state/classes.py`, and not by its name.
@@ -20,7 +21,7 @@ import jax
 from optax_ema._base import checks
 from optax_ema._base.trees import contents
 from optax_ema._base.types import OptState
-from optax_ema._migrate import refusals
+from optax_ema._migrate import refusals, weights
 from optax_ema._migrate.clocks import Clocks
 from optax_ema._migrate.matching import Matching, Sources
 from optax_ema._migrate.numbers import shared_sources
@@ -110,7 +111,7 @@ def migrate(
     sources = {leaf: source for leaf, source in sources.items() if leaf.state not in restarted}
 
     refusals.check_order(matching, sources)
-    refusals.check_weights(new, old, matching, sources)
+    weights.check_kept(new, old, matching, sources)
     for state in pairing.new:
         refusals.check_moments(state, sources)
     for parts, old_parts in pairing.with_leaves() if restart_average is None else ():
@@ -118,7 +119,8 @@ def migrate(
 
     whole = {leaf for leaf, source in sources.items() if not source.has_grown}
     used = {leaf for source in sources.values() if not source.has_shrunk for leaf in source.leaves}
-    return Migration(filled(new, sources), _listed(new, without=whole), _listed(old, without=used))
+    state = filled(new, sources | weights.starts(new, sources))
+    return Migration(state, _listed(new, without=whole), _listed(old, without=used))
 
 
 def _with_values(argument: str, inventory: Inventory) -> Inventory:

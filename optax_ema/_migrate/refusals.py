@@ -1,16 +1,12 @@
-"""What a migration refuses, since the run would go on wrongly or something would be lost."""
+"""What a migration refuses, since the optimizer or the average would go on wrongly."""
 
-import glob
-
-from optax_ema._base.messages import few
-from optax_ema._base.trees import empty_nodes, is_array, is_masked, is_under, show
+from optax_ema._base.trees import empty_nodes, is_masked, is_under, show
 from optax_ema._migrate.arguments import is_flattened
 from optax_ema._migrate.matching import Matching, Sources, shape_of
 from optax_ema._migrate.numbers import count_of
 from optax_ema._migrate.pairing import Parts
 from optax_ema._state.classes import Role
-from optax_ema._state.inventory import Inventory, ListedState, StateLeaf
-from optax_ema._state.walk import OPTIMIZER_KEYS, is_plain
+from optax_ema._state.inventory import ListedState, StateLeaf
 
 # An average's state does not show its stride, so only its age can tell that it is slow to move.
 _OLD_COUNT = 100
@@ -24,31 +20,6 @@ def check_order(matching: Matching, sources: Sources) -> None:
             "which rename and stacked cannot move the leaves. Leave it out of old_state, so that "
             "it starts afresh."
         )
-
-
-def check_weights(new: Inventory, old: Inventory, matching: Matching, sources: Sources) -> None:
-    kept = {leaf for source in sources.values() for leaf in source.leaves} | matching.excused
-    if _weights(new) and (lost := [str(leaf) for leaf in _weights(old) if leaf not in kept]):
-        raise ValueError(
-            f"These weights of old_state would be lost: {few(map(repr, lost))}. If their shapes "
-            "have changed, pass resize=, and if their paths have, rename= or stacked=. To leave "
-            f"them behind, name them, as in drop={glob.escape(lost[0])!r}."
-        )
-
-
-def _weights(inventory: Inventory) -> list[StateLeaf]:
-    """A user's NamedTuple may be called a state, and hold the model beside the optimizer."""
-    optimizers = {
-        (*state.path, field)
-        for state in ([] if is_plain(inventory.found) else inventory.found)
-        for field in state.kind.fields
-        if state.kind.is_state
-        and (state.kind.is_known or not any(x in field for x in ("param", "model", "stats")))
-    }
-    floats = (x for x in inventory.leaves if is_array(x.value) and x.has_floats)
-    return [
-        x for x in floats if not is_under(x.place, optimizers) and not OPTIMIZER_KEYS & {*x.place}
-    ]
 
 
 def check_moments(state: ListedState, sources: Sources) -> None:

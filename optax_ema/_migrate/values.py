@@ -28,7 +28,7 @@ from optax_ema._storage import fetched, is_coded, numbers_of, placed_like, read
 
 
 def filled(new: Inventory, sources: Sources) -> OptState:
-    carried = {leaf.state for leaf in sources}
+    carried = {leaf.state for leaf in sources if leaf.role is Role.COUNTER}
     numbers = functools.lru_cache(1)(_numbers)  # A stack serves each of its layers in turn.
 
     def value(leaf: StateLeaf) -> Leaf:

@@ -160,3 +160,37 @@ def test_what_is_no_weight_or_has_no_place_to_go_may_be_left(saved):
     old = saved({"params": params, "state": after(adam, params), "seen": jnp.arange(3)})
     assert "seen" in oe.migrate(model(100), old, rename={"params": ""}).dropped
     assert "params/embed" in oe.migrate(adam.init(params), old).dropped
+
+
+@pytest.mark.each_once
+@pytest.mark.parametrize("hold", [TrainState, lambda p, s: {"ema": p, "params": p, "state": s}])
+@pytest.mark.parametrize(
+    ("before", "restart", "share"),
+    [
+        (optax.identity(), None, 0),
+        (oe.ema(), True, 0),
+        (oe.ema(mask={"embed": False, "head": True}), None, 1),
+    ],
+)
+def test_what_is_new_in_an_average_starts_from_the_old_weights(hold, before, restart, share, saved):
+    tx, params = oe.ema(0.9, debias=True), model(100)
+    old = saved(hold(params, before.init(params)))
+    new = oe.migrate(
+        hold(model(102), tx.init(model(102))), old, resize="*embed", restart_average=restart
+    ).opt_state
+    expected = jnp.vstack([params["embed"], model(102)["embed"][100:]])
+    assert_same_bits(oe.ema_params(new), params | {"embed": expected})
+    assert field(new, "ema_weight") == [share]
+
+
+def test_of_two_models_each_average_takes_its_own_or_it_is_refused():
+    def run(seed, tx):
+        return TrainState(params := random_like(model(2), seed), tx.init(params))
+
+    old, fresh = ([run(n + i, tx) for i in (0, 1)] for n, tx in ((0, optax.sgd(1)), (2, oe.ema())))
+    for new, each in zip(oe.migrate(fresh, old).opt_state, old, strict=True):
+        assert_same_bits(oe.ema_params(new), each.params)
+    both = {"student": model(2), "teacher": model(2)}
+    for weights, tx in ((both, oe.ema()), ({"params": model(2)}, optax.flatten(oe.ema()))):
+        with refused("'average' must start from the weights.*Migrate them first"):
+            oe.migrate(weights | {"average": tx.init(model(2))}, weights)
