@@ -183,6 +183,7 @@ def export_ema(
 
 def _updates(calls: int, decay: np.ndarray) -> int:
     """The n of a mean whose last decay was 1 - 1/n. Near 1, a float32 fits many."""
+    # The margin is for a back end whose division may be off by a bit.
     if not calls or decay >= 1 - 1 / calls - np.finfo(decay.dtype).epsneg:
         return calls
     return round(1 / (1 - float(decay)))

@@ -113,6 +113,12 @@ def test_a_leaf_that_was_masked_out_joins(rename, saved):
     assert oe.migrate(oe.ema().init(params), old, rename=rename).opt_state.ema_count == 101
 
 
+def test_so_does_one_that_has_moments_since_nnx_keeps_no_hole():
+    old = after(optax.adam(0.1), WITH_HEAD), aged(oe.ema(), BODY)
+    fresh = optax.chain(optax.adam(0.1), oe.ema()).init(WITH_HEAD)
+    assert oe.migrate(fresh, old).started == ("ema_params/head",)
+
+
 def test_one_that_was_not_among_the_parameters_does_not():
     with refused(STALE.format(101)):
         oe.migrate(oe.ema().init(WITH_HEAD), aged(oe.ema(), BODY | {"head": None}))
@@ -181,6 +187,15 @@ def test_what_is_new_in_an_average_starts_from_the_old_weights(hold, before, res
     expected = jnp.vstack([params["embed"], model(102)["embed"][100:]])
     assert_same_bits(oe.ema_params(new), params | {"embed": expected})
     assert field(new, "ema_weight") == [share]
+
+
+@pytest.mark.extras
+def test_and_so_does_an_optimizers_own_copy_of_them():
+    tx = optax.contrib.prodigy()
+    fresh = TrainState(model(2), tx.init(model(2)))
+    trained = optax.tree.ones_like(model(2))
+    new = oe.migrate(fresh, TrainState(trained, ())).opt_state
+    assert_same_bits(new.inner.params0, trained)
 
 
 def test_of_two_models_each_average_takes_its_own_or_it_is_refused():

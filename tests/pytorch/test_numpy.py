@@ -436,7 +436,7 @@ def test_a_classic_average_is_not_loaded_as_a_power_average():
 
 @pytest.mark.parametrize(
     ("start", "stride", "calls", "updates"),
-    [(0, 1, 0, 0), (0, 1, 1, 1), (0, 2, 5, 3), (900, 1, 1000, 100), (0, 1, 50_001, 50_001)],
+    [(0, 2, 5, 3), (900, 1, 1000, 100), *((0, 1, n, n) for n in (0, 1, 50_001, 100_000))],
 )
 def test_an_exported_mean_has_the_number_of_its_updates(start, stride, calls, updates):
     tx = oe.presets.swa(start, stride)
