@@ -52,7 +52,8 @@ def loading_moments(weights: Arrays) -> Callable[[], object]:
     entries = [{"step": 1, "exp_avg": weights[n], "exp_avg_sq": weights[n] ** 2} for n in names]
     groups = [{"params": list(range(len(names))), "param_names": names}]
     saved = {"state": dict(enumerate(entries)), "param_groups": groups}
-    state, convert = optax.adam(1.0).init(weights), oe.pytorch.by_name(weights)
+    tx = optax.masked(optax.adam(1.0), {name: name in names for name in weights})
+    state, convert = tx.init(weights), oe.pytorch.by_name(weights)
     return lambda: oe.pytorch.load_adam(state, saved, convert=convert, weights=weights)
 
 
