@@ -71,10 +71,13 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # The workers leave no core free, so splitting a program among threads only adds work.
+    flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
     # XLA's older generator of code saves a quarter of the time. JAX 0.12 no longer has it.
     if config.getoption("quick_code") and jax.__version_info__[:2] == (0, 10):
-        flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join(flags).strip()
+    gc.set_threshold(100_000)  # Tracing makes many objects, and few of them are in cycles.
 
 
 def pytest_collection_finish():
