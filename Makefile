@@ -133,6 +133,8 @@ check-gpu: $(VENV)/gpu/ready $(VENV)/gpu-newest/ready
 	for env in gpu gpu-newest; do JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
 		$(VENV)/$$env/bin/python benchmarks/compiled.py gpu || exit; done
 	for env in gpu gpu-newest; do JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
+		$(VENV)/$$env/bin/python benchmarks/whole_step.py || exit; done
+	for env in gpu gpu-newest; do JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
 		$(VENV)/$$env/bin/python benchmarks/compiling.py gpu || exit; done
 
 upstream:

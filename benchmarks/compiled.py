@@ -53,48 +53,63 @@ gpu_device_info {
 
 
 class Case(NamedTuple):
-    """A chain, and its limits in bytes a parameter: moved on an average TPU step, and held."""
+    """A recipe, and its limits in bytes per parameter: moved on an average TPU step, and held."""
 
     name: str
-    tx: optax.GradientTransformation
+    optimizer: optax.GradientTransformation
+    averages: list[optax.GradientTransformation]
     moved: float
     held: float
     weights: str = "float32"
 
+    @property
+    def tx(self) -> optax.GradientTransformation:
+        return optax.chain(self.optimizer, *self.averages)
 
-def chain(*after: Any, **options: Any) -> optax.GradientTransformation:
+
+def nadamw(**options: Any) -> optax.GradientTransformation:
     rate = oe.warmup_cosine_schedule(0.0, 1e-3, 1000, 100_000)
     decay = oe.cosine_weight_decay_schedule(0.04, 0.4, 100_000)
-    optimizer = oe.nadamw(rate, weight_decay=decay, mask=oe.weight_decay_mask, **options)
-    return optax.chain(optimizer, *after)
+    return oe.nadamw(rate, weight_decay=decay, mask=oe.weight_decay_mask, **options)
 
 
-def low_memory(state_dtype: str) -> optax.GradientTransformation:
+def adamw_in(state_dtype: str) -> optax.GradientTransformation:
     """With "float32" it compiles to Optax's own step, and makes a template of its state."""
-    optimizer = oe.low_memory(optax.adamw(1e-3, mask=oe.weight_decay_mask), state_dtype)
-    if state_dtype == "float32":
-        return optax.chain(optimizer, oe.ema())
-    return optax.chain(optimizer, oe.ema(state_dtype="bfloat16"))
+    return oe.low_memory(optax.adamw(1e-3, mask=oe.weight_decay_mask), state_dtype)
 
 
 def cases(tpu: bool = False) -> dict[str, Case]:
-    half = {"state_dtype": "bfloat16"}
-    rounded = chain(oe.ema(**half), **half)
+    plain, half = nadamw(), nadamw(state_dtype="bfloat16")
+    cautious = nadamw(cautious_weight_decay=True)
+    half_ema = oe.ema(state_dtype="bfloat16")
+    half_constant = oe.ema(0.999, state_dtype="bfloat16")
+    strided = oe.ema(update_every=STRIDE)
+    half_strided = oe.ema(update_every=STRIDE, state_dtype="bfloat16")
+    moved_in_16_bits = 18.3 if tpu else 18.04
+    moved_in_8_bits = 18.3 if tpu else 18
     listed = [
-        Case("float32", chain(oe.ema()), 36.1, 16),
-        Case("cautious decay", chain(oe.ema(), cautious_weight_decay=True), 36.1, 16),
-        Case("primal", chain(oe.primal_averaging(oe.ema())), 36.1, 16),
-        Case("primal, stride", chain(oe.primal_averaging(oe.ema(update_every=STRIDE))), 36.1, 16),
-        Case("stride", chain(oe.ema(update_every=STRIDE)), 29.3, 16),
-        Case("bfloat16 state", chain(oe.ema(**half), **half), 24.1, 10),
-        Case("bfloat16, stride", chain(oe.ema(update_every=STRIDE, **half), **half), 20.9, 10),
-        Case("all bfloat16", rounded, 18.3 if tpu else 18.04, 8, "bfloat16"),
-        Case("low_memory, 16", low_memory("bfloat16"), 18.3 if tpu else 18.04, 8, "bfloat16"),
-        Case("low_memory, 8", low_memory("int8"), 18.3 if tpu else 18, 6, "bfloat16"),
-        Case("compensated", chain(oe.ema(compensated=True)), 44.1, 20),
-        Case("two averages", chain(oe.power_ema(0.05), oe.power_ema(0.10)), 48.1, 20),
-        Case("offload", chain(oe.ema(offload=True)), math.inf, 12),
-        Case("offload, stride", chain(oe.ema(update_every=STRIDE, offload=True)), math.inf, 12),
+        Case("float32", plain, [oe.ema()], 36.1, 16),
+        Case("constant decay", plain, [oe.ema(0.999)], 36.1, 16),
+        Case("debiased", plain, [oe.ema(0.999, debias=True)], 36.1, 16),
+        Case("cautious decay", cautious, [oe.ema()], 36.1, 16),
+        Case("primal", plain, [oe.primal_averaging(oe.ema())], 36.1, 16),
+        Case("primal, stride", plain, [oe.primal_averaging(strided)], 36.1, 16),
+        Case("switch", plain, [oe.switch_ema(oe.ema(0.999), 5000)], 36.1, 16),
+        Case("stride", plain, [strided], 29.3, 16),
+        # The branch of the first step is counted as if it too ran on one step in ten.
+        Case("constant, stride", plain, [oe.ema(0.99, update_every=STRIDE)], 30.5, 16),
+        Case("bfloat16 state", half, [half_ema], 24.1, 10),
+        Case("bfloat16, stride", half, [half_strided], 20.9, 10),
+        Case("all bfloat16", half, [half_ema], moved_in_16_bits, 8, "bfloat16"),
+        Case("low_memory, 16", adamw_in("bfloat16"), [half_ema], moved_in_16_bits, 8, "bfloat16"),
+        Case("low_memory, 8", adamw_in("int8"), [half_ema], moved_in_8_bits, 6, "bfloat16"),
+        Case("constant, 8", adamw_in("int8"), [half_constant], moved_in_8_bits, 6, "bfloat16"),
+        Case("float32 weights, 8", adamw_in("int8"), [half_ema], 26.1, 8),
+        Case("compensated", plain, [oe.ema(compensated=True)], 44.1, 20),
+        Case("two averages", plain, [oe.power_ema(0.05), oe.power_ema(0.10)], 48.1, 20),
+        Case("two constants", plain, [oe.ema(0.99), oe.ema(0.999)], 48.1, 20),
+        Case("offload", plain, [oe.ema(offload=True)], math.inf, 12),
+        Case("offload, stride", plain, [oe.ema(update_every=STRIDE, offload=True)], math.inf, 12),
     ]
     return {case.name: case for case in listed}
 
@@ -154,6 +169,7 @@ def measure(
     """Each figure beside its limit."""
     sizes = [math.prod(shape) / mesh.size for shape in shapes.values()]
     parameters, offloaded = sum(sizes), "offload" in case.name
+    is_in_8_bits = case.name.endswith(", 8")
     lowered = lower(case, shapes, mesh)
     compiled = lowered.compile()
     memory, program = compiled.memory_analysis(), compiled.as_text()
@@ -161,13 +177,13 @@ def measure(
     scratch = 1e6
     if offloaded:
         scratch = 5 * 4 * max(sizes)
-    elif "low_memory, 8" in case.name:  # Each row's top, old and new.
+    elif is_in_8_bits:  # Each row's top, old and new.
         scratch = 0.1 * parameters
     elif tpu and (case.weights == "bfloat16" or "bfloat16" in case.name):
         # Rounding takes a few megabytes, but never a matrix.
         scratch = 2 * min(size for size in sizes if size >= LARGE)
     # The rows lie across the chips, so each moment's tops take an all-reduce.
-    collectives = 2 * len(sizes) * ("low_memory, 8" in case.name and mesh.size > 1)
+    collectives = 2 * len(sizes) * (is_in_8_bits and mesh.size > 1)
     figures = {
         "held": (memory.argument_size_in_bytes / parameters - gradients, case.held + 0.05),
         "scratch MB": (memory.temp_size_in_bytes / 1e6, scratch / 1e6),
@@ -256,7 +272,7 @@ def main() -> None:
     )
     for (case, layout, mesh), figures in zip(runs, results, strict=True):
         row = "  ".join(f"{key} {round(value, 2):g}" for key, (value, _) in figures.items())
-        print(f"{case.name:16} {layout:11} chips {mesh.size}  {row}", flush=True)
+        print(f"{case.name:18} {layout:11} chips {mesh.size}  {row}", flush=True)
         missed += [
             f"{case.name}, {layout}, on {mesh.size}: {key} is {value:.3f}, over {limit:.3f}"
             for key, (value, limit) in figures.items()

@@ -13,8 +13,10 @@ import time
 import jax
 import numpy as np
 import transformer
-from compiled import Case, cases, devices_for, low_memory, lower, mesh_of
+from compiled import Case, adamw_in, cases, devices_for, lower, mesh_of
 from jax.sharding import Mesh
+
+import optax_ema as oe
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -23,7 +25,7 @@ STEPS = {
     "All bfloat16": (cases()["all bfloat16"], cases()["float32"], {"cpu": 4, "gpu": 5}),
     "8 bits": (
         cases()["low_memory, 8"],
-        Case("AdamW", low_memory("float32"), 36.1, 16),
+        Case("AdamW", adamw_in("float32"), [oe.ema()], 36.1, 16),
         {"cpu": math.inf, "gpu": 8},
     ),
 }

@@ -42,18 +42,39 @@ def smollm2(layers: int) -> dict[str, tuple[int, ...]]:
 def loss(params: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
     """The next token's cross-entropy, computed in bfloat16, for leaves that are not stacked."""
     params = optax.tree.cast(params, jnp.bfloat16)
+    x = params["embedding"][tokens[:, :-1]]
+    for index in range(sum(name.endswith("qkv_kernel") for name in params)):
+        x = _layer(params, x, prefix=f"{index}_")
+    return _cross_entropy(params["embedding"], x, tokens)
 
+
+def scanned_loss(params: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
+    """The same loss for stacked leaves. The layers run in a `scan`, and are rematerialised."""
+    layers = dict(params)
+    embedding = layers.pop("embedding").astype(jnp.bfloat16)
+
+    @jax.checkpoint
+    def run_layer(x: jax.Array, layer: dict[str, jax.Array]) -> tuple[jax.Array, None]:
+        return _layer(optax.tree.cast(layer, jnp.bfloat16), x), None
+
+    x, _ = jax.lax.scan(run_layer, embedding[tokens[:, :-1]], layers)
+    return _cross_entropy(embedding, x, tokens)
+
+
+def _layer(params: dict[str, jax.Array], x: jax.Array, prefix: str = "") -> jax.Array:
     def dense(name: str, x: jax.Array) -> jax.Array:
-        return x @ params[f"{name}_kernel"] + params[f"{name}_bias"]
+        return x @ params[f"{prefix}{name}_kernel"] + params[f"{prefix}{name}_bias"]
 
     def norm(name: str, x: jax.Array) -> jax.Array:
-        return jax.nn.standardize(x) * params[f"{name}_scale"] + params[f"{name}_bias"]
+        scale, bias = params[f"{prefix}{name}_scale"], params[f"{prefix}{name}_bias"]
+        return jax.nn.standardize(x) * scale + bias
 
-    x = params["embedding"][tokens[:, :-1]]
-    for i in range(sum(name.endswith("qkv_kernel") for name in params)):
-        qkv = dense(f"{i}_qkv", norm(f"{i}_norm1", x)).reshape(*x.shape[:2], -1, HEAD)
-        attended = jax.nn.dot_product_attention(*jnp.split(qkv, 3, axis=2), is_causal=True)
-        x += dense(f"{i}_out", attended.reshape(x.shape))
-        x += dense(f"{i}_down", jax.nn.gelu(dense(f"{i}_up", norm(f"{i}_norm2", x))))
-    logits = (x @ params["embedding"].T).astype(jnp.float32)
+    qkv = dense("qkv", norm("norm1", x)).reshape(*x.shape[:2], -1, HEAD)
+    attended = jax.nn.dot_product_attention(*jnp.split(qkv, 3, axis=2), is_causal=True)
+    x += dense("out", attended.reshape(x.shape))
+    return x + dense("down", jax.nn.gelu(dense("up", norm("norm2", x))))
+
+
+def _cross_entropy(embedding: jax.Array, x: jax.Array, tokens: jax.Array) -> jax.Array:
+    logits = (x @ embedding.T).astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()

@@ -9,6 +9,7 @@ from optax_ema._ema.classic import ema
 from optax_ema._ema.power import power_ema
 from optax_ema._ema.primal import primal_averaging
 from optax_ema._ema.switch import switch_ema
+from optax_ema._ema.window import EmaWindow, ema_window
 from optax_ema._low_memory import LowMemoryState, low_memory
 from optax_ema._migrate import Migration, migrate
 from optax_ema._nadam import NAdamLeafState, NAdamState
@@ -23,6 +24,7 @@ from optax_ema._schedules.decays import (
     half_life_decay,
 )
 from optax_ema._schedules.rates import cosine_weight_decay_schedule, warmup_cosine_schedule
+from optax_ema._state.metrics import ema_metrics
 from optax_ema._state.read import ema_params
 from optax_ema._state.write import reset_ema, set_ema_params, update_ema
 from optax_ema._weight_decay import (
@@ -33,6 +35,7 @@ from optax_ema._weight_decay import (
 
 __all__ = [
     "DecoupledWeightDecayState",
+    "EmaWindow",
     "LowMemoryState",
     "Migration",
     "NAdamLeafState",
@@ -45,9 +48,11 @@ __all__ = [
     "ema_cosine_schedule",
     "ema_half_life_schedule",
     "ema_linear_schedule",
+    "ema_metrics",
     "ema_num_updates_schedule",
     "ema_params",
     "ema_warmup_schedule",
+    "ema_window",
     "half_life_decay",
     "low_memory",
     "migrate",

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_ema import presets
+from optax_ema._base.checks import is_traced
 from optax_ema._base.dtypes import working_dtype
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Path, PyTree
@@ -19,6 +20,11 @@ from optax_ema._state.write import update_ema
 from optax_ema._storage import placed_like
 
 _HUGE = 2.0**60  # A power of two, so that the momentum comes back unrounded.
+
+
+def is_running(path: Path) -> bool:
+    """True for a running mean or variance. Spectral normalization has other statistics."""
+    return bool(path) and path[-1].endswith(("mean", "var"))
 
 
 def recompute(
@@ -30,14 +36,18 @@ def recompute(
     if not head:
         raise ValueError("batches is empty. Pass at least one batch; an iterator may be used up.")
     old = Leaves(stats)
-    # Spectral normalization keeps its vectors in the same collection.
-    running = [path for path in old if path and path[-1].endswith(("mean", "var"))]
+    running = list(filter(is_running, old))
     if not running:
         return stats
 
     def run(value: float, batch: PyTree) -> dict[Path, jax.Array]:
         start = {p: jnp.full_like(old[p], value, working_dtype(old[p].dtype)) for p in running}
         new = old.match(Leaves(step(old.rebuild(start), batch)), "the returned batch_stats")
+        if any(map(is_traced, new.values())):
+            raise TypeError(
+                "Batch statistics cannot be recomputed under jit, since that reads their values. "
+                "Do it outside, and jit only the forward pass."
+            )
         return {path: new[path] for path in running}
 
     # Frozen layers are found first: they feed the others, so they must see their true values.

@@ -51,7 +51,7 @@ def stochastic_rounding() -> optax.GradientTransformationExtraArgs:
         **extra_args: object,
     ) -> tuple[Updates, StochasticRoundingState]:
         checks.require_params(params, "stochastic_rounding")
-        checks.check_class(state, StochasticRoundingState._fields, "stochastic_rounding")
+        checks.check_class(state, params, StochasticRoundingState._fields, "stochastic_rounding")
         weights, steps = Leaves(params), Leaves(updates)
         weights.match(steps, "updates", optional=True)
         checks.refuse_float8_updates(steps, weights)

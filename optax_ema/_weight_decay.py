@@ -74,7 +74,7 @@ def add_decoupled_weight_decay(
         **extra_args: object,
     ) -> tuple[Updates, DecoupledWeightDecayState]:
         checks.require_params(params, "weight decay")
-        checks.check_class(state, ("decay_count",), "add_decoupled_weight_decay")
+        checks.check_class(state, params, ("decay_count",), "add_decoupled_weight_decay")
         weights, steps, count = Leaves(params), Leaves(updates), state.decay_count
         matched = weights.match(steps, "updates", optional=True)
         checks.refuse_float8_updates(steps, weights)

@@ -152,7 +152,9 @@ def timm(
     def at(n: Count) -> decay_pair.Decay:
         return _copy_through(1, curve).at(jnp.minimum(n, checks.LAST_COUNT - first) + shift)
 
-    return _average(decay_pair.DecaySchedule(at), 0, 1, mask, state_dtype, compensated, offload)
+    starts_at_zero = isinstance(shift, int) and shift <= 1
+    schedule = decay_pair.DecaySchedule(at, starts_at_zero=starts_at_zero)
+    return _average(schedule, 0, 1, mask, state_dtype, compensated, offload)
 
 
 def swa(
@@ -171,7 +173,7 @@ def swa(
         seen = ramp.as_float(k // every)
         return decay_pair.Decay(seen / (seen + 1), 1 / (seen + 1))
 
-    decay = decay_pair.DecaySchedule(uniform)
+    decay = decay_pair.DecaySchedule(uniform, starts_at_zero=True)
     return _average(decay, update_after_step, every, mask, state_dtype, compensated, offload)
 
 
@@ -188,9 +190,12 @@ def _with_floor(min_decay: Scalar, curve: decay_pair.DecayAt) -> decay_pair.Deca
 
 
 def _copy_through(last: Count, curve: decay_pair.DecayAt) -> decay_pair.DecaySchedule:
-    return decay_pair.DecaySchedule(
-        lambda k: decay_pair.choose(k <= last, decay_pair.COPY, curve(k))
-    )
+    """A decay of 0 up to the count `last`, which is not negative, and then `curve`."""
+
+    def at(k: Count) -> decay_pair.Decay:
+        return decay_pair.choose(k <= last, decay_pair.COPY, curve(k))
+
+    return decay_pair.DecaySchedule(at, starts_at_zero=True)
 
 
 def _average(

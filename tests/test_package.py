@@ -8,13 +8,13 @@ from tests.helpers import python
 # Programs are written against these, so removing one needs an upgrade step in the changelog.
 PUBLIC = {
     "": """
-        DecoupledWeightDecayState LowMemoryState Migration NAdamLeafState NAdamState ParamsEmaState
-        StochasticRoundingState
+        DecoupledWeightDecayState EmaWindow LowMemoryState Migration NAdamLeafState NAdamState
+        ParamsEmaState StochasticRoundingState
         add_decoupled_weight_decay cosine_weight_decay_schedule ema ema_cosine_schedule
-        ema_half_life_schedule ema_linear_schedule ema_num_updates_schedule ema_params
-        ema_warmup_schedule half_life_decay low_memory migrate nadam nadamw power_ema presets
-        primal_averaging reset_ema scale_by_nadam set_ema_params stochastic_rounding switch_ema
-        update_ema warmup_cosine_schedule weight_decay_mask
+        ema_half_life_schedule ema_linear_schedule ema_metrics ema_num_updates_schedule ema_params
+        ema_warmup_schedule ema_window half_life_decay low_memory migrate nadam nadamw power_ema
+        presets primal_averaging reset_ema scale_by_nadam set_ema_params stochastic_rounding
+        switch_ema update_ema warmup_cosine_schedule weight_decay_mask
     """,
     "presets": "dalle2 diffusers ema_pytorch ijepa swa timm torch_ema",
     "nnx": "EMA average_parameters copy_to ema_model recompute_batch_stats teacher",

@@ -4,8 +4,9 @@ A concrete value, whatever its type, comes back as a Python number, so that `1 -
 float64. A traced value comes back as an array and has no range to check.
 """
 
+import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,17 @@ import numpy as np
 from optax_ema._base.dtypes import dtype_of, is_float
 from optax_ema._base.messages import or_migrate
 from optax_ema._base.trees import Leaves, contents, is_array, is_numeric
-from optax_ema._base.types import Count, Leaf, OptState, Params, Path, Scalar, Schedule, Unchecked
+from optax_ema._base.types import (
+    Count,
+    Leaf,
+    OptState,
+    Params,
+    Path,
+    PyTree,
+    Scalar,
+    Schedule,
+    Unchecked,
+)
 
 LAST_COUNT = 2**31 - 1
 
@@ -25,6 +36,7 @@ def is_traced(value: object) -> bool:
 
 def real_scalar(name: str, value: Unchecked) -> Unchecked:
     """Refuses all but a single real number."""
+    _refuse_model(name, value)
     if callable(value):
         raise TypeError(
             f"{name} is a function, but it takes no schedule. Pass a real number. To schedule an "
@@ -40,6 +52,34 @@ def real_scalar(name: str, value: Unchecked) -> Unchecked:
             "a sweep."
         )
     return value
+
+
+def check_schedule(name: str, schedule: Unchecked) -> None:
+    """Raises an error for a callable that is no schedule: a model, or what makes a schedule."""
+    _refuse_model(name, schedule)
+    # The schedules of this library and of Optax are objects or inner functions.
+    is_top_level = inspect.isfunction(schedule) and "<locals>" not in schedule.__qualname__
+    if is_top_level and schedule.__module__.partition(".")[0] in ("optax", "optax_ema"):
+        raise TypeError(
+            f"{name} is the function {schedule.__name__} itself, which is no schedule. Call it "
+            f"first, as in {schedule.__name__}(...)."
+        )
+
+
+def _refuse_model(name: str, value: Unchecked) -> None:
+    """PyTorch's optimizers and EMAs take the model or its parameters as their first argument."""
+    if is_numeric(value):
+        return
+    is_module = hasattr(value, "train") or hasattr(value, "apply")  # Of NNX, torch or Linen.
+    is_parameters = isinstance(value, Mapping | Iterator)
+    # An Equinox model is a callable tree of arrays.
+    has_matrices = any(getattr(leaf, "ndim", 0) > 1 for leaf in jax.tree.leaves(value))
+    if is_module or is_parameters or has_matrices:
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, which looks like a model or its parameters. "
+            "Unlike in PyTorch, a transformation is made without them. Leave that argument out, "
+            "and give them to tx.init(params) or nnx.Optimizer(model, tx, wrt=nnx.Param)."
+        )
 
 
 def full_precision(name: str, value: Unchecked) -> Unchecked:
@@ -100,6 +140,7 @@ def flag(name: str, value: Unchecked) -> bool:
 def rate_schedule(name: str, value: Unchecked) -> Schedule:
     """A learning rate or a weight decay, constant or scheduled, as a function of the count."""
     if callable(value):
+        check_schedule(name, value)
         return lambda count: real_scalar(f"the value of the {name} schedule", value(count))
     constant = finite(name, value)
     return lambda count: constant
@@ -135,10 +176,21 @@ def refuse_float8_updates(updates: Leaves, params: Mapping[Path, Leaf]) -> None:
             )
 
 
-def check_class(state: OptState, fields: tuple[str, ...], needed_by: str) -> None:
-    if not all(hasattr(state, field) for field in fields):
-        fault = f"The state is not one of {needed_by}: it holds {contents(state)}."
-        raise ValueError(or_migrate(fault))
+def check_class(state: OptState, params: Params, fields: tuple[str, ...], needed_by: str) -> None:
+    """Raises an error unless the `state` argument of an `update` has these fields."""
+
+    def has_fields(node: PyTree) -> bool:
+        return all(hasattr(node, field) for field in fields)
+
+    if has_fields(state):
+        return
+    if any(map(has_fields, jax.tree.leaves(params, is_leaf=has_fields))):
+        raise TypeError(
+            f"params holds the state of {needed_by}, so the arguments are in the wrong order. "
+            "Call tx.update(updates, state, params)."
+        )
+    fault = f"The state is not one of {needed_by}: it holds {contents(state)}."
+    raise ValueError(or_migrate(fault))
 
 
 def check_numeric(leaves: Leaves, paths: Iterable[Path]) -> None:

@@ -8,6 +8,16 @@ from optax_ema._base.types import DType, Leaf, PyTree
 
 BFLOAT16 = np.dtype(jnp.bfloat16)
 
+# The zero to use beside a whole leaf in a step, as in `x > 0` or `where(c, x, 0)`. The gradients of
+# a scanned model start from arrays of +0.0. XLA would merge ours with those, and then keep a whole
+# tree of zeros in memory until the optimizer has run. -0.0 compares the same, and is not merged.
+NEGATIVE_ZERO = -0.0
+
+
+def with_negative_zero(scalar: Leaf) -> jax.Array:
+    """Returns an option such as a weight decay, with `NEGATIVE_ZERO` in the place of 0."""
+    return jnp.where(scalar == 0, NEGATIVE_ZERO, scalar)
+
 
 def dtype_of(leaf: Leaf) -> DType:
     """The dtype that JAX gives a leaf, be it an array, a template or a Python number."""

@@ -11,6 +11,8 @@ from optax_ema._base.trees import MIGRATE
 # What may stand between a user's line and this package, as `jit` and `optax.chain` do.
 _LIBRARIES = {"chex", "contextlib", "equinox", "flax", "jax", "optax", "optax_ema"}
 
+OPTAX_EMA = "optax.ema averages the updates. For the weights, use optax_ema.ema."
+
 
 def warn(message: str) -> None:
     """Warns at the user's line. It is only for a result that is right, but may surprise."""

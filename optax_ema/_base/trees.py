@@ -107,15 +107,18 @@ class Leaves(dict[Path, Leaf]):
     def map(self, function: Callable[[Leaf], Leaf]) -> PyTree:
         return self.rebuild({path: function(leaf) for path, leaf in self.items()})
 
-    def match(self, other: "Leaves", name: str, *, optional: bool = False) -> dict[Path, Leaf]:
+    def match(
+        self, other: "Leaves", name: str, *, optional: bool = False, allow_extra: bool = False
+    ) -> dict[Path, Leaf]:
         """The leaves of `other`, the argument called `name`, that belong to this state's.
 
         Those absent from the state are left out. If `optional`, some may be absent from `other`.
+        If `allow_extra`, `other` may have leaves that the state never had.
         """
         remedy = f"Pass a tree like the one that the state was made from, or {MIGRATE}."
         lacking = [p for p in self if p not in other and not (optional and other.leaves_out(p))]
         extra = [path for path in other if path not in self and not self.leaves_out(path)]
-        if lacking or extra:
+        if lacking or (extra and not allow_extra):
             faults = [f"no leaf at {self.show(path)}" for path in lacking[:5]]
             faults += [f"an unexpected leaf at {other.show(path)}" for path in extra[:5]]
             raise ValueError(f"{name} has {', '.join(faults)}. {remedy}")

@@ -5,6 +5,7 @@ which a Variable with `ref=True` holds, and a Variable with `hijax=True`.
 """
 
 import functools
+import sys
 
 import jax
 
@@ -43,6 +44,21 @@ def is_wrapper(node: PyTree) -> bool:
 
 def is_nnx_state(tree: PyTree) -> bool:
     return hasattr(type(tree), "flat_state")
+
+
+def is_nnx_optimizer_variable(node: PyTree) -> bool:
+    """Returns whether a node is an `nnx.OptState`, as all the Variables of an optimizer are."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(node, nnx.OptState)
+
+
+def update_if_nnx_object(tree: PyTree, changed: PyTree) -> PyTree:
+    """Returns `changed`, or an NNX object such as an optimizer once it has those values."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None or not isinstance(tree, getattr(nnx, "Pytree", ())):
+        return changed
+    nnx.update(tree, nnx.state(changed, graph=getattr(tree, "graph", None)))
+    return tree
 
 
 def unwrapped(tree: PyTree) -> PyTree:

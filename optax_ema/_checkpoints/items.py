@@ -11,7 +11,8 @@ from optax_ema._checkpoints import finding, models, orbax
 from optax_ema._checkpoints.listing import Entry
 from optax_ema._checkpoints.models import Model
 from optax_ema._names import split
-from optax_ema._state.walk import OPTIMIZER_KEYS, children, is_plain, states_in
+from optax_ema._state.recognition import OPTIMIZER_KEYS, holds_state, is_surely_state
+from optax_ema._state.walk import children
 from optax_ema._storage import is_coded
 
 # What Orbax calls an item that its user did not name: before its v1, and in it.
@@ -92,8 +93,7 @@ def choices(tree: PyTree, path: Path = ()) -> Iterator[tuple[str, PyTree]]:
         if key in OPTIMIZER_KEYS or not jax.tree.leaves(child):
             continue
         if _holds_optimizer(child):
-            states = states_in(child)
-            if is_plain(states) or states[0].path:  # It is no state itself.
+            if not is_surely_state(child):
                 yield from choices(child, (*path, key))
         elif children(child):
             yield "/".join((*path, key)), child
@@ -118,6 +118,15 @@ def _descend(tree: PyTree, keys: list[str]) -> PyTree:
     return functools.reduce(child, keys, tree)
 
 
+def is_only_named_like_optimizer(params: PyTree) -> bool:
+    """Returns whether a live tree of weights would pass for an optimizer's state on disk."""
+    return _has_optimizer_key(params) and not holds_state(params)
+
+
 def _holds_optimizer(tree: PyTree) -> bool:
-    keys = {key for spelling in Leaves(tree).spellings.values() for key in spelling.full}
-    return not is_plain(states_in(tree)) or bool(keys & OPTIMIZER_KEYS)
+    return holds_state(tree) or _has_optimizer_key(tree)
+
+
+def _has_optimizer_key(tree: PyTree) -> bool:
+    paths = [spelling.full for spelling in Leaves(tree).spellings.values()]
+    return any(OPTIMIZER_KEYS.intersection(path) for path in paths)

@@ -76,7 +76,7 @@ def exported(
     """The same for the way out. `params` fill the gaps of an average, or zeros those of moments."""
     form = each[0] if params is None else Leaves(params)
     if params is not None:
-        each[0].match(form, "params")
+        each[0].match(form, "params", allow_extra=True)
 
     def value(stored: Leaves, path: Path) -> np.ndarray:
         if path in stored:

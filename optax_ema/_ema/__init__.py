@@ -12,7 +12,9 @@ class ParamsEmaState(NamedTuple):
 
     Attributes:
         ema_count: The calls so far, skipped ones included.
-        ema_decay: The last decay applied: 0 at first and for a copy, and kept over skips.
+        ema_decay: The last decay applied: 0 for a copy, and kept over skips. `init` sets it to -1,
+            which marks a state that is still to start from the weights of its first update. To log
+            the decay, use `ema_metrics`.
         ema_params: The average, ready to use, with `optax.MaskedNode()` for masked-out leaves.
         ema_weight: If debiased, the total weight of the updates so far; else None.
         ema_residual: If compensated, what rounding has left out of the average; else None.

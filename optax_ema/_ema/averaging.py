@@ -1,7 +1,9 @@
 """The `init` and `update` of every average."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,25 +17,56 @@ from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Count, DType, Mask, Params, Scalar, Updates
 from optax_ema._ema import ParamsEmaState
 from optax_ema._ema.checks import check_leaves, check_options, next_profile
-from optax_ema._ema.moving import Averaged, Pace, Rate, TowardParams, rule_of, updated
+from optax_ema._ema.moving import (
+    Averaged,
+    Pace,
+    Rate,
+    TowardParams,
+    TowardUpdated,
+    rule_of,
+    updated,
+)
+from optax_ema._ema.start import FRESH_MARK, is_fresh, start_if_fresh, without_mark
 from optax_ema._math import average as formulas
 from optax_ema._schedules.decay_pair import Decay
 from optax_ema._sharding.placing import copy_of, scalars_beside, zeros_like
 from optax_ema._storage import ByPath, Storage
 
+# From the count of a call: whether that call updates the average, and with which decay.
+OnCall: TypeAlias = Callable[[jax.Array], tuple[jax.Array, Decay]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AverageInit:
+    """The `init` function of an average, with what `ema_window` needs to know about it.
+
+    A wrapper that keeps the average's state, such as `switch_ema`, keeps its `init` too.
+    """
+
+    function: Callable[[Params], ParamsEmaState]
+    on_call: OnCall
+    debias: bool
+
+    def __call__(self, params: Params) -> ParamsEmaState:
+        return self.function(params)
+
 
 def averaging(
-    on_call: Callable[[jax.Array], tuple[jax.Array, Decay]],
+    on_call: OnCall,
     every: Count,
     mask: Mask,
     state_dtype: DType,
     compensated: bool,
     offload: bool,
     *,
+    starts_with_copy: bool,
     debias: bool = False,
     sigma_rel: Scalar | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """An average for which `on_call(n)` says whether call `n` updates it, and with which decay."""
+    """An average for which `on_call(n)` says whether call `n` updates it, and with which decay.
+
+    If `starts_with_copy`, the first call is known to overwrite whatever `init` saw.
+    """
     check_mask(mask)
     holding = Storage(state_dtype, offload)
     if checks.flag("compensated", compensated) and holding.is_rounded:
@@ -51,7 +84,7 @@ def averaging(
         scalar = scalars_beside(leaves.values())
         return ParamsEmaState(
             ema_count=scalar(0, jnp.int32),
-            ema_decay=scalar(0, float),
+            ema_decay=scalar(FRESH_MARK, float),
             ema_params=holding.init(copy_of, params, kept),
             ema_weight=scalar(0, float) if debias else None,
             ema_residual=holding.init(zeros_like, params, kept) if compensated else None,
@@ -63,6 +96,7 @@ def averaging(
     def update(
         updates: Updates, state: ParamsEmaState, params: Params = None, **extra_args: object
     ) -> tuple[Updates, ParamsEmaState]:
+        checks.check_class(state, params, ParamsEmaState._fields, "an average")
         check_options(state, debias, compensated, profile is not None)
         averages, residuals = Leaves(state.ema_params), Leaves(state.ema_residual)
         rule, live = rule_of(state), Leaves(params)
@@ -86,7 +120,13 @@ def averaging(
         held = {path: Averaged(leaf, residuals.get(path)) for path, leaf in averages.items()}
         copied = {path: held.pop(path) for path in unwanted}
         pace = Pace(state.ema_count, rate, seed, due if strided else None)
-        moved, replaced = rule.move(holding.placed(held), weights, changes, pace)
+        held, replaced = holding.placed(held), ByPath()
+        # `update_ema` never sees the weights before a step, and `primal_averaging` starts itself.
+        if type(rule) is TowardUpdated and not starts_with_copy:
+            fresh = is_fresh(state.ema_count, state.ema_decay)
+            held, replaced = start_if_fresh(fresh, held, weights, changes, strided)
+        moved, rounded = rule.move(held, weights, changes | replaced, pace)
+        replaced |= rounded
         for path, (average, residual) in copied.items():
             weight = updated(weights[path], replaced.get(path, changes.get(path)))
             moved[path] = Averaged(storage.placed_like(weight, average), residual)
@@ -96,7 +136,7 @@ def averaging(
         )
 
     fetching = storage.fetching_state(update, except_for=("ema_params", "ema_residual"))
-    return optax.GradientTransformationExtraArgs(init, fetching)
+    return optax.GradientTransformationExtraArgs(AverageInit(init, on_call, debias), fetching)
 
 
 @functools.partial(jax.jit, static_argnames="is_narrow")
@@ -115,7 +155,7 @@ def _step_scalars(
         value, weight = 1 - rate, jnp.where(due, total, weight)
     new = state._replace(
         ema_count=optax.safe_increment(state.ema_count),
-        ema_decay=jnp.where(due, value, state.ema_decay),
+        ema_decay=jnp.where(due, value, without_mark(state.ema_decay)),
         ema_weight=weight,
         ema_profile=next_profile(state, profile),
     )

@@ -4,10 +4,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ema._base.checks import check_class
 from optax_ema._base.dtypes import cast, is_float
 from optax_ema._base.masks import known_flags
-from optax_ema._base.messages import or_migrate, warn
+from optax_ema._base.messages import OPTAX_EMA, or_migrate, warn
 from optax_ema._base.trees import Leaves, contents, is_array, is_masked, is_numeric
 from optax_ema._base.types import Mask, Params, Path, Scalar, Unchecked
 from optax_ema._ema import ParamsEmaState
@@ -19,6 +18,8 @@ def check_is_classic_average(tx: Unchecked) -> None:
     if not isinstance(tx, optax.GradientTransformation):
         raise TypeError(f"tx is {tx!r}, which is not a transformation. {remedy}")
     state = jax.eval_shape(tx.init, ())
+    if isinstance(state, optax.EmaState):
+        raise TypeError(f"tx is no EMA of the weights. {OPTAX_EMA}")
     if not isinstance(state, ParamsEmaState):
         raise TypeError(f"tx is not a bare average: its state holds {contents(state)}. {remedy}")
     if state.ema_profile is not None:
@@ -28,7 +29,6 @@ def check_is_classic_average(tx: Unchecked) -> None:
 
 
 def check_options(state: ParamsEmaState, debias: bool, compensated: bool, power: bool) -> None:
-    check_class(state, ParamsEmaState._fields, "an average")
     for option, asked, field in (
         ("debias=True", debias, "ema_weight"),
         ("compensated=True", compensated, "ema_residual"),

@@ -7,7 +7,7 @@ import optax
 from optax_ema._base import checks
 from optax_ema._base.types import Count, DType, Mask, Scalar, Schedule
 from optax_ema._ema.averaging import averaging
-from optax_ema._schedules.decay_pair import COPY, Decay, as_decays, choose
+from optax_ema._schedules.decay_pair import COPY, Decay, DecaySchedule, as_decays, choose
 from optax_ema._schedules.decays import ema_warmup_schedule
 
 
@@ -25,8 +25,9 @@ def ema(
     """An exponential moving average of the parameters. It goes last in the chain.
 
     The steps of bfloat16 and float16 weights are rounded as by `stochastic_rounding`, so that none
-    is lost. Other updates pass through unchanged. The average `a` starts as a copy of the
-    parameters and follows `x`, the parameters once updated. On call `n`, counted from 0:
+    is lost. Other updates pass through unchanged. The average `a` starts from the parameters that
+    the first `update` is given, whatever `init` saw. It follows `x`, the parameters once updated.
+    On call `n`, counted from 0:
 
         if n % update_every != 0:      nothing
         elif n < update_after_step:    a = x
@@ -59,7 +60,8 @@ def ema(
         >>> print(params, oe.ema_params(state, params))
         -4.0 -2.25
     """
-    decay_at = as_decays(ema_warmup_schedule() if decay is None else decay)
+    decay = ema_warmup_schedule() if decay is None else decay
+    decay_at = as_decays(decay)
     start = checks.whole("update_after_step", update_after_step, 0)
     every = checks.whole("update_every", update_every, 1)
     if checks.flag("debias", debias) and isinstance(start, int) and start > 0:
@@ -72,7 +74,28 @@ def ema(
         k, due, copies = _clock(n, start, every)
         return due, choose(copies, COPY, decay_at(k))
 
-    return averaging(on_call, every, mask, state_dtype, compensated, offload, debias=debias)
+    return averaging(
+        on_call,
+        every,
+        mask,
+        state_dtype,
+        compensated,
+        offload,
+        starts_with_copy=_starts_with_copy(decay, start, debias),
+        debias=debias,
+    )
+
+
+def _starts_with_copy(decay: Scalar | Schedule, start: Count, debias: bool) -> bool:
+    """Returns whether the first call is known to copy the weights, without running anything."""
+    if isinstance(start, int) and start > 0:
+        return True
+    if isinstance(decay, DecaySchedule):
+        return decay.starts_at_zero
+    if callable(decay) or checks.is_traced(decay):
+        return False
+    constant = float(checks.fraction("decay", decay))
+    return constant == 0 or (debias and constant < 1)
 
 
 @jax.jit

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_ema import _storage as storage
-from optax_ema._base.dtypes import cast, dtype_of, is_float, is_key, widen
+from optax_ema._base.dtypes import NEGATIVE_ZERO, cast, dtype_of, is_float, is_key, widen
 from optax_ema._base.types import Leaf, OptState, Params, Updates
 from optax_ema._ema import ParamsEmaState
 from optax_ema._math import average as formulas
@@ -94,7 +94,7 @@ def move_leaf(held: Averaged, noise: Noise, target: Leaf, rate: Rate) -> Average
     new = jnp.where(keeps, a, jnp.where(moves, moved, x))
     if residual is not None:
         lost = formulas.kahan_residual(a, decrement, new)
-        residual = jnp.where(keeps, residual, jnp.where(moves, lost, 0))
+        residual = jnp.where(keeps, residual, jnp.where(moves, lost, NEGATIVE_ZERO))
     return Averaged(storage.write(new, held.average, noise, Stream.AVERAGE), residual)
 
 

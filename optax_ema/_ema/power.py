@@ -61,7 +61,16 @@ def power_ema(
     every = checks.whole("update_every", update_every, 1)
     g = exponent(sigma_rel) if checks.is_traced(sigma_rel) else float(exponent(sigma_rel))
     on_call = functools.partial(_on_call, every=every, g=g)
-    return averaging(on_call, every, mask, state_dtype, compensated, offload, sigma_rel=sigma_rel)
+    return averaging(
+        on_call,
+        every,
+        mask,
+        state_dtype,
+        compensated,
+        offload,
+        starts_with_copy=isinstance(every, int) and every == 1,  # A stride skips the first call.
+        sigma_rel=sigma_rel,
+    )
 
 
 @jax.jit

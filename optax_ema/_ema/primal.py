@@ -9,7 +9,16 @@ import optax
 
 from optax_ema import _storage as storage
 from optax_ema._base import checks
-from optax_ema._base.dtypes import cast, dtype_of, is_float, is_half, widen, working_dtype
+from optax_ema._base.dtypes import (
+    NEGATIVE_ZERO,
+    cast,
+    dtype_of,
+    is_float,
+    is_half,
+    widen,
+    with_negative_zero,
+    working_dtype,
+)
 from optax_ema._base.types import Leaf, OptState, Params, Scalar, Updates
 from optax_ema._ema import moving
 from optax_ema._ema.checks import check_is_classic_average
@@ -23,9 +32,10 @@ from optax_ema._ema.moving import (
     rule_of,
     update_by,
 )
+from optax_ema._ema.start import started_if
 from optax_ema._math.average import primal_target, primal_update
 from optax_ema._rounding import rounded_updates
-from optax_ema._sharding.placing import copy_of, sharded_like
+from optax_ema._sharding.placing import sharded_like
 from optax_ema._storage import ByPath, Noise, Stream
 
 
@@ -118,13 +128,12 @@ def _steer_leaf(
 ) -> tuple[Averaged, jax.Array]:
     held, update = pair
     # A gap to the weights that `init` saw would count as a way that is still to go.
-    start = copy_of(sharded_like(param, held.average), dtype_of(held.average))
-    held = held._replace(average=jnp.where(is_first, start, held.average))
+    held = started_if(is_first, held, param)
     a = storage.read(held.average)
     dtype = jnp.promote_types(a.dtype, working_dtype(dtype_of(param)))
     param = sharded_like(param, a)
     a, y, u = (widen(x, dtype) for x in (held.average, param, sharded_like(update, a)))
-    c, one_minus_c, odds = cast(shares, dtype)
+    c, one_minus_c, odds = map(with_negative_zero, cast(shares, dtype))
 
     z = primal_target(a, y, u, odds)
     # An infinite constant, such as an attention mask, would otherwise give inf - inf.
@@ -137,6 +146,6 @@ def _steer_leaf(
     # then both would walk on for ever.
     if not is_half(param):
         new_y = widen(moving.updated(param, new.astype(dtype_of(update))), dtype)
-        rests = steers & (u == 0) & (new_y != y) & (abs(new_y - new_a) >= abs(y - a))
+        rests = steers & (u == NEGATIVE_ZERO) & (new_y != y) & (abs(new_y - new_a) >= abs(y - a))
         moved, new = jax.tree.map(functools.partial(jnp.where, rests), (held, u), (moved, new))
     return moved, sharded_like(storage.write(new, update, noise, Stream.UPDATE), update)

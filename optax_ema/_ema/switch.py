@@ -8,7 +8,7 @@ import optax
 
 from optax_ema import _storage as storage
 from optax_ema._base import checks
-from optax_ema._base.dtypes import cast, is_float, is_half
+from optax_ema._base.dtypes import cast, is_float, is_half, with_negative_zero
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import Count, Leaf, Params, Scalar, Updates
 from optax_ema._ema import ParamsEmaState
@@ -78,7 +78,7 @@ def _switch(leaves: ByPath, n: jax.Array, every: Count, keep: Scalar) -> ByPath:
 def _switch_leaf(leaf: tuple[Leaf, ...], noise: Noise, shared: tuple[Leaf, Scalar]) -> jax.Array:
     (param, step, average), (due, keep) = leaf, shared
     a = sharded_like(storage.read(average), step)
-    p, u, share = cast((sharded_like(param, step), step, keep), a.dtype)
+    p, u, share = cast((sharded_like(param, step), step, with_negative_zero(keep)), a.dtype)
     # keep*(p + u) + (1-keep)*a - p, in which no update is rounded into a whole weight.
     jump = storage.write(move_average(a - p, u, share), step, noise, Stream.UPDATE)
     if is_half(param):

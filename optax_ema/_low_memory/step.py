@@ -30,7 +30,7 @@ def update(
     params: Params,
     extra_args: Mapping[str, object],
 ) -> tuple[Updates, LowMemoryState]:
-    check_class(state, LowMemoryState._fields, "low_memory")
+    check_class(state, params, LowMemoryState._fields, "low_memory")
     old, grads, weights = Inventory(state), Leaves(updates), Leaves(params)
     moments = narrowing.moments_in(old)
     checks.check_unharmed(old, {**grads, **weights})

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from optax_ema._base.dtypes import NEGATIVE_ZERO
+
 SLOW = 2.0**-14  # Below this rate, rounding to the nearest float32 loses much of the movement.
 
 
@@ -38,10 +40,11 @@ def _dithered(gap: Array, average: Array, dither: Array) -> Array:
     if gap.dtype != jnp.float32:
         return gap
     # The spacing on the side that it moves to, which from a power of two toward 0 is half as wide.
-    ahead = average.view(jnp.int32) - (gap * average > 0).astype(jnp.int32)
+    ahead = average.view(jnp.int32) - (gap * average > NEGATIVE_ZERO).astype(jnp.int32)
     ulp = (ahead & 0x7F800000).view(jnp.float32) * 2.0**-23
     shaken = gap + dither.astype(gap.dtype) * ulp
-    return jnp.where(gap * shaken > 0, shaken, gap)  # It never moves backward, or without a gap.
+    # It never moves backward, or without a gap.
+    return jnp.where(gap * shaken > NEGATIVE_ZERO, shaken, gap)
 
 
 def kahan_decrement(average: Array, residual: Array, target: Array, rate: Array) -> Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from optax_ema._base.dtypes import NEGATIVE_ZERO
 from optax_ema._base.types import DType, Leaf
 
 _DROPPED = 20
@@ -44,13 +45,13 @@ def encode(x: Array, top: Array, dtype: DType, noise: Array, is_wary: Leaf = Fal
     if dtype == np.uint8:
         # A denominator that reached 0 would make a step huge. At code 1 it can only be too small.
         # One that has overflowed gets the row's last code.
-        code, is_held = jnp.where(b > 0, code, 0), x >= 0
+        code, is_held = jnp.where(b > 0, code, 0), x >= NEGATIVE_ZERO
     else:
         # Below code 1, it goes to 0 or to 1 without bias. Where its divisor may have no such floor
         # it is wary, and grows by a third at most: a rare leap would be a huge step.
         odds = jnp.maximum(r, jnp.where(is_wary, 3 * 2**_DROPPED // 4, 0).astype(jnp.int32))
         is_kept = abs(x) > _magnitude(zero + 1) * (odds.astype(jnp.float32) * 2.0**-_DROPPED)
-        code = jnp.where(is_kept, jnp.where(x < 0, -code, code), 0)
+        code = jnp.where(is_kept, jnp.where(x < NEGATIVE_ZERO, -code, code), 0)
         is_held = abs(x) < np.inf  # Given the same test as in `top_of`, a GPU would store it.
     return jnp.where(is_held, code, spare).astype(dtype)
 

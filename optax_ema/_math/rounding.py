@@ -72,6 +72,15 @@ def noise(positions: Array, seed: Array, stream: Stream, salt: Array | None = No
     return jax.lax.platform_dependent(bits, tpu=stream.times_factor, default=lambda x: x * factor)
 
 
+def noise_on_host(positions: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """16 bits for each float32 in `x`, from its own bits and its position, which is a uint32."""
+    bits = positions * np.uint32(_GOLDEN_RATIO)
+    bits += x.view(np.uint32)
+    bits ^= bits >> 16
+    bits *= np.uint32(0x85EBCA6B)
+    return bits >> 16
+
+
 @jax.custom_jvp
 def round_stochastically(x: Array, noise: Array) -> Array:
     """One of the bfloat16 neighbours `lo <= x <= hi`: `hi` with the odds (x - lo) / (hi - lo)."""
@@ -94,7 +103,7 @@ def round_to_other(x: Array, dtype: DType, noise: Array) -> Array:
     spacing = jnp.maximum(power, float(info.tiny)) * float(info.eps)
     low = jnp.floor(fixed / spacing) * spacing
     rises = fixed - low > spacing * ((noise >> 8).astype(jnp.float32) * 2.0**-24)
-    rounded = jnp.where(rises, low + spacing, low) + (x - fixed)
+    rounded = jnp.where(rises, low + spacing, low) - (fixed - x)  # A sum would lose -0.0's sign.
     return jnp.where(abs(x) < float(info.max), rounded, x).astype(dtype)
 
 

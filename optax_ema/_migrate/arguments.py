@@ -45,8 +45,14 @@ def renamed(leaves: list[StateLeaf], rule: Rename) -> dict[StateLeaf, Path | Non
 
 def matched(leaves: list[StateLeaf], pattern: str) -> set[StateLeaf]:
     """Those whose path matches, with Linen's collection or without."""
-    texts = ((x, "/".join(keys)) for x in leaves for keys in (x.name, inside_collection(x.name)))
-    return {leaf for leaf, text in texts if fnmatch.fnmatchcase(text, pattern)}
+    matches = set()
+    for leaf in leaves:
+        texts = ["/".join(leaf.name), "/".join(inside_collection(leaf.name))]
+        if not leaf.state.is_optimizer:  # In a user's NamedTuple, errors show the field too.
+            texts.append(str(leaf))
+        if any(fnmatch.fnmatchcase(text, pattern) for text in texts):
+            matches.add(leaf)
+    return matches
 
 
 def resized(leaves: list[StateLeaf], resize: Unchecked) -> set[StateLeaf]:

@@ -89,7 +89,7 @@ def _served(state: ListedState, states: Parts) -> Parts:
     """The states that show a clock's parameters: the nearest in its chain and within its label."""
     if state.is_for_parameters:
         return [state]
-    near = [s for s in under(state.labels, states) if s.kind.is_state and s.is_for_parameters]
+    near = [s for s in under(state.labels, states) if s.is_optimizer and s.is_for_parameters]
     near = [s for s in near if are_in_one_chain(s, state)]
     near = [s for s in near if s.kind.with_role(*MOMENTS)] or near
     depths = {s: fork(s.path, state.path) for s in near}
@@ -97,7 +97,7 @@ def _served(state: ListedState, states: Parts) -> Parts:
 
 
 def _leaves(states: Parts) -> list[StateLeaf]:
-    return [leaf for state in states if state.kind.is_state for leaf in state.per_parameter]
+    return [leaf for state in states if state.is_optimizer for leaf in state.per_parameter]
 
 
 def _hides(state: ListedState, served: Parts) -> bool:

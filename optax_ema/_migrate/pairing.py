@@ -157,7 +157,7 @@ def under(label: Path, states: Parts) -> Parts:
 
 def _names_in(side: Inventory) -> set[str]:
     """Those of its optimizers, of which one such as SGD may hold nothing, or only NNX's step."""
-    states = {state.path for state in side.states if state.leaves and state.kind.is_state}
+    states = {state.path for state in side.states if state.leaves and state.is_optimizer}
     others = (
         *empty_nodes(side.tree.rebuild({})),
         *(x.place for x in side.states[-1].leaves.values()),

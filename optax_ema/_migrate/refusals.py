@@ -56,7 +56,7 @@ def check_average(parts: Parts, old_parts: Parts, matching: Matching, sources: S
         if is_masked(node) or not old.is_live
     }
     whole = (x for x in sources if x.is_per_parameter and not sources[x].has_grown)
-    trained = {(matching.keys[x], shape_of(x)) for x in whole if x.state.kind.is_state}
+    trained = {(matching.keys[x], shape_of(x)) for x in whole if x.state.is_optimizer}
     for leaf in fresh:
         keys = matching.keys[leaf]
         was_masked = is_under(keys, holes) or (keys, shape_of(leaf)) in trained

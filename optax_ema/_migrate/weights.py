@@ -3,17 +3,17 @@
 import glob
 
 from optax_ema._base.messages import few
-from optax_ema._base.trees import is_array, is_under, show
+from optax_ema._base.trees import show
 from optax_ema._migrate.arguments import is_flattened
 from optax_ema._migrate.matching import Matching, Sources, shape_of
 from optax_ema._state.classes import Role
-from optax_ema._state.inventory import Inventory, StateLeaf
-from optax_ema._state.walk import OPTIMIZER_KEYS, is_plain
+from optax_ema._state.inventory import Inventory
 
 
 def check_kept(new: Inventory, old: Inventory, matching: Matching, sources: Sources) -> None:
     kept = {leaf for source in sources.values() for leaf in source.leaves} | matching.excused
-    if _weights(new) and (lost := [str(leaf) for leaf in _weights(old) if leaf not in kept]):
+    lost = [str(leaf) for leaf in old.weights if leaf not in kept]
+    if new.weights and lost:
         raise ValueError(
             f"These weights of old_state would be lost: {few(map(repr, lost))}. If their shapes "
             "have changed, pass resize=, and if their paths have, rename= or stacked=. To leave "
@@ -23,7 +23,7 @@ def check_kept(new: Inventory, old: Inventory, matching: Matching, sources: Sour
 
 def starts(new: Inventory, sources: Sources) -> Sources:
     """A fresh copy of the weights is of those that `init` saw, which the old ones now replace."""
-    weights, found = {leaf.place: leaf for leaf in _weights(new)}, Sources()
+    weights, found = {leaf.place: leaf for leaf in new.weights}, Sources()
     if sources.keys().isdisjoint(weights.values()):
         return found
     for state in new.states:
@@ -46,18 +46,3 @@ def starts(new: Inventory, sources: Sources) -> Sources:
         pairs = ((leaf, weights[root + leaf.path]) for root in best for leaf in fresh)
         found |= {leaf: sources[weight] for leaf, weight in pairs if weight in sources}
     return found
-
-
-def _weights(inventory: Inventory) -> list[StateLeaf]:
-    """A user's NamedTuple may be called a state, and hold the model beside the optimizer."""
-    optimizers = {
-        (*state.path, field)
-        for state in ([] if is_plain(inventory.found) else inventory.found)
-        for field in state.kind.fields
-        if state.kind.is_state
-        and (state.kind.is_known or not any(x in field for x in ("param", "model", "stats")))
-    }
-    floats = (x for x in inventory.leaves if is_array(x.value) and x.has_floats)
-    return [
-        x for x in floats if not is_under(x.place, optimizers) and not OPTIMIZER_KEYS & {*x.place}
-    ]

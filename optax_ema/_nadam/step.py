@@ -61,7 +61,8 @@ def transformation(
     def update(
         updates: Updates, state: PyTree, params: Params = None, **extra_args: object
     ) -> tuple[Updates, PyTree]:
-        checks.check_class(state, kind._fields, f"nadam with per_leaf_count={per_leaf_count}")
+        needed_by = f"nadam with per_leaf_count={per_leaf_count}"
+        checks.check_class(state, params, kind._fields, needed_by)
         mu, nu, grads = Leaves(state.mu), Leaves(state.nu), Leaves(updates)
         matched = mu.match(grads, "updates", optional=True)
         weights = {} if params is None else mu.match(Leaves(params), "params")

@@ -33,12 +33,23 @@ COPY = Decay(0.0, 1.0)
 
 @dataclasses.dataclass(frozen=True)
 class DecaySchedule:
-    """An ordinary schedule to its callers; to an average, it also gives the complement."""
+    """An ordinary schedule to its callers; to an average, it also gives the complement.
+
+    Attributes:
+        at: The decay and its complement, as a function of the count.
+        description: Its `repr`.
+        starts_at_zero: Whether the decay at a count of 0 is known to be 0.
+    """
 
     at: DecayAt
+    description: str = "<the decay schedule of a preset>"
+    starts_at_zero: bool = False
 
     def __call__(self, count: Count) -> Scalar:
         return self.at(count).value
+
+    def __repr__(self) -> str:
+        return self.description
 
 
 def constant(decay: Scalar) -> Decay:
@@ -60,6 +71,7 @@ def as_decays(decay: Scalar | Schedule) -> DecayAt:
     if not callable(decay):
         fixed = constant(checks.fraction("decay", decay))
         return lambda count: fixed
+    checks.check_schedule("decay", decay)
 
     def clipped(count: Count) -> Decay:
         value = checks.full_precision("the value of the decay schedule", decay(count))

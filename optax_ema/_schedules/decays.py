@@ -9,6 +9,7 @@ from optax_ema._base import checks
 from optax_ema._base.types import Count, Scalar, Schedule
 from optax_ema._math.elementary import log1p
 from optax_ema._schedules.decay_pair import COPY, Decay, DecaySchedule, choose, constant, from_log
+from optax_ema._schedules.described import describe
 from optax_ema._schedules.ramp import as_float, check_steps, ramp
 
 
@@ -38,7 +39,18 @@ def ema_warmup_schedule(
     floor = constant(checks.fraction("min_decay", min_decay))
     inv_gamma = checks.positive("inv_gamma", inv_gamma)
     power = checks.finite("power", power)
-    return DecaySchedule(lambda count: _warmup(as_float(count), inv_gamma, power, floor, cap))
+
+    def at(count: Count) -> Decay:
+        return _warmup(as_float(count), inv_gamma, power, floor, cap)
+
+    description = describe(
+        "ema_warmup_schedule",
+        max_decay=max_decay,
+        inv_gamma=inv_gamma,
+        power=power,
+        min_decay=min_decay,
+    )
+    return DecaySchedule(at, description, starts_at_zero=True)
 
 
 @jax.jit
@@ -64,7 +76,7 @@ def ema_num_updates_schedule(max_decay: Scalar) -> Schedule:
         k = as_float(count)
         return Decay((k + 2) / (k + 11), 9 / (k + 11)).at_most(cap)
 
-    return DecaySchedule(at)
+    return DecaySchedule(at, describe("ema_num_updates_schedule", max_decay=max_decay))
 
 
 def ema_linear_schedule(init_decay: Scalar, end_decay: Scalar, total_steps: Count) -> Schedule:
@@ -108,7 +120,9 @@ def _decay_ramp(init_decay: Scalar, end_decay: Scalar, steps: Count, *, cosine: 
         k = as_float(count)
         return Decay(*(ramp(a, b, total, k, cosine=cosine) for a, b in zip(init, end, strict=True)))
 
-    return DecaySchedule(at)
+    name = "ema_cosine_schedule" if cosine else "ema_linear_schedule"
+    description = describe(name, init_decay=init_decay, end_decay=end_decay, total_steps=steps)
+    return DecaySchedule(at, description)
 
 
 def half_life_decay(half_life: Scalar, per_update: Scalar = 1) -> Scalar:
@@ -160,7 +174,8 @@ def ema_half_life_schedule(
         values = (x(count) if callable(x) else x for x in (half_life, per_update))
         return _half_life(*(jnp.broadcast_to(as_float(x), jnp.shape(count)) for x in values))
 
-    return DecaySchedule(at)
+    description = describe("ema_half_life_schedule", half_life=half_life, per_update=per_update)
+    return DecaySchedule(at, description)
 
 
 @jax.jit

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from optax_ema._base import checks
 from optax_ema._base.types import Count, Scalar, Schedule
+from optax_ema._schedules.described import DescribedSchedule, describe
 from optax_ema._schedules.ramp import as_float, check_steps, ramp
 
 
@@ -46,7 +47,15 @@ def warmup_cosine_schedule(
         value = jnp.where(k < warmup, ramp(init, peak, warmup, k, cosine=False), descent)
         return jnp.where(k > total, end, value)
 
-    return schedule
+    description = describe(
+        "warmup_cosine_schedule",
+        init_value=init_value,
+        peak_value=peak_value,
+        warmup_steps=warmup_steps,
+        total_steps=total_steps,
+        end_value=end_value,
+    )
+    return DescribedSchedule(schedule, description)
 
 
 def cosine_weight_decay_schedule(
@@ -67,4 +76,14 @@ def cosine_weight_decay_schedule(
     init = checks.finite("init_value", init_value)
     end = checks.finite("end_value", end_value)
     total = check_steps("total_steps", total_steps)
-    return lambda count: ramp(init, end, total, as_float(count), cosine=True)
+
+    def schedule(count: Count) -> jax.Array:
+        return ramp(init, end, total, as_float(count), cosine=True)
+
+    description = describe(
+        "cosine_weight_decay_schedule",
+        init_value=init_value,
+        end_value=end_value,
+        total_steps=total_steps,
+    )
+    return DescribedSchedule(schedule, description)

@@ -197,16 +197,12 @@ class StateClass:
     name: str
     fields: tuple[str, ...]
     roles: Mapping[str, Role]
-    is_known: bool = False
+    is_known: bool = False  # Whether the table has its roles.
+    is_state: bool = False  # Whether it is one of our states or of Optax's.
 
     @property
     def family(self) -> str | None:
         return _FAMILIES.get(self.name)
-
-    @property
-    def is_state(self) -> bool:
-        """False for a NamedTuple that may as well hold parameters."""
-        return self.is_known or "State" in self.name
 
     def with_role(self, *roles: Role) -> list[str]:
         return [field for field in self.fields if self.roles.get(field) in roles]
@@ -232,6 +228,7 @@ def described(kind: type) -> StateClass:
         return described(base)
     fields: tuple[str, ...] = kind._fields  # type: ignore[attr-defined]
     roles = _TABLE[kind.__name__] if base else _USUAL
-    return StateClass(
-        kind.__name__, fields, {f: roles[f] for f in fields if f in roles}, bool(base)
-    )
+    own_roles = {field: roles[field] for field in fields if field in roles}
+    # Optax also has NamedTuples of weights, such as LookaheadParams.
+    is_optax_state = kind.__module__.partition(".")[0] == "optax" and "State" in kind.__name__
+    return StateClass(kind.__name__, fields, own_roles, bool(base), bool(base) or is_optax_state)

@@ -15,10 +15,22 @@ _AMBIGUOUS = (
 )
 
 
+def is_one_vector(leaves: Leaves) -> bool:
+    """Returns whether a tree is a vector and nothing else, bare or in an NNX Variable."""
+    if len(leaves.spellings) != 1 or not is_vector(leaves.get(())):
+        return False
+    # A leaf that is named "value" has no path either. Only NNX's state, which is open-ended, or a
+    # checkpoint of it, has that key for a Variable.
+    keys = leaves.spellings[()].full
+    return not keys or (leaves.open_ended and keys == ("value",))
+
+
 def is_flattened(stored: Leaves, live: Leaves) -> bool:
     """Whether the average is the one vector that `optax.flatten` makes of all the parameters."""
-    vector: Leaf = stored.get(())
-    if not is_vector(vector) or is_vector(live.get(())):
+    if not is_one_vector(stored):
+        return False
+    vector = stored[()]
+    if () in live and np.shape(live[()]) == np.shape(vector):
         return False
     size = sum(np.size(leaf) for leaf in live.values())
     if size != np.size(vector):

@@ -3,13 +3,16 @@
 import dataclasses
 import functools
 
+import jax
 import numpy as np
 
 from optax_ema._base.dtypes import is_float
-from optax_ema._base.trees import is_numeric, without_value
+from optax_ema._base.trees import is_array, is_numeric, is_under, strings, without_value
 from optax_ema._base.types import Leaf, OptState, Path
+from optax_ema._base.variables import is_nnx_optimizer_variable, is_wrapper
 from optax_ema._state.classes import MOMENTS, PER_PARAMETER, READ_SCHEDULES, Role, StateClass
-from optax_ema._state.walk import FoundState, is_plain, states_in
+from optax_ema._state.recognition import OPTIMIZER_KEYS
+from optax_ema._state.walk import FoundState, states_in
 from optax_ema._storage import HeldLeaves, is_coded
 
 _OUTSIDE = StateClass("", (), {})
@@ -43,14 +46,14 @@ class ListedState(FoundState):
     @functools.cached_property
     def clocks(self) -> list["StateLeaf"]:
         """The counts at which a schedule may be read."""
-        is_timer = self.kind.is_state and not self.is_for_parameters
+        is_timer = self.is_optimizer and not self.is_for_parameters
         reads = is_timer or self.kind.name.startswith(READ_SCHEDULES)
         return self.with_role(Role.CLOCK, *[Role.COUNTER] * reads)
 
     @functools.cached_property
     def moments(self) -> list["StateLeaf"]:
         """Whatever a stranger's state keeps for each parameter may be one."""
-        roles = {*MOMENTS, None} if self.kind.is_state and not self.kind.is_known else MOMENTS
+        roles = {*MOMENTS, None} if self.is_optimizer and not self.kind.is_known else MOMENTS
         return [leaf for leaf in self.per_parameter if leaf.role in roles]
 
     @functools.cached_property
@@ -97,15 +100,23 @@ class StateLeaf:
 class Inventory:
     """`states` ends with one of no class, for the leaves that lie outside all the others."""
 
-    is_plain: bool
+    is_plain: bool  # Whether it counts as a tree of weights alone, in which no state is listed.
     states: list[ListedState]
 
     def __init__(self, tree: OptState, like: "Inventory | None" = None) -> None:
-        self.found, self.tree = states_in(tree, like.states if like else ()), HeldLeaves(tree)
-        self.is_plain = like.is_plain if like else is_plain(self.found)
-        found = [] if self.is_plain else self.found
-        states = {s.path: ListedState(s.kind, s.node, s.route, nesting=s.nesting) for s in found}
-        self.states = [*states.values(), outside := ListedState(_OUTSIDE, ())]
+        self.tree, self._like = HeldLeaves(tree), like
+        if like is None:
+            self.found = states_in(tree)
+        else:
+            self.found = states_in(tree, like.found, like.weight_subtrees)
+        self.is_plain = like.is_plain if like else not self.found
+        states = {}
+        for state in [] if self.is_plain else self.found:
+            states[state.path] = ListedState(
+                state.kind, state.node, state.route, state.nesting, state.is_optimizer
+            )
+        outside = ListedState(_OUTSIDE, (), is_optimizer=False)
+        self.states = [*states.values(), outside]
         for place, value in self.tree.items():
             if not (is_numeric(value) or is_coded(value)):  # Equinox also holds functions.
                 continue
@@ -116,3 +127,56 @@ class Inventory:
             path = without_value(full[start:])
             state.leaves[field, path] = StateLeaf(state, field, path, name[start:], place, value)
         self.leaves = [leaf for state in self.states for leaf in state.leaves.values()]
+
+    @functools.cached_property
+    def weights(self) -> list[StateLeaf]:
+        """The arrays of floats that belong to no optimizer."""
+        optimizers = {state.path for state in self.found if state.is_optimizer}
+        optimizers |= self._optimizer_variables() | self._optimizer_subtrees()
+        weights = []
+        for leaf in self.leaves:
+            path = self.tree.spellings[leaf.place].full
+            if is_array(leaf.value) and leaf.has_floats and not is_under(path, optimizers):
+                weights.append(leaf)
+        return weights
+
+    @functools.cached_property
+    def weight_subtrees(self) -> set[Path]:
+        """The paths of the largest subtrees that hold weights and no state."""
+        above_states = set[Path]()
+        for state in self.found:
+            above_states.update(_prefixes(state.path))
+        subtrees = set()
+        for leaf in self.weights:
+            prefixes = _prefixes(self.tree.spellings[leaf.place].full)[1:]
+            below_states = [prefix for prefix in prefixes if prefix not in above_states]
+            subtrees.update(below_states[:1])
+        return subtrees
+
+    def _optimizer_variables(self) -> set[Path]:
+        """The paths of the Variables of an `nnx.Optimizer`, whose state has lost its classes."""
+        variables = jax.tree.leaves_with_path(self.tree.rebuild({}), is_leaf=is_wrapper)
+        return {strings(keys) for keys, node in variables if is_nnx_optimizer_variable(node)}
+
+    def _optimizer_subtrees(self) -> set[Path]:
+        """The paths, such as "opt_state", below which even a plain tree is an optimizer's.
+
+        In a live tree, such a key counts only if a state lies below it. In an old one, it counts
+        unless the live tree has weights there.
+        """
+        if self._like is None:
+            paths = [state.path for state in self.found]
+        else:
+            paths = [spelling.full for spelling in self.tree.spellings.values()]
+            paths = [path for path in paths if not is_under(path, self._like.weight_subtrees)]
+        subtrees = set[Path]()
+        for path in paths:
+            for depth, key in enumerate(path, 1):
+                if key in OPTIMIZER_KEYS:
+                    subtrees.add(path[:depth])
+        return subtrees
+
+
+def _prefixes(path: Path) -> list[Path]:
+    """Returns the path of each node from the root down to `path`."""
+    return [path[:length] for length in range(len(path) + 1)]

@@ -1,34 +1,47 @@
 """Reading an average, and refusing to hand out one that is not of the model's weights."""
 
-from collections.abc import Iterator
+from collections.abc import Container
 
 import jax
-import numpy as np
-import optax
 
-from optax_ema._base.dtypes import is_float
+from optax_ema._base import checks
+from optax_ema._base.dtypes import is_half
+from optax_ema._base.messages import warn
 from optax_ema._base.trees import Leaves, is_masked, is_under, show
-from optax_ema._base.types import Leaf, Name, OptState, Params, Path, PyTree
-from optax_ema._ema import ParamsEmaState
-from optax_ema._rounding import StochasticRoundingState
+from optax_ema._base.types import Leaf, Name, OptState, Params, Path
+from optax_ema._ema import start
+from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._state import flattened
+from optax_ema._state.classes import LowMemoryState, Role
+from optax_ema._state.order import order_fault
 from optax_ema._state.search import find_average, leaves_of, merged
-from optax_ema._state.walk import FoundState, links_after, states_in
-from optax_ema._storage import HeldLeaves, copied, placed_like
+from optax_ema._state.walk import FoundState, are_in_one_chain, states_in
+from optax_ema._storage import copied, read, rounded_like
+
+_READ_ALONE = "To read it anyway, pass the average's state alone to ema_params."
 
 
-def ema_params(opt_state: OptState, params: Params = None, *, name: Name = None) -> Params:
+def ema_params(
+    opt_state: OptState, params: Params = None, *, name: Name = None, share_frozen: bool = False
+) -> Params:
     """A copy of the averaged parameters, from anywhere in an optimizer's state.
 
     It looks through Optax's wrappers, NNX's, and the dicts of a checkpoint restored without a
-    template, and merges the parts of `optax.partition`. It works under `jit`. It refuses an
-    average that holds no leaf, or that is not at the end of its chain.
+    template, and merges the parts of `optax.partition`. It works under `jit`. It raises an error
+    for an average that holds no leaf, or whose chain is in the wrong order.
+
+    Before the first update, the EMA is `params` themselves. Under `jit`, or without `params`, it is
+    then the weights that `init` saw.
 
     Args:
         opt_state: Any tree that holds an average.
         params: The live parameters. The result takes their structure, dtypes and shardings, and
-            their values where the average has none. Without them it is returned as stored.
-        name: Chooses among several averages: any key on the way, such as of `optax.named_chain`.
+            their values where the average has none. Into bfloat16 or float16, it is stochastically
+            rounded, the same way on each call. Without them it is returned as stored.
+        name: Chooses among several averages: any key on the way, such as of `optax.named_chain`,
+            or the whole path.
+        share_frozen: Makes no copy of the leaves that are not averaged, such as the base under
+            LoRA. A step that donates `params` then invalidates the result.
 
     Examples:
         >>> tx = optax.named_chain(("fast", oe.ema(0.5)), ("slow", oe.ema(0.75)))
@@ -36,13 +49,16 @@ def ema_params(opt_state: OptState, params: Params = None, *, name: Name = None)
         >>> oe.ema_params(state, name="slow")
         {'w': Array(0.25, dtype=float32)}
     """
+    shares = checks.flag("share_frozen", share_frozen)
     parts = find_average(opt_state, name)
-    refuse_misplaced(opt_state, parts)
+    check_readable(opt_state, parts)
     stored = leaves_of(parts, "ema_params")
     if params is None:
         refuse_masked(stored)
         return copied(merged(parts, "ema_params"))
-    return filled(live := Leaves(params), averaged_leaves(stored, live))
+    live = Leaves(params)
+    values = averaged_leaves(stored, live, fresh_paths(parts))
+    return live.rebuild(values) if shares else filled(live, values)
 
 
 def filled(live: Leaves, values: dict[Path, Leaf]) -> Params:
@@ -50,13 +66,46 @@ def filled(live: Leaves, values: dict[Path, Leaf]) -> Params:
     return live.rebuild({p: values[p] if p in values else copied(x) for p, x in live.items()})
 
 
-def averaged_leaves(stored: Leaves, live: Leaves) -> dict[Path, Leaf]:
-    """Copies of the stored leaves, in the dtypes and shardings of the live ones."""
+def averaged_leaves(stored: Leaves, live: Leaves, fresh: Container[Path] = ()) -> dict[Path, Leaf]:
+    """Returns copies of the stored leaves, in the dtypes and shardings of the live ones.
+
+    For the stored paths in `fresh`, they are copies of the live leaves, where those have values.
+    """
+    is_flattened = flattened.is_flattened(stored, live)
+    copies = {}
+    for path, value in stored_values(stored, live).items():
+        is_fresh = (() if is_flattened else path) in fresh
+        source = live[path] if is_fresh and has_values(live[path]) else value
+        copies[path] = rounded_like(source, live[path])
+    return copies
+
+
+def stored_values(stored: Leaves, live: Leaves) -> dict[Path, Leaf]:
+    """Returns the EMA's value for each live leaf that it has, in the dtype that it is stored in."""
     if flattened.is_flattened(stored, live):
-        values = flattened.split(stored[()], live)
-    else:
-        values = {path: stored[path] for path in stored.match(live, "params")}
-    return {path: placed_like(value, live[path]) for path, value in values.items()}
+        return flattened.split(stored[()], live)
+    return {path: stored[path] for path in stored.match(live, "params", allow_extra=True)}
+
+
+def fresh_paths(parts: list[FoundState]) -> set[Path]:
+    """Returns the paths of the leaves that still wait for the first update. Under `jit`, none."""
+    paths = set[Path]()
+    for part in parts:
+        if is_fresh(part.scalar("ema_count"), part.scalar("ema_decay")):
+            paths.update(Leaves(part.field("ema_params")))
+    return paths
+
+
+def is_fresh(count: Leaf, decay: Leaf) -> bool:
+    """Returns whether a state is known to be fresh, on all devices if `pmap` has stacked it."""
+    if not (has_values(count) and has_values(decay)):
+        return False
+    fresh = start.is_fresh(read(count), read(decay)).all()
+    return has_values(fresh) and bool(fresh)
+
+
+def has_values(leaf: Leaf) -> bool:
+    return not (checks.is_traced(leaf) or isinstance(leaf, jax.ShapeDtypeStruct))
 
 
 def is_of_params(stored: Leaves, live: Leaves) -> bool:
@@ -73,54 +122,40 @@ def refuse_masked(stored: Leaves) -> None:
             )
 
 
-def refuse_misplaced(opt_state: OptState, parts: list[FoundState]) -> None:
-    """`parts` are those of the average that is read."""
-    averaged = leaves_of(parts, "ema_params")
-    if not averaged:
+def check_readable(opt_state: OptState, parts: list[FoundState], anyway: str = _READ_ALONE) -> None:
+    """Raises an error if the average with these `parts` is empty, or stands in the wrong place.
+
+    That shows only after training, so the error ends with `anyway`, a way to read it all the same.
+    """
+    refuse_empty(parts)
+    fault = order_fault(opt_state, parts)
+    if fault:
+        raise ValueError(f"{fault} {anyway}")
+    _warn_of_stalled_moments(opt_state, parts[0])
+
+
+def refuse_empty(parts: list[FoundState]) -> None:
+    if not leaves_of(parts, "ema_params"):
         raise ValueError(
             f"The average at {show(parts[0].path)} holds no leaf, so all that you would read are "
             "live weights. Its mask must be True for the parameters to average."
         )
-    if inner := [p.path for p in parts if {"fast_state", "base_optimizer_state"} & set(p.path)]:
-        raise ValueError(
-            f"The average at {show(inner[0])} lies inside lookahead, schedule_free, mechanize or "
-            "the like, which change the updates after it, so it does not follow the model's "
-            "weights. Put it last in a chain around that wrapper."
-        )
-    for state in filter(_is_last_link, states_in(opt_state)):
-        for path, link in links_after(opt_state, state.path):
-            if any(_changes_updates(link, averaged)):
-                name = "The average" if state.is_a(ParamsEmaState) else "stochastic_rounding"
-                raise ValueError(
-                    f"{name} comes before the optimizer or another transformation, at "
-                    f"{show(path)}, so it does not see the weights' final steps. Put it last in "
-                    "the chain. If these are not one chain, pass the average's state alone."
-                )
 
 
-def _is_last_link(state: FoundState) -> bool:
-    return state.is_a(ParamsEmaState) or state.is_a(StochasticRoundingState)
-
-
-def _changes_updates(link: PyTree, averaged: Leaves) -> Iterator[bool]:
-    """For each state in a later link of a chain, whether it is taken to."""
-    if not (found := states_in(link)):
-        # A transformation by hand may keep nothing, or a count. More may be a user's parameters.
-        yield not any(map(np.ndim, jax.tree.leaves(link)))
-    # Optax's ways to freeze are these, and `partition` holds one for each label.
-    masks = {state.path for state in found if state.is_a(optax.MaskedState)}
-    for state in (state for state in found if state.is_live and not _is_last_link(state)):
-        if is_under(state.path, masks):  # Under optax.flatten, the moments have no path.
-            yield any(path in averaged or not path for path in _per_parameter(state))
-        else:  # A wrapper, such as inject_hyperparams, is judged by the states in it.
-            yield bool(_per_parameter(state)) or not state.nesting
-
-
-def _per_parameter(state: FoundState) -> list[Path]:
-    """The paths of the parameters for which it holds floats of its own."""
-    return [
-        path
-        for field in set(state.kind.fields).difference(state.nesting)
-        for path, leaf in HeldLeaves(state.field(field)).items()
-        if state.kind.is_per_parameter(field, path, leaf) and is_float(leaf)
-    ]
+def _warn_of_stalled_moments(opt_state: OptState, ema: FoundState) -> None:
+    """Optax keeps moments in the weights' dtype, and rounds them to nearest."""
+    states = [state for state in states_in(opt_state) if state.is_live and state.kind.is_known]
+    ours = (LowMemoryState, NAdamState, NAdamLeafState)  # These round stochastically.
+    safe = {state.path for state in states if any(map(state.is_a, ours))}
+    for state in states:
+        fields = state.kind.with_role(Role.SQUARES, Role.FACTOR)
+        if not fields or is_under(state.path, safe) or not are_in_one_chain(ema, state):
+            continue
+        if any(map(is_half, jax.tree.leaves([state.field(field) for field in fields]))):
+            warn(
+                f"The EMA is right, but the optimizer at {show(state.path)} keeps its second "
+                "moments in half precision, where they stall, so its steps can be far too short. "
+                "Wrap it, as in optax.chain(low_memory(optax.adamw(...)), ema()), and resume "
+                "through migrate."
+            )
+            return

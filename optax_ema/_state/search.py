@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import jax
 import optax
 
+from optax_ema._base.messages import OPTAX_EMA
 from optax_ema._base.trees import (
     Leaves,
     contents,
@@ -36,11 +37,11 @@ def choose_one(
 ) -> list[FoundState]:
     """One of the states that were found. Under `optax.partition` it comes in several parts."""
     if not everything:
-        raise ValueError(
-            f"opt_state holds no {what}. It holds {contents(opt_state)}. Pass the state of a "
-            "chain that has one."
-        )
-    parts = [found for found in everything if name is None or str(name) in found.path]
+        remedy = "Pass the state of a chain that has one."
+        if what == "average" and find_all(opt_state, optax.EmaState):
+            remedy = OPTAX_EMA
+        raise ValueError(f"opt_state holds no {what}. It holds {contents(opt_state)}. {remedy}")
+    parts = [found for found in everything if name is None or _leads_to(str(name), found)]
     if not parts:
         raise ValueError(
             f"name={name!r} leads to no {what}. opt_state holds one at {_places(everything)}. "
@@ -78,6 +79,10 @@ def merged(parts: list[FoundState], field: str) -> PyTree:
 
 def leaves_of(parts: list[FoundState], field: str) -> Leaves:
     return HeldLeaves(merged(parts, field), open_ended=not all(p.marks_absent for p in parts))
+
+
+def _leads_to(name: str, state: FoundState) -> bool:
+    return name in state.path or name == "/".join(state.path)
 
 
 def _places(parts: list[FoundState]) -> str:

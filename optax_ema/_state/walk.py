@@ -4,33 +4,16 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import jax
-import optax
 
-from optax_ema._base.trees import Leaves, is_absent, is_array, is_numeric, strings
+from optax_ema._base.trees import Leaves, is_array, is_numeric, strings
 from optax_ema._base.types import Leaf, OptState, Path, PyTree
-from optax_ema._ema import ParamsEmaState
-from optax_ema._nadam import NAdamLeafState, NAdamState
-from optax_ema._rounding import StochasticRoundingState
-from optax_ema._state.classes import LowMemoryState, Role, StateClass, described
-from optax_ema._storage import is_coded
-from optax_ema._weight_decay import DecoupledWeightDecayState
-
-OPTIMIZER_KEYS = {"opt_state", "optimizer", "optimizer_state"}
-_OURS = [
-    described(kind)
-    for kind in (
-        ParamsEmaState,
-        NAdamState,
-        NAdamLeafState,
-        DecoupledWeightDecayState,
-        StochasticRoundingState,
-        LowMemoryState,
-    )
-]
+from optax_ema._state import recognition
+from optax_ema._state.classes import Role, StateClass, described
+from optax_ema._state.recognition import OPTIMIZER_KEYS, Place, is_named_tuple
 
 
 class Turn(NamedTuple):
@@ -53,6 +36,7 @@ class FoundState:
     node: PyTree
     route: tuple[Turn, ...] = ()
     nesting: Sequence[str] = ()  # The fields that hold states.
+    is_optimizer: bool = True  # False for a user's NamedTuple around states, such as a TrainState.
 
     @functools.cached_property
     def path(self) -> Path:
@@ -101,39 +85,103 @@ class FoundState:
         return Leaves(self.field(name))[()]
 
 
-def states_in(tree: OptState, like: Sequence[FoundState] = ()) -> list[FoundState]:
-    """Every state, outer ones first. `like` shows what the dicts of a restored tree may be."""
-    classes = list(dict.fromkeys([*(state.kind for state in like), *_OURS, *_optax_classes()]))
-    nested = {(state.kind, field) for state in like for field in state.nesting}
+def states_in(
+    tree: OptState, like: Sequence[FoundState] = (), weights_at: Container[Path] = ()
+) -> list[FoundState]:
+    """Returns every state in a tree, outer ones first.
 
-    def holds_states(kind: StateClass, field: str, child: PyTree, is_live: bool) -> bool:
-        role = kind.roles.get(field)
-        if role is Role.INNER or (not role and ("state" in field or (kind, field) in nested)):
-            return True
-        # A user's dict may merely have a state's keys, such as "count" and "ema".
-        is_data = role and is_live and kind.is_known
-        return not is_data and any(map(_is_sure, jax.tree.leaves(child, _is_sure)))
+    Args:
+        tree: Any tree, live or restored. `recognition` has the rules for what counts as a state.
+        like: The states of a live tree. They show what the dicts of a restored one may be.
+        weights_at: The paths at which that live tree has weights and no state.
+    """
+    start = Place.NEAR_AN_OPTIMIZER if like else Place.ANYWHERE
+    return list(_Walk(tree, like, weights_at).states_below(tree, (), start, start))
 
-    def walk(node: PyTree, route: tuple[Turn, ...]) -> Iterator[FoundState]:
-        below, kind = children(node), class_of(node, classes)
-        if kind:
-            is_live = isinstance(node, tuple)
-            below = [(key, x) for key, x in below if holds_states(kind, key, x, is_live)]
-            yield FoundState(kind, node, route, [key for key, _ in below])
+
+class _Walk:
+    """One call of `states_in`."""
+
+    def __init__(
+        self, tree: OptState, like: Sequence[FoundState], weights_at: Container[Path]
+    ) -> None:
+        self._tree = tree
+        self._weights_at = weights_at
+        self._like = {state.kind: state.is_optimizer for state in like}
+        self._nesting = set[tuple[StateClass, str]]()
+        for state in like:
+            self._nesting.update((state.kind, field) for field in state.nesting)
+
+    def states_below(
+        self, node: PyTree, route: tuple[Turn, ...], place: Place, region: Place
+    ) -> Iterator[FoundState]:
+        """Yields the states at and below a node. `region` holds for all of them, `place` for it."""
+        if tuple(turn.key for turn in route) in self._weights_at:
+            place = region = Place.ANYWHERE
+        kind = recognition.class_of(node, list(self._like))
+        if kind and self._is_optimizer(node, kind, place):
+            yield from self._optimizer_state(node, kind, route)
+            return
+
+        # A NamedTuple that holds states is listed too, and so is the dict that it was saved as.
+        is_holder = self._like.get(kind) is False if kind else False
+        kind = kind if is_named_tuple(node) or is_holder else None
+        below = children(node)
+        is_sequence = bool(below) and recognition.is_sequence(node)
+        if is_sequence:
+            place = max(place, recognition.place_in_sequence(child for _, child in below))
+        found: dict[str, list[FoundState]] = {}
         for key, child in below:
-            yield from walk(child, (*route, _turn(key, node, kind, route)))
+            inner = max(region, Place.NEAR_AN_OPTIMIZER) if key in OPTIMIZER_KEYS else region
+            child_route = (*route, _turn(key, node, kind, route))
+            child_place = max(place, inner) if is_sequence else inner
+            found[key] = list(self.states_below(child, child_route, child_place, inner))
+        nesting = [key for key, states in found.items() if states]
+        if kind and (nesting or is_holder):
+            yield FoundState(kind, node, route, nesting, is_optimizer=False)
+        yield from itertools.chain.from_iterable(found.values())
 
-    return list(walk(tree, ()))
+    def _is_optimizer(self, node: PyTree, kind: StateClass, place: Place) -> bool:
+        if self._like.get(kind) is False:
+            return False
+        if recognition.is_surely_state(node) or place is Place.INSIDE_A_WRAPPER:
+            return True
+        if place is Place.ANYWHERE:
+            return False
+        if not is_named_tuple(node) or kind in self._like:
+            return True
+        if type(node) in self._parameter_classes or recognition.holds_state(node):
+            return False
+        return place is Place.BESIDE_A_STATE or recognition.has_counter(node)
 
+    def _optimizer_state(
+        self, node: PyTree, kind: StateClass, route: tuple[Turn, ...]
+    ) -> Iterator[FoundState]:
+        """Yields a state, and then those that it wraps."""
+        state = FoundState(kind, node, route)
+        wrapped = [(key, child) for key, child in children(node) if self._wraps(state, key, child)]
+        state.nesting = [key for key, _ in wrapped]
+        yield state
+        inside = Place.INSIDE_A_WRAPPER
+        for key, child in wrapped:
+            child_route = (*route, _turn(key, node, kind, route))
+            yield from self.states_below(child, child_route, inside, inside)
 
-def links_after(tree: OptState, path: Path) -> Iterator[tuple[Path, PyTree]]:
-    """What follows the node at `path` in each live chain around it. A checkpoint has none."""
-    for depth, key in enumerate(path):
-        below = children(tree)
-        index = [other for other, _ in below].index(key)
-        if type(tree) in (tuple, collections.OrderedDict):
-            yield from (((*path[:depth], other), link) for other, link in below[index + 1 :])
-        tree = below[index][1]
+    def _wraps(self, state: FoundState, field: str, child: PyTree) -> bool:
+        """Returns whether a field of a state holds other states."""
+        role = state.kind.roles.get(field)
+        if role is Role.INNER:
+            return True
+        if role is None and ("state" in field or (state.kind, field) in self._nesting):
+            return True
+        if role is not None and state.is_live and state.kind.is_known:
+            return False
+        # A user's dict may merely have a state's keys, such as "count" and "ema".
+        return recognition.holds_state(child)
+
+    @functools.cached_property
+    def _parameter_classes(self) -> set[type]:
+        return recognition.parameter_classes(self._tree)
 
 
 def children(node: PyTree) -> list[tuple[str, PyTree]]:
@@ -144,26 +192,6 @@ def children(node: PyTree) -> list[tuple[str, PyTree]]:
     # A checkpoint may have made a dict of a chain, in which "10" comes before "2".
     was_a_chain = all(key.isdecimal() for key, _ in keyed)
     return sorted(keyed, key=lambda child: int(child[0])) if was_a_chain else keyed
-
-
-def class_of(node: PyTree, classes: Sequence[StateClass]) -> StateClass | None:
-    """A NamedTuple's own class, or the first of `classes` that a dict can have been."""
-    if is_absent(node) or is_coded(node):
-        return None
-    if isinstance(node, tuple):
-        return described(type(node)) if hasattr(node, "_fields") else None
-    if not isinstance(node, Mapping) or not node:
-        return None
-    keys, first = set(node), next(iter(node))
-    may_be_optax = not isinstance(node, collections.OrderedDict)  # A named_chain has any keys.
-    classes = [k for k in classes if k in _OURS or (may_be_optax and first in k.fields)]
-    exact = (kind for kind in classes if keys == set(kind.fields))
-    return next(itertools.chain(exact, (k for k in classes if _is_close(k, keys))), None)
-
-
-def is_plain(states: Sequence[FoundState]) -> bool:
-    """Whether the tree may hold parameters alone: NamedTuples, or dicts with a key like `trace`."""
-    return not any(s.kind.is_state and (s.is_live or len(s.kind.fields) > 1) for s in states)
 
 
 def fork(a: Path, b: Path) -> int:
@@ -195,26 +223,3 @@ def _turn(key: str, node: PyTree, kind: StateClass | None, route: tuple[Turn, ..
     if route and route[-1].key == "inner_states":
         return Turn(key, "label", True)
     return Turn(key, "index", True) if key.isdecimal() else Turn(key, "key", is_ordered)
-
-
-def _is_sure(node: PyTree) -> bool:
-    """Whether it is a state wherever it stands."""
-    kind = class_of(node, _OURS)
-    return kind is not None and kind.is_state
-
-
-def _is_close(kind: StateClass, keys: set[str]) -> bool:
-    """nnx.state leaves out the fields that hold no array."""
-    if len(keys) < 2 or len(kind.fields) < 2:
-        return False
-    if kind in _OURS:  # Their first two fields tell them apart, also beside a user's own keys.
-        return keys.issuperset(kind.fields[:2])
-    lacking = set(kind.fields) - keys
-    return keys.issubset(kind.fields) and all("state" in field for field in lacking)
-
-
-@functools.cache
-def _optax_classes() -> list[StateClass]:
-    exported = [*vars(optax).values(), *vars(optax.contrib).values()]
-    named_tuples = (x for x in exported if isinstance(x, type) and hasattr(x, "_fields"))
-    return [described(kind) for kind in named_tuples if "State" in kind.__name__]

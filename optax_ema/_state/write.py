@@ -11,10 +11,13 @@ import optax
 from optax_ema._base import checks
 from optax_ema._base.trees import Leaves, is_numeric
 from optax_ema._base.types import Count, Leaf, Name, OptState, Params, Path, PyTree
+from optax_ema._base.variables import update_if_nnx_object
 from optax_ema._ema.moving import TowardParams, update_by
+from optax_ema._ema.start import without_mark
 from optax_ema._state import flattened
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, StateLeaf
+from optax_ema._state.read import has_values
 from optax_ema._state.search import find_average, find_averages, leaves_of
 from optax_ema._state.walk import FoundState
 from optax_ema._storage import placed_like, read, zeroed
@@ -23,7 +26,7 @@ from optax_ema._storage import placed_like, read, zeroed
 def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptState:
     """Starts an average again from `params`, its count and warmup too. All else is untouched.
 
-    Call it when weights are loaded after `init`, or the average keeps the random ones.
+    Call it when you load other weights in mid-run. Before the first update it is not needed.
 
     Args:
         opt_state: Any tree that holds an average.
@@ -31,7 +34,7 @@ def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptS
         name: As in `ema_params`.
 
     Returns:
-        The new `opt_state`.
+        The new `opt_state`. An `nnx.Optimizer` or an `nnx.EMA` is changed in place, and returned.
 
     Examples:
         >>> state = optax.chain(oe.nadam(), oe.ema()).init({"w": 0.0})
@@ -59,13 +62,13 @@ def set_ema_params(
 
     Args:
         opt_state: Any tree that holds an average.
-        values: A tree like the parameters. Leaves that the average masks out are ignored.
+        values: A tree like the parameters. Leaves that are not averaged are ignored.
         name: As in `ema_params`.
         step: The calls of the average so far, from which its warmup goes on. None keeps the count,
             and is an error if that is known to be 0, where a warmup would erase the values.
 
     Returns:
-        The new `opt_state`.
+        The new `opt_state`. An `nnx.Optimizer` or an `nnx.EMA` is changed in place, and returned.
 
     Examples:
         >>> state = oe.set_ema_params(oe.ema().init({"w": 0.0}), {"w": 2.0}, step=1000)
@@ -82,8 +85,7 @@ def checked_step(parts: list[FoundState], step: Count | None) -> Count | None:
     if step is not None:
         return checks.whole("step", step, 0)
     for count in (part.scalar("ema_count") for part in parts):
-        is_known = not (checks.is_traced(count) or isinstance(count, jax.ShapeDtypeStruct))
-        if is_known and not np.any(np.asarray(count)):
+        if has_values(count) and not np.any(np.asarray(count)):
             raise ValueError(
                 "The average's count is 0, so a warmup would erase the values on the next step. "
                 "Pass step=, the number of steps that they have averaged. With a constant decay it "
@@ -95,7 +97,8 @@ def checked_step(parts: list[FoundState], step: Count | None) -> Count | None:
 def update_ema(tx: optax.GradientTransformation, ema_state: OptState, tree: PyTree) -> OptState:
     """Advances an average toward any tree: batch statistics, a whole model, a saved checkpoint.
 
-    Integer and bool leaves and PRNG keys are copied.
+    It starts from the tree that `init` saw, as PyTorch's EMAs do. Integer and bool leaves and PRNG
+    keys are copied.
 
     Args:
         tx: An average, or a chain of averages, with no optimizer in it.
@@ -145,26 +148,36 @@ def holding(
             return leaves[leaf.path]
         if leaf.role is Role.RESIDUAL:
             return zeroed(leaf.value)
+        if leaf.field == "ema_decay" and numbers.get("ema_decay") is None:
+            return cleared_mark(leaf.value)
         return 1.0 if leaf.role is Role.SHARE else numbers.get(leaf.field)
 
     return rewrite(opt_state, value, parts)
+
+
+def cleared_mark(decay: Leaf) -> Leaf:
+    """Returns the `ema_decay` of a state whose first update is to keep its values."""
+    return decay if isinstance(decay, jax.ShapeDtypeStruct) else without_mark(read(decay))
 
 
 def as_stored(parts: list[FoundState], tree: Params, argument: str) -> dict[Path, Leaf]:
     stored, given = leaves_of(parts, "ema_params"), Leaves(tree)
     if flattened.is_flattened(stored, given):
         return {(): flattened.join(given, stored[()].dtype)}
-    return stored.match(given, argument)
+    return stored.match(given, argument, allow_extra=True)
 
 
 def rewrite(
     opt_state: OptState, value: Callable[[StateLeaf], Leaf], parts: Iterable[FoundState] = ()
 ) -> OptState:
-    """A copy in which each leaf of `parts`, or of all, has its `value`, unless that is None."""
+    """A copy in which each leaf of `parts`, or of all, has its `value`, unless that is None.
+
+    An NNX object is changed in place instead, as is usual in NNX.
+    """
     inventory, paths, values = Inventory(opt_state), {part.path for part in parts}, {}
     for leaf in (leaf for leaf in inventory.leaves if leaf.state.path in paths or not paths):
         if (new := value(leaf)) is not None:
             has_axis = np.shape(new) != np.shape(leaf.value)  # As a number has under pmap.
             new = jnp.full(np.shape(leaf.value), new) if has_axis else new
             values[leaf.place] = placed_like(new, leaf.value)
-    return inventory.tree.rebuild(values)
+    return update_if_nnx_object(opt_state, inventory.tree.rebuild(values))

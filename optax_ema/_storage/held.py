@@ -1,5 +1,6 @@
 """Between a leaf as it is held and the numbers that it stands for."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -12,19 +13,28 @@ from optax_ema._base.dtypes import (
     as_float32,
     dtype_of,
     is_float,
+    is_half,
     is_key,
+    is_real,
     working_dtype,
 )
 from optax_ema._base.trees import Leaves
 from optax_ema._base.types import DType, Leaf, PyTree
-from optax_ema._math.rounding import Stream, round_on_host, round_stochastically, round_to_other
+from optax_ema._math.rounding import (
+    Stream,
+    noise_on_host,
+    round_on_host,
+    round_stochastically,
+    round_to_other,
+)
 from optax_ema._sharding.placing import bound_sharding, copy_of, following, zeros_like
 from optax_ema._sharding.tiles import assembled, resharded, tiles_of
 from optax_ema._storage import int8
 from optax_ema._storage.memory import fetched, in_memory_of, is_on_host
-from optax_ema._storage.noise import Noise, needs_noise
+from optax_ema._storage.noise import Noise, needs_noise, noise_of
 
 _BLOCK = 2**15  # The elements that NumPy rounds at once, which stay in the cache meanwhile.
+_READING_SEED: Leaf = np.uint32(0)
 
 
 def read(held: PyTree) -> jax.Array:
@@ -95,6 +105,35 @@ def placed_like(value: Leaf, leaf: Leaf) -> Leaf:
     if int8.holds(leaf):
         return jax.tree.map(placed_like, value, leaf)
     return _placed(numbers_of(value), leaf, dtype_of(leaf))
+
+
+def rounded_like(value: Leaf, leaf: Leaf) -> Leaf:
+    """`placed_like` for handing a value out: into half precision, it rounds stochastically.
+
+    Rounding to nearest would lose whatever movement is below half a unit. The noise comes from each
+    element's position and value, so it is the same on each call and for two tied weights.
+    """
+    if isinstance(value, jax.ShapeDtypeStruct) or not is_half(leaf):
+        return placed_like(value, leaf)
+    if dtype_of(value) == leaf.dtype or not is_real(value):
+        return placed_like(value, leaf)
+    if not isinstance(value, jax.Array):
+        value = _placed(value, leaf, np.float32)
+    noise = noise_of((), value.shape, _READING_SEED)
+    return placed_like(_rounded(fetched(value), noise, leaf.dtype), leaf)
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _rounded(value: jax.Array, noise: Noise, dtype: DType) -> jax.Array:
+    value = as_float32(value)
+    salted = noise._replace(salt=jax.lax.stop_gradient(value).view(jnp.uint32))
+    return write(value, jax.ShapeDtypeStruct(value.shape, dtype), salted, Stream.WEIGHT)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def rounded_by_position(block: np.ndarray, positions: np.ndarray, dtype: DType) -> np.ndarray:
+    """The same on the host, for float32 elements at these flat positions of a whole array."""
+    return round_on_host(block, dtype, noise_on_host(positions, block))
 
 
 def numbers_of(held: PyTree) -> Leaf:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema._base.dtypes import as_float32
+from optax_ema._base.dtypes import NEGATIVE_ZERO, as_float32
 from optax_ema._base.types import Leaf, PyTree
 from optax_ema._math import codes as formulas
 from optax_ema._sharding.placing import tied_to
@@ -93,7 +93,8 @@ def encode(each: Sequence[tuple[jax.Array, Coded, jax.Array]], is_divided: bool)
 
     def top(x: jax.Array, like: Coded) -> jax.Array:
         # A gradient whose square has overflowed would leave no code for the rest of its row.
-        x = x if squares is None or x is squares else jnp.where(jnp.isfinite(squares), x, 0)
+        if squares is not None and x is not squares:
+            x = jnp.where(jnp.isfinite(squares), x, NEGATIVE_ZERO)
         return formulas.top_of(x, like.codes.dtype, like.rows)
 
     def codes(x: jax.Array, like: Coded, noise: jax.Array, top: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ from optax_ema._storage.noise import Noise, noise_for
 
 ByPath: TypeAlias = dict[Path, PyTree]
 Step: TypeAlias = Callable[[PyTree, Noise, PyTree], PyTree]
-Work: TypeAlias = Callable[[ByPath], ByPath]
+Work: TypeAlias = Callable[[PyTree], PyTree]
 
 # Older GPU compilers copy the arrays that go through a branch.
 _GPU_BRANCHES_IN_PLACE = jax.__version_info__ >= (0, 11, 2)
@@ -51,20 +51,28 @@ def move_leaves(
 
     if due is None:
         return work(held)
-    skipping = functools.partial(only_if, due, work)
-    if offloaded or _GPU_BRANCHES_IN_PLACE:
-        return skipping(held)
-    return jax.lax.platform_dependent(held, cpu=skipping, tpu=skipping, default=select)
+    return branch_or_select(held, functools.partial(only_if, due, work), select)
 
 
-def only_if(due: jax.Array, work: Work, leaves: ByPath) -> ByPath:
+def branch_or_select(held: ByPath, by_branch: Work, by_select: Work) -> PyTree:
+    """Returns `by_branch(held)`, or `by_select(held)` where a branch would copy the leaves."""
+    if is_offloaded(held) or _GPU_BRANCHES_IN_PLACE:
+        return by_branch(held)
+    return jax.lax.platform_dependent(held, cpu=by_branch, tpu=by_branch, default=by_select)
+
+
+def only_if(due: jax.Array, work: Work, leaves: PyTree) -> PyTree:
     """`lax.cond`, also under `shard_map`, where only what `work` makes may differ by device."""
-    if jax.sharding.AxisType.Manual not in jax.sharding.get_abstract_mesh().axis_types:
-        return jax.lax.cond(due, work, dict, leaves)
 
     def typed_like(kept: Leaf, worked: Leaf) -> Leaf:
         if jax.typeof(kept) == jax.typeof(worked):
             return kept
         return in_memory_of(kept, tied_to(fetched(kept), fetched(worked)))
 
-    return jax.lax.cond(due, work, lambda x: jax.tree.map(typed_like, x, work(x)), leaves)
+    def keep(leaves: PyTree) -> PyTree:
+        if jax.sharding.AxisType.Manual not in jax.sharding.get_abstract_mesh().axis_types:
+            return leaves
+        return jax.tree.map(typed_like, leaves, work(leaves))
+
+    # With the sides the other way round, a GPU's compiler copies leaves that pass two branches.
+    return jax.lax.cond(jnp.logical_not(due), keep, work, leaves)

@@ -8,15 +8,16 @@ from flax import nnx
 
 from optax_ema._base import checks
 from optax_ema._base.messages import warn
-from optax_ema._base.trees import Leaves, is_array
+from optax_ema._base.trees import Leaves, is_array, is_numeric
 from optax_ema._base.types import Name, OptState, PyTree, Scalar, Schedule
 from optax_ema._base.variables import unwrapped
+from optax_ema._ema import ParamsEmaState
 from optax_ema._ema.classic import ema
 from optax_ema._ema.moving import each_average
 from optax_ema._sharding.placing import sharded_like
-from optax_ema._state.read import refuse_misplaced
+from optax_ema._state.read import check_readable
 from optax_ema._state.search import find_average, find_averages, merged
-from optax_ema._state.write import as_stored, holding, update_ema
+from optax_ema._state.write import as_stored, cleared_mark, holding, update_ema
 from optax_ema._storage import fetched, is_offloaded
 from optax_ema.nnx._streams import forked
 
@@ -26,6 +27,7 @@ _Model = TypeVar("_Model", bound=nnx.Module)
 class EMA(nnx.Pytree):
     """An average of a model's Variables, batch statistics included, used as `flax.nnx.EMA` is.
 
+    It starts from the values that it is made from, so make it after you load the weights.
     Unlike Flax's, it takes schedules and presets, holds at least float32, and copies integers.
     Random streams are never averaged: it has its own, so its dropout is independent of the live
     model's. Save `nnx.state(ema)`, whose layout differs from Flax's. `ema_params`, `migrate`,
@@ -56,6 +58,12 @@ class EMA(nnx.Pytree):
         only: nnx.filterlib.Filter = ...,
         graph: bool | None = None,
     ) -> None:
+        is_decay = is_numeric(params) or isinstance(params, optax.GradientTransformation)
+        if is_decay or (callable(params) and not isinstance(params, nnx.Pytree)):
+            raise TypeError(
+                f"params is a {type(params).__name__}, which looks like a decay. Pass the model "
+                "first, as in EMA(model, 0.99)."
+            )
         self.graph, self.filter = graph, only
         if is_array(decay):  # NNX allows no array in a static attribute.
             decay = checks.fraction("decay", decay)
@@ -102,7 +110,7 @@ class EMA(nnx.Pytree):
         `ema_params(ema, params)`. `name` is as in `ema_params`.
         """
         if nnx.state(model, nnx.Param, graph=self.graph):
-            refuse_misplaced(self.average, find_average(self.average, name))
+            check_readable(self.average, find_average(self.average, name))
         variables = self._variables(name)
         structure, state = nnx.split(model, graph=self.graph)
         leaves = Leaves(variables)
@@ -139,6 +147,11 @@ def _in_variables(state: OptState) -> OptState:
     def wrapped(node: PyTree) -> nnx.Variable:
         return node if isinstance(node, nnx.Variable) else nnx.OptState(node)
 
+    def prepared(average: ParamsEmaState) -> ParamsEmaState:
+        # It never sees the weights before a step, so it starts from those that it was made from.
+        decay = cleared_mark(average.ema_decay)
+        return average._replace(ema_decay=decay, ema_residual=unwrapped(average.ema_residual))
+
     find_averages(state)  # For its error.
-    state = each_average(lambda x: x._replace(ema_residual=unwrapped(x.ema_residual)), state)
+    state = each_average(prepared, state)
     return jax.tree.map(wrapped, state, is_leaf=lambda node: isinstance(node, nnx.Variable))

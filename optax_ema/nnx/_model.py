@@ -1,36 +1,39 @@
 """Models on the average that an `nnx.Optimizer` holds."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import TypeVar
 
 import jax
 from flax import nnx
 
-from optax_ema import _batch_stats
 from optax_ema._base import checks
-from optax_ema._base.trees import Leaves, is_array
-from optax_ema._base.types import Leaf, Name, Path, PyTree
+from optax_ema._base.trees import Leaves
+from optax_ema._base.types import Leaf, Name, Path
 from optax_ema._base.variables import unwrapped, value_of
-from optax_ema._state.read import averaged_leaves, ema_params, refuse_misplaced
+from optax_ema._state.read import averaged_leaves, check_readable, fresh_paths
 from optax_ema._state.search import find_average, leaves_of
 from optax_ema._storage import copied
+from optax_ema.nnx._ema import EMA
 from optax_ema.nnx._lock import locked
+from optax_ema.nnx._statistics import BatchStats, Forward, StatisticsSource
 from optax_ema.nnx._streams import forked
 
 _Model = TypeVar("_Model", bound=nnx.Module)
 
-# It and its complement are exact in float32. Being near 1, it weighs a shared layer's calls alike.
-_MOMENTUM = 1 - 2.0**-10
-
 
 def ema_model(
-    model: _Model, optimizer: nnx.Optimizer, *, name: Name = None, share_frozen: bool = False
+    model: _Model,
+    optimizer: nnx.Optimizer,
+    *,
+    name: Name = None,
+    share_frozen: bool = False,
+    batch_stats: BatchStats = None,
+    forward: Forward = None,
 ) -> _Model:
     """An independent model on the averaged weights, with copies of the other Variables.
 
-    If it has BatchNorm layers, call `recompute_batch_stats` on it before you evaluate. Like a
-    `teacher`, it passes no gradient, and has random streams of its own.
+    Like a `teacher`, it passes no gradient, and has random streams of its own.
 
     Args:
         model: The live model, which is left as it is.
@@ -38,6 +41,10 @@ def ema_model(
         name: As in `ema_params`.
         share_frozen: Makes no copy of the weights that are not averaged, such as the base under
             LoRA. A step that donates the live model then invalidates the result.
+        batch_stats: Training batches to recompute BatchNorm's statistics from, or `"live"` to keep
+            the live model's. A model with BatchNorm needs one of the two, unless the parameters of
+            those layers are frozen.
+        forward: As in `recompute_batch_stats`.
 
     Examples:
         >>> model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
@@ -47,14 +54,14 @@ def ema_model(
         >>> print(model.bias[...], oe.nnx.ema_model(model, optimizer).bias[...])
         [-1.] [-0.5]
     """
-    structure, state = nnx.split(model, graph=_checked(optimizer).graph)
-    state = Leaves(state).rebuild(_evaluation_values(model, optimizer, name, share_frozen))
-    leaves = Leaves(nnx.merge_state(state, forked(nnx.filter_state(state, nnx.RngState))))
-    traced = {path: leaf for path, leaf in leaves.items() if checks.is_traced(leaf)}
-    return nnx.merge(structure, leaves.rebuild(jax.lax.stop_gradient(traced)))
+    averaged = _averaged_values(model, _checked(optimizer), name)
+    statistics = StatisticsSource(model, optimizer, averaged, batch_stats, forward)
+    result = _second_model(model, averaged, optimizer.graph, share_frozen)
+    statistics.apply(result)
+    return result
 
 
-def teacher(model: _Model, optimizer: nnx.Optimizer, *, name: Name = None) -> _Model:
+def teacher(model: _Model, optimizer: nnx.Optimizer | EMA, *, name: Name = None) -> _Model:
     """The averaged model, to train against. Make it inside the step, where it copies no weight.
 
     It passes no gradient to any Variable, and nothing that it does changes `model`. Its random
@@ -65,7 +72,7 @@ def teacher(model: _Model, optimizer: nnx.Optimizer, *, name: Name = None) -> _M
     Args:
         model: The student. The teacher has its dtypes, its mode, and its values where there is no
             average, as for batch statistics.
-        optimizer: Its optimizer, with an average in its chain.
+        optimizer: Its optimizer, with an average in its chain, or an `EMA` of it.
         name: As in `ema_params`.
 
     Examples:
@@ -77,18 +84,37 @@ def teacher(model: _Model, optimizer: nnx.Optimizer, *, name: Name = None) -> _M
         >>> print(nnx.grad(loss)(model, jnp.zeros(1))["bias"][...])
         [-1.]
     """
-    return ema_model(model, optimizer, name=name)
+    holder = optimizer if isinstance(optimizer, EMA) else _checked(optimizer)
+    averaged = _averaged_values(model, holder, name)
+    return _second_model(model, averaged, holder.graph, share_frozen=False)
 
 
-def copy_to(model: nnx.Module, optimizer: nnx.Optimizer, *, name: Name = None) -> None:
-    """Overwrites the model's weights with their average. `name` is as in `ema_params`."""
-    params = nnx.state(model, _checked(optimizer).wrt, graph=optimizer.graph)
-    nnx.update(model, ema_params(optimizer.opt_state, unwrapped(params), name=name))
+def copy_to(
+    model: nnx.Module,
+    optimizer: nnx.Optimizer,
+    *,
+    name: Name = None,
+    batch_stats: BatchStats = None,
+    forward: Forward = None,
+) -> None:
+    """Overwrites the model's weights with their average. The arguments are as in `ema_model`."""
+    averaged = ema_model(
+        model, optimizer, name=name, share_frozen=True, batch_stats=batch_stats, forward=forward
+    )
+    overwritten = nnx.Any(optimizer.wrt, nnx.BatchStat)
+    without_streams = nnx.All(overwritten, nnx.Not(nnx.RngState))
+    nnx.update(model, unwrapped(nnx.state(averaged, without_streams, graph=optimizer.graph)))
 
 
 @contextlib.contextmanager
 def average_parameters(
-    model: _Model, optimizer: nnx.Optimizer, *, name: Name = None, share_frozen: bool = False
+    model: _Model,
+    optimizer: nnx.Optimizer,
+    *,
+    name: Name = None,
+    share_frozen: bool = False,
+    batch_stats: BatchStats = None,
+    forward: Forward = None,
 ) -> Iterator[_Model]:
     """Swaps the average in for a `with` block. The arguments are those of `ema_model`.
 
@@ -98,6 +124,8 @@ def average_parameters(
     evaluation the model alone. `optimizer.step` can still be read.
     """
     graph = _checked(optimizer).graph
+    averaged = _averaged_values(model, optimizer, name)
+    statistics = StatisticsSource(model, optimizer, averaged, batch_stats, forward)
     state = nnx.state(model, nnx.Variable, graph=graph)
     variables = [(v, value_of(v.get_raw_value())) for _, v in nnx.to_flat_state(state)]
     switches = [
@@ -108,8 +136,9 @@ def average_parameters(
     ]
     try:
         # The block gets copies, so that it may donate them.
-        values = _evaluation_values(model, optimizer, name, share_frozen)
+        values = _other_values(model, averaged, graph, share_frozen) | averaged
         nnx.update(model, Leaves(unwrapped(state)).rebuild(values))
+        statistics.apply(model)
         with locked(optimizer):
             yield model
     finally:
@@ -120,74 +149,51 @@ def average_parameters(
                 setattr(module, attribute, value)
 
 
-def recompute_batch_stats(
-    model: _Model,
-    batches: Iterable[PyTree],
-    forward: Callable[[_Model, PyTree], object] | None = None,
-) -> None:
-    """Recomputes BatchNorm's statistics for the model's weights, in place, as torch's `update_bn`.
-
-    The live statistics belong to the live weights, and can ruin the averaged ones. The new ones are
-    the plain mean over the batches, whatever each layer's momentum. Nothing else changes: not the
-    momenta, the mode or the random streams. Dropout runs in the mode that it is in.
-
-    Args:
-        model: Usually the result of `ema_model`.
-        batches: Any iterable, read once. The first batch is run twice more.
-        forward: `forward(model, batch)` runs the model that it is given; by default,
-            `model(batch)`. Wrap it in `nnx.jit` for speed.
-
-    Examples:
-        >>> model = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
-        >>> oe.nnx.recompute_batch_stats(model, jnp.array([[[0.0], [2.0]], [[4.0], [8.0]]]))
-        >>> print(model.mean[...], model.var[...])
-        [3.5] [2.5]
-    """
-    structure, state = nnx.split(model)
-    scratch = nnx.merge(structure, copied(state))
-    for _, module in nnx.iter_modules(scratch):
-        if isinstance(module, nnx.BatchNorm):
-            module.momentum, module.use_running_average = _MOMENTUM, False
-
-    def step(stats: PyTree, batch: PyTree) -> PyTree:
-        nnx.update(scratch, copied(stats))
-        (forward or _call)(scratch, batch)
-        return unwrapped(nnx.state(scratch, nnx.BatchStat))
-
-    stats = nnx.state(model, nnx.BatchStat)
-    nnx.update(model, _batch_stats.recompute(step, unwrapped(stats), batches))
-
-
-def _evaluation_values(
-    model: nnx.Module, optimizer: nnx.Optimizer, name: Name, share_frozen: bool
+def _averaged_values(
+    model: nnx.Module, holder: nnx.Optimizer | EMA, name: Name
 ) -> dict[Path, Leaf]:
-    """A value for each of the model's arrays: its average if it has one, and else a copy."""
-
-    def arrays(*filters: nnx.filterlib.Filter) -> Leaves:
-        return Leaves(unwrapped(nnx.state(model, *filters, graph=optimizer.graph)))
-
-    parts = find_average(optimizer.opt_state, name)
-    if trained := arrays(optimizer.wrt):
-        refuse_misplaced(optimizer.opt_state, parts)
-    averaged = averaged_leaves(leaves_of(parts, "ema_params"), trained)
-    shared = arrays(nnx.Param) if checks.flag("share_frozen", share_frozen) else {}
-    others = {p: x if p in shared else copied(x) for p, x in arrays().items() if p not in averaged}
-    return others | averaged
+    """Returns the EMA's values by their paths in the model, in the model's dtypes."""
+    if isinstance(holder, EMA):
+        state, tracked = holder.average, holder.filter
+    else:
+        state, tracked = holder.opt_state, holder.wrt
+    parts = find_average(state, name)
+    live = _arrays(model, tracked, holder.graph)
+    if live:
+        check_readable(state, parts)
+    return averaged_leaves(leaves_of(parts, "ema_params"), live, fresh_paths(parts))
 
 
-def _call(model: PyTree, batch: PyTree) -> None:
-    try:
-        model(batch)
-    except (AttributeError, TypeError) as error:
-        if is_array(batch):
-            raise
-        raise TypeError(
-            f"model(batch) failed on a batch that is a {type(batch).__name__}. Say how to run the "
-            "model on it, as with forward=lambda model, batch: model(batch[0])."
-        ) from error
+def _other_values(
+    model: nnx.Module, averaged: dict[Path, Leaf], graph: bool | None, share_frozen: bool
+) -> dict[Path, Leaf]:
+    """Returns a copy of each of the model's arrays that is not averaged."""
+    shared = _arrays(model, nnx.Param, graph) if checks.flag("share_frozen", share_frozen) else {}
+    values = {}
+    for path, array in _arrays(model, ..., graph).items():
+        if path not in averaged:
+            values[path] = array if path in shared else copied(array)
+    return values
+
+
+def _second_model(
+    model: _Model, averaged: dict[Path, Leaf], graph: bool | None, share_frozen: bool
+) -> _Model:
+    """Returns a model with these values, which has its own random streams and no gradient."""
+    structure, state = nnx.split(model, graph=graph)
+    state = Leaves(state).rebuild(_other_values(model, averaged, graph, share_frozen) | averaged)
+    leaves = Leaves(nnx.merge_state(state, forked(nnx.filter_state(state, nnx.RngState))))
+    traced = {path: leaf for path, leaf in leaves.items() if checks.is_traced(leaf)}
+    return nnx.merge(structure, leaves.rebuild(jax.lax.stop_gradient(traced)))
+
+
+def _arrays(model: nnx.Module, only: nnx.filterlib.Filter, graph: bool | None) -> Leaves:
+    return Leaves(unwrapped(nnx.state(model, only, graph=graph)))
 
 
 def _checked(optimizer: nnx.Optimizer) -> nnx.Optimizer:
+    if isinstance(optimizer, EMA):
+        raise TypeError("optimizer is an EMA. For a model on its weights, call its apply_to.")
     if not isinstance(optimizer, nnx.Optimizer):
         raise TypeError(
             f"optimizer is a {type(optimizer).__name__}. Pass the nnx.Optimizer, or read a bare "

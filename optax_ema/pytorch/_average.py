@@ -14,9 +14,15 @@ from optax_ema._convert import calling, states, tensors
 from optax_ema._convert.calling import Convert
 from optax_ema._convert.tensors import Arrays, StateDict
 from optax_ema._convert.ties import share_memory, tied_names
-from optax_ema._state.read import is_of_params, refuse_masked, refuse_misplaced
+from optax_ema._state.read import (
+    check_readable,
+    fresh_paths,
+    has_values,
+    is_of_params,
+    refuse_masked,
+)
 from optax_ema._state.search import find_average, leaves_of
-from optax_ema._state.write import checked_step, holding
+from optax_ema._state.write import checked_step, cleared_mark, holding
 from optax_ema.pytorch import _libraries
 
 
@@ -36,6 +42,7 @@ def load_ema(
     It reads ema-pytorch, DALLE2, torch-ema, diffusers' `EMAModel` and `swa_utils.AveragedModel`.
     With `step`, it also reads a plain `state_dict()` of averaged weights, such as timm's. The
     loaded average has full weight and no residual. Other counters and NNX's random streams stay.
+    An `nnx.Optimizer` or an `nnx.EMA` is changed in place, and returned.
 
     Args:
         opt_state: Any tree that holds an average, whose dtypes and shardings are kept.
@@ -127,13 +134,18 @@ def export_ema(
     """
     parts = find_average(opt_state, name)
     param_names = None if param_names is None else list(param_names)
-    refuse_misplaced(opt_state, parts)
+    check_readable(opt_state, parts)
     layout = _libraries.recognise(state_dict, param_names, prefix, plain=True)
     stored, live = leaves_of(parts, "ema_params"), Leaves(params)
+    fresh = fresh_paths(parts)
     if params is None:
         refuse_masked(stored)
     elif is_of_params(stored, live):
         stored = Leaves({"params": stored.rebuild({})}, open_ended=True)
+        fresh = {("params", *path) for path in fresh}
+    for path in fresh & live.keys():
+        if has_values(live[path]) and np.shape(live[path]) == np.shape(stored[path]):
+            stored[path] = live[path]
     traced, old = (
         list(calling.weights_in(stored)),
         tensors.named_arrays("state_dict", layout.averages),
@@ -172,7 +184,7 @@ def export_ema(
             with calling.named_in(layout.order):
                 calling.check_shape(repr(n), value := arrays[ties.get(n, n)], slots[places[n]])
             slots[places[n]] = tensors.like(value, slots[places[n]])
-    decay = parts[0].scalar("ema_decay")
+    decay = cleared_mark(parts[0].scalar("ema_decay"))
     counted = _updates(count, tensors.to_numpy(decay)) if layout.counts_updates else count
     # While `initted` is False, ema-pytorch's next update overwrites the average.
     for key, number in ((layout.counter, counted), (layout.initted, count > 0)):

@@ -43,7 +43,8 @@ def load_nadam(
     """Returns `opt_state` with the moments and the steps of a `torch.optim.NAdam`.
 
     Hyperparameters are not read: they are yours to give to `nadam`. Parameters with unequal steps
-    need `per_leaf_count=True`, or labels of their own in `optax.partition`.
+    need `per_leaf_count=True`, or labels of their own in `optax.partition`. An `nnx.Optimizer` is
+    changed in place, and returned.
 
     Args:
         opt_state: Any tree that holds NAdam's state, whose dtypes and shardings are kept.

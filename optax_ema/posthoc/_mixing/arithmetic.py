@@ -1,15 +1,25 @@
-"""Weighted means of arrays in memory. Each is taken in float64, and is rounded once."""
+"""Weighted means of arrays in memory. Each is taken in float64.
+
+A mean in half precision is stochastically rounded, or it would lose the small differences between
+fine-tunes of one model. Any other is rounded to nearest, once.
+"""
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
+from optax_ema._base.dtypes import is_half
 from optax_ema._base.types import DType
 from optax_ema._math.merging import add_term, rounded_to_odd
+from optax_ema._storage import rounded_by_position
 
 _BLOCK = 2**16  # The elements that are summed at once, which stay in the cache meanwhile.
 _MOST_SPARE = 16
+
+# Where the elements of a part of a leaf lie in the whole leaf, once that is flattened.
+Positions: TypeAlias = range | np.ndarray
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -17,11 +27,13 @@ def weighted_means(
     reads: Sequence[Callable[[], Sequence[np.ndarray]]],
     weights: np.ndarray,
     dtypes: Sequence[DType],
+    positions: Sequence[Positions],
     spare: list[np.ndarray],
 ) -> tuple[list[list[np.ndarray]], set[int]]:
     """For each array a mean for each row of `weights`, and the indices of any that is not finite.
 
     Each of `reads` gives like arrays, which may be overwritten, and has a column of `weights`.
+    `positions` has those of each array, by which a mean in half precision is rounded.
     `spare` keeps a few blocks for the next call. To get their memory anew takes a quarter longer.
     """
     sums: dict[tuple[int, ...], np.ndarray] = {}
@@ -43,7 +55,8 @@ def weighted_means(
                 if not is_last:
                     sums[index, start, row] = total
                     continue
-                if not _put(means[index][row].reshape(-1)[part], total, totals[row]):
+                place = means[index][row].reshape(-1)[part]
+                if not _put(place, total, totals[row], positions[index][part]):
                     not_finite.add(index)
                 if total.size == _BLOCK and total.dtype.kind == "f" and len(spare) < _MOST_SPARE:
                     spare.append(total)
@@ -74,13 +87,29 @@ def _room(array: np.ndarray, count: int, dtype: DType) -> list[np.ndarray]:
     return [array] if in_place else [np.empty(array.shape, dtype) for _ in range(count)]
 
 
-def _put(place: np.ndarray, total: np.ndarray, weight: float) -> bool:
-    """Returns whether the mean is finite."""
-    is_narrow = place.itemsize < 4
-    if math.frexp(weight)[0] == 0.5:  # By a power of 2, a product is as exact, and is quicker.
-        np.multiply(total, 1 / weight, out=total if is_narrow else place)
+def _put(place: np.ndarray, total: np.ndarray, weight: float, positions: Positions) -> bool:
+    """Writes `total / weight` to `place`, and returns whether that is finite."""
+    if is_half(place):
+        # The nearest float32 is exact for an element that is equal in all, which then stays.
+        mean = np.empty(place.shape, np.float32)
+    elif place.itemsize == 1:
+        mean = total
     else:
-        np.divide(total, weight, out=total if is_narrow else place)
-    if is_narrow:  # A cast straight from float64 takes ten times as long.
-        place[:] = total = rounded_to_odd(total)
-    return bool(np.isfinite(total if is_narrow else place).all())
+        mean = place
+    if math.frexp(weight)[0] == 0.5:  # By a power of 2, a product is as exact, and is quicker.
+        np.multiply(total, 1 / weight, out=mean)
+    else:
+        np.divide(total, weight, out=mean)
+
+    if is_half(place):
+        place[:] = rounded_by_position(mean, _as_uint32(positions), place.dtype)
+    elif place.itemsize == 1:  # A cast straight from float64 takes ten times as long.
+        mean = rounded_to_odd(mean)
+        place[:] = mean
+    return bool(np.isfinite(mean).all())
+
+
+def _as_uint32(positions: Positions) -> np.ndarray:
+    if isinstance(positions, np.ndarray):
+        return positions
+    return np.arange(len(positions), dtype=np.uint32) + np.uint32(positions.start % 2**32)

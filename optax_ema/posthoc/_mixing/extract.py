@@ -2,13 +2,17 @@
 
 import numpy as np
 
-from optax_ema._base.trees import Leaves, is_vector
-from optax_ema._base.types import Name, Params
+from optax_ema._base.trees import Leaves
+from optax_ema._base.types import Name, Params, PyTree
 from optax_ema._checkpoints import finding, items, listing, stored
 from optax_ema._checkpoints.listing import Entry
 from optax_ema._checkpoints.stored import Location
-from optax_ema._state.read import is_of_params, refuse_misplaced
-from optax_ema._state.search import find_average, leaves_of
+from optax_ema._ema import ParamsEmaState
+from optax_ema._state.flattened import is_one_vector
+from optax_ema._state.read import check_readable, has_values, is_fresh, is_of_params, refuse_empty
+from optax_ema._state.search import find_all, find_average, leaves_of
+from optax_ema._state.walk import FoundState
+from optax_ema._storage import copied
 from optax_ema.posthoc._mixing.loading import load
 from optax_ema.posthoc._mixing.sums import Mix, Source
 
@@ -21,22 +25,58 @@ def read_average(
     Args:
         checkpoint: One checkpoint, or the folder of a `CheckpointManager`.
         step: In a folder, the checkpoint's number. The default is the latest.
-        name: As in `ema_params`. The name of an item serves too.
+        name: As in `ema_params`. The name of an item serves too. The whole path of an EMA, such as
+            `"opt_state/0"`, reads it even if its chain is in the wrong order.
         params: As in `merge`. Without them, the result is nested dicts and lists of NumPy arrays,
             with None for masked-out leaves.
     """
     folder = listing.scan(checkpoint, finding.KINDS)
-    return load(average_in(finding.at_step(folder, finding.survey(folder), step), name), params)[0]
+    average, fresh = average_in(finding.at_step(folder, finding.survey(folder), step), name)
+    (result,) = load(average, params)
+    if not fresh:
+        return result
+    live = Leaves(params)
+    return Leaves(result).rebuild({path: copied(x) for path, x in live.items() if has_values(x)})
 
 
-def average_in(checkpoint: Entry, name: Name) -> Mix:
+def average_in(checkpoint: Entry, name: Name) -> tuple[Mix, bool]:
+    """Returns an average that is not read yet, and whether it still waits for its first update."""
     tree = items.whole(checkpoint)
     try:
         parts = find_average(tree, name)
     except ValueError as error:
         raise ValueError(f"In {checkpoint.path}, {error}") from None
-    refuse_misplaced(tree, parts)
-    return Mix([Source(checkpoint.path, leaves_of(parts, "ema_params"))], np.ones((1, 1)))
+    if _names_the_state(tree, parts[0], name):
+        refuse_empty(parts)
+    else:
+        check_readable_on_disk(tree, parts)
+    average = Mix([Source(checkpoint.path, leaves_of(parts, "ema_params"))], np.ones((1, 1)))
+    return average, all(map(_is_fresh, parts))
+
+
+def _is_fresh(part: FoundState) -> bool:
+    scalars = stored.read({field: part.scalar(field) for field in ("ema_count", "ema_decay")})
+    return is_fresh(scalars["ema_count"], scalars["ema_decay"])
+
+
+def check_readable_on_disk(tree: PyTree, parts: list[FoundState]) -> None:
+    path = "/".join(parts[0].path)
+    anyway = f"To read it anyway, pass name={path!r} (--name) to read_average or extract."
+    check_readable(tree, parts, anyway)
+
+
+def _names_the_state(tree: PyTree, state: FoundState, name: Name) -> bool:
+    """Returns whether `name` asks for this state alone, and is not only there to choose it."""
+    if name is None:
+        return False
+    is_only_average = len(find_all(tree, ParamsEmaState)) == 1
+    return str(name) == "/".join(state.path) or (is_only_average and state.path[-1] == str(name))
+
+
+def live_weights(checkpoint: Entry, item: str) -> Mix:
+    """Returns the weights at `item`, which an EMA is until its first update."""
+    leaves = Leaves(items.weights(checkpoint, item, None), open_ended=True)
+    return Mix([Source(checkpoint.path, leaves)], np.ones((1, 1)))
 
 
 def with_live_weights(
@@ -48,4 +88,4 @@ def with_live_weights(
     if is_of_params(average.latest.leaves, live):
         average = average.under("params")
     leaves = average.latest.leaves
-    return average, stored.outline(live, () if is_vector(leaves.get(())) else live.keys() - leaves)
+    return average, stored.outline(live, () if is_one_vector(leaves) else live.keys() - leaves)

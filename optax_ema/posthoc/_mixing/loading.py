@@ -12,7 +12,7 @@ from optax_ema._convert.ties import tied_names
 from optax_ema._sharding.placing import bound_sharding
 from optax_ema._state import flattened
 from optax_ema._state.read import averaged_leaves, filled
-from optax_ema._storage import placed_like
+from optax_ema._storage import rounded_like
 from optax_ema.posthoc._mixing.sums import Mix, Source
 
 
@@ -35,7 +35,7 @@ def load(mix: Mix, params: Params) -> list[Params]:
         for result, total in zip(results, sums, strict=True):
             # Placed at once, so that the whole result is never held twice.
             if path in targets and is_numeric(total):
-                total = placed_like(total, live[targets[path]])
+                total = rounded_like(total, live[targets[path]])
             result[targets.get(path, path)] = total
     if params is None:
         return [stored.rebuild(result) for result in results]

@@ -17,7 +17,7 @@ from optax_ema._checkpoints.models import Model
 from optax_ema._checkpoints.stored import Location
 from optax_ema._ema.power import check_sigma_rel
 from optax_ema._math import merging, power
-from optax_ema._storage import placed_like
+from optax_ema._storage import rounded_like
 from optax_ema.posthoc._mixing import adapters
 from optax_ema.posthoc._mixing.loading import load, ties
 from optax_ema.posthoc._mixing.sums import Mix, Source
@@ -59,10 +59,11 @@ def merge(
     """The mean of a trainer's checkpoints.
 
     Give at most one of `coefficients`, `decay` and `sigma_rel`. The mean is taken in float64, and
-    rounded once, to the checkpoints' dtype or the widest of them. A leaf that is equal in all comes
-    back bit for bit, and integers, bools and PRNG keys are the latest's. It needs little more
-    memory than the result. It refuses checkpoints of which only some have a NaN or an infinity,
-    integer matrices that differ, and the adapters of different runs.
+    has the checkpoints' dtype or the widest of them. Into bfloat16 or float16 it is stochastically
+    rounded, the same way on each call. An element that is equal in all comes back bit for bit, and
+    integers, bools and PRNG keys are the latest's. It needs little more memory than the result. It
+    refuses checkpoints of which only some have a NaN or an infinity, integer matrices that differ,
+    and the adapters of different runs.
 
     Args:
         checkpoints: The folder of an Orbax `CheckpointManager`, a folder of `.safetensors` files
@@ -78,10 +79,12 @@ def merge(
             host reads only its own shards of an Orbax checkpoint. A weight that no checkpoint has
             must be tied to one that they have.
     """
+    if item is None and items.is_only_named_like_optimizer(params):
+        item = ""  # The live tree shows that all of a checkpoint is weights.
     mix, numbers, *_ = plan(checkpoints, item, last, coefficients, decay, sigma_rel)
     tied = {} if params is None else ties(mix.latest, Leaves(params))
     mean = Leaves(*load(mix, params))
-    copies = {path: placed_like(mean[other], mean[path]) for path, other in tied.items()}
+    copies = {path: rounded_like(mean[other], mean[path]) for path, other in tied.items()}
     return Merged(mean.rebuild(copies), numbers, tuple(mix.coefficients[0].tolist()))
 
 

@@ -15,7 +15,7 @@ from optax_ema._base.types import DType, Leaf, Path
 from optax_ema._checkpoints.stored import Location, Part, Stored, read
 from optax_ema._convert.casts import common
 from optax_ema._sharding.tiles import Tile, assembled, block, empty, local_bounds, tiles_of
-from optax_ema.posthoc._mixing.arithmetic import weighted_means
+from optax_ema.posthoc._mixing.arithmetic import Positions, weighted_means
 
 _SAVE_AGAIN = " If it is the base of the others, load it and save it again with the same class."
 
@@ -96,7 +96,10 @@ class Mix:
             return arrays
 
         reads = [functools.partial(counted, source) for source in self._counted]
-        means, not_finite = weighted_means(reads, self._weights, dtypes, self._spare)
+        positions = []
+        for path, dtype in zip(group, dtypes, strict=True):
+            positions.append(_positions(self.latest.leaves[path], parts.get(path), dtype))
+        means, not_finite = weighted_means(reads, self._weights, dtypes, positions, self._spare)
         for index, path in enumerate(group):
             # Only a wider sum gives back exactly what is equal in all.
             if index in not_finite or np.dtype(dtypes[index]).type(0).real.itemsize == 8:
@@ -166,6 +169,25 @@ def _local(array: Leaf, sharding: Part) -> np.ndarray:
         return np.asarray(array)
     boxes, tiles = local_bounds(array.shape, sharding), tiles_of(array)
     return np.stack([block(box, tiles, array.dtype) for box in boxes])
+
+
+def _positions(leaf: Stored, part: Part, dtype: DType) -> Positions:
+    """Returns where the elements that `_read` gives lie in the whole leaf.
+
+    So a mean is rounded the same way on any sharding, and on each host that has a copy of a shard.
+    """
+    if part is None or np.dtype(dtype).itemsize != 2:  # Only half precision needs them.
+        return range(leaf.size)
+    if isinstance(part, slice):
+        row_size = leaf.size // leaf.shape[0]
+        return range(part.start * row_size, part.stop * row_size)
+    shards = []
+    for box in local_bounds(leaf.shape, part):
+        flat = np.zeros((), np.uint32)
+        for (start, stop), size in zip(box, leaf.shape, strict=True):
+            flat = np.add.outer(flat * np.uint32(size), np.arange(start, stop, dtype=np.uint32))
+        shards.append(flat.reshape(-1))
+    return np.concatenate(shards)
 
 
 def _whole(local: np.ndarray, leaf: Stored, sharding: Sharding | None) -> Leaf:

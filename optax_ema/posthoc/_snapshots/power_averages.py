@@ -12,9 +12,10 @@ from optax_ema._checkpoints import items
 from optax_ema._checkpoints.finding import Checkpoint
 from optax_ema._checkpoints.stored import Stored, read
 from optax_ema._ema import ParamsEmaState
-from optax_ema._state.read import refuse_misplaced
+from optax_ema._state.read import check_readable
 from optax_ema._state.search import find_all, merged
 from optax_ema._state.walk import FoundState
+from optax_ema.posthoc._mixing.extract import check_readable_on_disk
 from optax_ema.posthoc._mixing.sums import Source
 
 
@@ -72,7 +73,10 @@ def trees_of(opt_state: OptState, parts: list[FoundState], count: int) -> dict[A
         groups.setdefault(average, []).append(part)
     trees = {average: merged(group, "ema_params") for average, group in groups.items()}
     for average in (average for average, tree in trees.items() if Leaves(tree)):
-        refuse_misplaced(opt_state, groups[average])
+        if isinstance(parts[0].scalar("ema_count"), Stored):
+            check_readable_on_disk(opt_state, groups[average])
+        else:
+            check_readable(opt_state, groups[average])
     return trees
 
 

@@ -21,10 +21,15 @@ from optax_ema.posthoc._mixing.sums import Mix
 from optax_ema.posthoc._snapshots import fitting, folders, power_averages
 from optax_ema.posthoc._snapshots.power_averages import Snapshot
 
-Target = Callable[..., fitting.Fit]
-
 _ERROR_PER_GAIN = 0.05  # So by default, a fit may double the rounding of bfloat16 snapshots.
 REMEDY = "Pass the folder of a SnapshotWriter, or of checkpoints that hold a power_ema."
+
+
+class Target(NamedTuple):
+    """An average that was asked for: its argument as text, and the function that fits it."""
+
+    argument: str
+    fit: Callable[..., fitting.Fit]
 
 
 class Reconstruction(NamedTuple):
@@ -88,8 +93,10 @@ def target(sigma_rel: Unchecked, decay: Unchecked) -> Target:
     if (sigma_rel is None) == (decay is None):
         raise ValueError(f"Got sigma_rel={sigma_rel} and decay={decay}. Pass exactly one of them.")
     if decay is None:
-        return functools.partial(fitting.fit_power, g=exponent(check_sigma_rel(sigma_rel)))
-    return functools.partial(fitting.fit_decay, decay_at=as_decays(decay))
+        fit = functools.partial(fitting.fit_power, g=exponent(check_sigma_rel(sigma_rel)))
+        return Target(f"sigma_rel={sigma_rel!s}", fit)
+    fit = functools.partial(fitting.fit_decay, decay_at=as_decays(decay))
+    return Target("this decay" if callable(decay) else f"decay={decay!s}", fit)
 
 
 def list_snapshots(folder: Entry, until: int | None = None) -> list[Snapshot]:
@@ -138,8 +145,9 @@ def plan(
     latest = max((i for i, s in enumerate(snapshots) if s.average.time <= time), default=0)
 
     widths, _, times = np.array([snapshot.average for snapshot in snapshots], np.float64).T
-    fits = [fit(fitting.Profiles(exponent(widths), times), time=time) for fit in targets]
-    _check(snapshots, fits, step, max_error)
+    profiles = fitting.Profiles(exponent(widths), times)
+    fits = [each.fit(profiles, time=time) for each in targets]
+    _check(snapshots, targets, fits, step, max_error)
     coefficients = np.reshape([fit.coefficients for fit in fits], (len(fits), len(snapshots)))
     mix = Mix([snapshot.source for snapshot in snapshots], coefficients, latest, is_fit=True)
     return mix, [fit.error for fit in fits], step
@@ -158,20 +166,28 @@ def _step_and_time(folder: Entry, snapshots: list[Snapshot], step: int) -> tuple
     return number, max(s.average.time for s in snapshots if s.step == number)
 
 
-def _check(snapshots: list[Snapshot], fits: list[fitting.Fit], step: int, max_error: float) -> None:
+def _check(
+    snapshots: list[Snapshot],
+    targets: list[Target],
+    fits: list[fitting.Fit],
+    step: int,
+    max_error: float,
+) -> None:
     widths = ", ".join(map(str, sorted({snapshot.average.sigma_rel for snapshot in snapshots})))
     is_narrow = any(x.dtype == BFLOAT16 for s in snapshots for x in s.source.leaves.values())
-    for fit in fits:
+    for (argument, _), fit in zip(targets, fits, strict=True):
         if fit.error > max_error:
             raise ValueError(
-                f"The fit's error at step {step} is {fit.error:.2f}, above {max_error}, so the "
-                f"result would be another average. Ask for a width nearer the saved ones "
-                f"({widths}) at a saved step, save more often, or raise max_error (--max-error)."
+                f"The fit's error at step {step} is {fit.error:.2f}, above {max_error}, for "
+                f"{argument}, so the result would be another average. Ask for a width nearer the "
+                f"saved ones ({widths}) at a saved step, save more often, or raise max_error "
+                "(--max-error)."
             )
         gain = np.linalg.norm(fit.coefficients)  # Each snapshot's rounding is its own.
         if is_narrow and gain * _ERROR_PER_GAIN > max_error:
             raise ValueError(
                 f"The snapshots are bfloat16, and this fit makes their rounding {gain:.1f} times "
-                f"as large. Ask for a width among the saved ones ({widths}), keep the averages in "
-                f"float32, or pass a max_error (--max-error) above {gain * _ERROR_PER_GAIN:.2g}."
+                f"as large, for {argument}. Ask for a width among the saved ones ({widths}), keep "
+                "the averages in float32, or pass a max_error (--max-error) above "
+                f"{gain * _ERROR_PER_GAIN:.2g}."
             )

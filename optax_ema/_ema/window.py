@@ -1,0 +1,93 @@
+"""What an average remembers after a number of steps, worked out without a model."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from optax_ema._base import checks
+from optax_ema._base.messages import OPTAX_EMA
+from optax_ema._base.types import Unchecked
+from optax_ema._ema.averaging import AverageInit, OnCall
+
+
+class EmaWindow(NamedTuple):
+    """The result of `ema_window`.
+
+    Attributes:
+        shares: `steps + 1` numbers in float64 that add up to 1. They are the share of the initial
+            weights in the average, and then that of the weights after each step.
+        mean_age: The mean number of steps by which those weights are older than the latest.
+        sigma_rel: The standard deviation of that age, over `steps`. It is the EMA length that
+            `power_ema` and `optax_ema.posthoc` take.
+    """
+
+    shares: np.ndarray
+    mean_age: float
+    sigma_rel: float
+
+
+def ema_window(average: optax.GradientTransformation, steps: int) -> EmaWindow:
+    """What an average remembers after `steps` calls.
+
+    With the decay `d(s)` on step `s`, the weights after that step have the share
+
+        (1 - d(s)) * d(s + 1) * ... * d(steps)
+
+    A skipped step has a decay of 1. Under `primal_averaging`, the shares are those of the iterate.
+
+    Args:
+        average: An `ema`, a `power_ema` or a preset, alone or in one of this library's wrappers.
+        steps: The length of the run.
+
+    Examples:
+        >>> window = oe.ema_window(oe.ema(0.5), steps=3)
+        >>> print(window.shares, f"{window.mean_age:.3f}")
+        [0.125 0.125 0.25  0.5  ] 0.875
+        >>> print(round(oe.ema_window(oe.ema(), steps=100_000).mean_age))
+        2128
+    """
+    init = _init_of(average)
+    steps = int(checks.whole("steps", steps, 1))
+    decays, complements = _decays(init.on_call, steps)
+
+    later_decays = np.cumprod(decays[::-1])[::-1]
+    shares = np.append(1, complements) * np.append(later_decays, 1)
+    if init.debias and complements.any():
+        shares[0] = 0
+    shares /= shares.sum()
+
+    ages = np.arange(steps, -1, -1, dtype=np.float64)
+    mean_age = float(shares @ ages)
+    variance = float(shares @ (ages - mean_age) ** 2)
+    return EmaWindow(shares, mean_age, variance**0.5 / steps)
+
+
+def _decays(on_call: OnCall, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the decay of each call and its complement, in float64."""
+    due, decay = jax.jit(jax.vmap(on_call))(np.arange(steps, dtype=np.int32))
+    decays = np.asarray(decay.value, np.float64)
+    complements = np.asarray(decay.rate, np.float64)
+    # Both were rounded to float32, where only the smaller of the two keeps its digits.
+    is_slow = complements < 0.5
+    decays = np.where(is_slow, 1 - complements, decays)
+    complements = np.where(is_slow, complements, 1 - decays)
+    return np.where(due, decays, 1), np.where(due, complements, 0)
+
+
+def _init_of(average: Unchecked) -> AverageInit:
+    init = getattr(average, "init", None)
+    if isinstance(init, AverageInit):
+        return init
+    if not isinstance(average, optax.GradientTransformation):
+        raise TypeError(
+            f"average is a {type(average).__name__}, and no transformation. Pass one, such as "
+            "ema(0.999), ema(schedule) or presets.swa()."
+        )
+    if isinstance(jax.eval_shape(average.init, ()), optax.EmaState):
+        raise TypeError(f"average is no EMA of the weights. {OPTAX_EMA}")
+    raise TypeError(
+        "average is a chain or another transformation. Pass the average alone, such as "
+        "ema(0.999), without the optimizer or a wrapper of Optax's."
+    )
