@@ -46,6 +46,11 @@ def train(tx, params, grads, state=None, jit=False):
     return params, state
 
 
+def started(tx, values):
+    """A state at a count of 0 whose EMA keeps `values`, whatever its first update sees."""
+    return oe.reset_ema(tx.init(values), values)
+
+
 def scan(tx, params, grads, record=lambda params, state, updates: params):
     """What `record` gives after each step, for gradients that are stacked along time."""
 

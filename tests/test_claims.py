@@ -41,15 +41,15 @@ def test_a_train_state_with_fp8_layers():
     assert jax.tree.structure(averaged) == jax.tree.structure(variables)
 
 
-def test_reset_ema_mends_a_variable_that_overrides_get_value():
+def test_the_first_update_mends_a_variable_that_overrides_get_value():
     class Doubled(nnx.Param):
         def get_value(self, **options):
             return 2 * super().get_value(**options)
 
     model = nnx.Dict(w=Doubled(jnp.ones(1)))
-    optimizer = nnx.Optimizer(model, oe.ema(), wrt=nnx.Param)
-    assert oe.nnx.ema_model(model, optimizer).w.get_value() == 4
-    optimizer.opt_state = oe.reset_ema(optimizer.opt_state, nnx.state(model))
+    optimizer = nnx.Optimizer(model, oe.ema(0.999), wrt=nnx.Param)
+    assert oe.nnx.ema_model(model, optimizer).w.get_value() == 2
+    optimizer.update(model, optax.tree.zeros_like(nnx.state(model)))
     assert oe.nnx.ema_model(model, optimizer).w.get_value() == model.w.get_value() == 2
 
 

@@ -59,7 +59,7 @@ def check_schedule(name: str, schedule: Unchecked) -> None:
     _refuse_model(name, schedule)
     # The schedules of this library and of Optax are objects or inner functions.
     is_top_level = inspect.isfunction(schedule) and "<locals>" not in schedule.__qualname__
-    if is_top_level and schedule.__module__.partition(".")[0] in ("optax", "optax_ema"):
+    if is_top_level and str(schedule.__module__).partition(".")[0] in ("optax", "optax_ema"):
         raise TypeError(
             f"{name} is the function {schedule.__name__} itself, which is no schedule. Call it "
             f"first, as in {schedule.__name__}(...)."
@@ -73,7 +73,8 @@ def _refuse_model(name: str, value: Unchecked) -> None:
     is_module = hasattr(value, "train") or hasattr(value, "apply")  # Of NNX, torch or Linen.
     is_parameters = isinstance(value, Mapping | Iterator)
     # An Equinox model is a callable tree of arrays.
-    has_matrices = any(getattr(leaf, "ndim", 0) > 1 for leaf in jax.tree.leaves(value))
+    leaves = jax.tree.leaves(value) if callable(value) else []
+    has_matrices = any(getattr(leaf, "ndim", 0) > 1 for leaf in leaves)
     if is_module or is_parameters or has_matrices:
         raise TypeError(
             f"{name} is a {type(value).__name__}, which looks like a model or its parameters. "

@@ -57,7 +57,8 @@ def update_if_nnx_object(tree: PyTree, changed: PyTree) -> PyTree:
     nnx = sys.modules.get("flax.nnx")
     if nnx is None or not isinstance(tree, getattr(nnx, "Pytree", ())):
         return changed
-    nnx.update(tree, nnx.state(changed, graph=getattr(tree, "graph", None)))
+    state = nnx.state(changed, graph=getattr(tree, "graph", None))
+    nnx.update(tree, unwrapped(state))
     return tree
 
 

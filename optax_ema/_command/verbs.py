@@ -13,7 +13,7 @@ from optax_ema._checkpoints.listing import Entry
 from optax_ema._command.destination import Destination
 from optax_ema._ema import ParamsEmaState
 from optax_ema._state.search import find_all
-from optax_ema.posthoc._mixing.extract import average_in, live_weights
+from optax_ema.posthoc._mixing.extract import are_fresh, average_in, live_weights
 from optax_ema.posthoc._mixing.merge import plan
 from optax_ema.posthoc._snapshots import folders, rebuilding
 
@@ -64,8 +64,8 @@ def extract(path: str, step: int | None, name: Name, item: str | None, **where: 
     out, folder = Destination(**where), listing.scan(path, finding.KINDS)
     checkpoint = finding.at_step(folder, series := finding.survey(folder), step)
     _show_unfinished(series.unfinished)
-    average, is_fresh = average_in(checkpoint, name)
-    if is_fresh and item is not None:
+    average, parts = average_in(checkpoint, name)
+    if item is not None and are_fresh(parts):
         average = live_weights(checkpoint, item)
     out.save_average(average, checkpoint, item)
     print(f"Wrote the average in {checkpoint.path} to {out.path}.")

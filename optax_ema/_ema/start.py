@@ -72,7 +72,11 @@ def _start_in_a_branch(fresh: jax.Array, held: ByPath, params: ByPath, updates: 
         return _select(fresh, carry[0], params), jnp.array(True)
 
     any_fresh = _any_in_batch(fresh)
-    held, always_true = storage.only_if(any_fresh, start, (held, ~any_fresh))
+    branch = functools.partial(storage.only_if, any_fresh, start)
+    # A GPU's compiler copies leaves that pass this branch and a stride's, unless this one has its
+    # sides swapped. A CPU's copies them if it has.
+    swapped = functools.partial(branch, negated=True)
+    held, always_true = jax.lax.platform_dependent((held, ~any_fresh), cpu=branch, default=swapped)
 
     # The branch reads the weights, which the caller then overwrites in place. Unless the updates
     # depend on the branch, XLA cannot see that it comes first, and copies every weight.

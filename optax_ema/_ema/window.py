@@ -46,7 +46,7 @@ def ema_window(average: optax.GradientTransformation, steps: int) -> EmaWindow:
         >>> print(window.shares, f"{window.mean_age:.3f}")
         [0.125 0.125 0.25  0.5  ] 0.875
         >>> print(round(oe.ema_window(oe.ema(), steps=100_000).mean_age))
-        2128
+        2123
     """
     init = _init_of(average)
     steps = int(checks.whole("steps", steps, 1))

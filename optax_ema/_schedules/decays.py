@@ -37,11 +37,11 @@ def ema_warmup_schedule(
     """
     cap = constant(checks.fraction("max_decay", max_decay))
     floor = constant(checks.fraction("min_decay", min_decay))
-    inv_gamma = checks.positive("inv_gamma", inv_gamma)
-    power = checks.finite("power", power)
+    stretch = checks.positive("inv_gamma", inv_gamma)
+    exponent = checks.finite("power", power)
 
     def at(count: Count) -> Decay:
-        return _warmup(as_float(count), inv_gamma, power, floor, cap)
+        return _warmup(as_float(count), stretch, exponent, floor, cap)
 
     description = describe(
         "ema_warmup_schedule",

@@ -86,7 +86,7 @@ def _numeric_order(live: Leaves) -> list[Path] | None:
             for i, key in enumerate(path)
         ]
 
-    order = sorted(live, key=rank)
+    order = sorted(live, key=lambda path: rank(live.spellings[path].full))
     return None if order == list(live) else order
 
 

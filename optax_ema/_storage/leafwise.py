@@ -61,8 +61,11 @@ def branch_or_select(held: ByPath, by_branch: Work, by_select: Work) -> PyTree:
     return jax.lax.platform_dependent(held, cpu=by_branch, tpu=by_branch, default=by_select)
 
 
-def only_if(due: jax.Array, work: Work, leaves: PyTree) -> PyTree:
-    """`lax.cond`, also under `shard_map`, where only what `work` makes may differ by device."""
+def only_if(due: jax.Array, work: Work, leaves: PyTree, *, negated: bool = False) -> PyTree:
+    """`lax.cond`, also under `shard_map`, where only what `work` makes may differ by device.
+
+    `negated` swaps the sides of the branch. The result is the same, but XLA's copies are not.
+    """
 
     def typed_like(kept: Leaf, worked: Leaf) -> Leaf:
         if jax.typeof(kept) == jax.typeof(worked):
@@ -74,5 +77,6 @@ def only_if(due: jax.Array, work: Work, leaves: PyTree) -> PyTree:
             return leaves
         return jax.tree.map(typed_like, leaves, work(leaves))
 
-    # With the sides the other way round, a GPU's compiler copies leaves that pass two branches.
-    return jax.lax.cond(jnp.logical_not(due), keep, work, leaves)
+    if negated:
+        return jax.lax.cond(~due, keep, work, leaves)
+    return jax.lax.cond(due, work, keep, leaves)

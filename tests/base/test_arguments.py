@@ -84,7 +84,7 @@ def test_numbers(factory, name, value):
         (lambda: oe.ema().init({"f": jnp.tanh}), "params holds .* at 'f'.*eqx.filter"),
         (lambda: warmup_cosine(warmup_steps=10), "total_steps=9 is less than warmup_steps=10"),
         (lambda: oe.switch_ema(oe.power_ema(), 2), "tx is a power average.*Pass ema"),
-        (lambda: oe.switch_ema(optax.ema(0.9), 2), "holds EmaState. Pass ema"),
+        (lambda: oe.switch_ema(optax.ema(0.9), 2), "optax.ema averages the updates.*optax_ema.ema"),
         (lambda: oe.switch_ema(oe.ema, 2), "not a transformation. Pass ema"),
         (lambda: oe.primal_averaging(oe.power_ema()), "tx is a power average.*Pass ema"),
         (lambda: oe.primal_averaging(optax.adam(0.1)), "holds ScaleByAdamState.*Pass ema"),
@@ -148,3 +148,52 @@ def test_injection_of_a_mask_function_names_static_args():
 def test_injection_of_a_dtype_names_static_args():
     with pytest.raises(TypeError, match='static_args="state_dtype"'):
         optax.inject_hyperparams(oe.ema)(0.9, state_dtype=jnp.bfloat16).init(1.0)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"w": jnp.ones((2, 2))}, iter([jnp.ones(2)]), jax.tree_util.Partial(jnp.dot, jnp.eye(2))],
+    ids=["parameters", "model.parameters()", "a callable tree"],
+)
+@pytest.mark.parametrize("factory", [oe.ema, oe.nadamw])
+def test_parameters_as_the_first_argument_are_named(factory, given):
+    with pytest.raises(TypeError, match="looks like a model or its parameters.*tx.init"):
+        factory(given)
+
+
+@pytest.mark.parametrize(
+    ("factory", "schedule"),
+    [
+        (oe.ema, oe.ema_warmup_schedule),
+        (oe.nadamw, oe.warmup_cosine_schedule),
+        (oe.nadam, optax.cosine_decay_schedule),
+    ],
+)
+def test_a_schedule_that_was_not_called_is_named(factory, schedule):
+    with pytest.raises(TypeError, match=rf"Call it first, as in {schedule.__name__}\(...\)"):
+        factory(schedule)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        oe.ema(),
+        oe.nadam(),
+        oe.low_memory(oe.nadam()),
+        oe.add_decoupled_weight_decay(0.1, 0.1),
+        oe.stochastic_rounding(),
+        oe.primal_averaging(oe.ema()),
+        optax.chain(oe.nadamw(), oe.ema()),
+    ],
+)
+def test_a_swapped_state_and_parameters_are_named(tx):
+    params = {"w": jnp.ones(2), "b": jnp.ones(1)}
+    with pytest.raises(TypeError, match=r"wrong order. Call tx.update\(updates, state, params\)"):
+        tx.update(params, params, tx.init(params))
+
+
+def test_optax_ema_in_the_place_of_ours_is_named():
+    tx = optax.chain(oe.nadam(), optax.ema(0.9))
+    for call in (oe.ema_params, lambda state: oe.update_ema(tx, state, 1.0)):
+        with pytest.raises(ValueError, match="optax.ema averages the updates.*optax_ema.ema"):
+            call(tx.init(1.0))

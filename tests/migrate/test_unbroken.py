@@ -70,6 +70,13 @@ LAYOUTS = [
 ]
 
 
+def average_alone(params, state):
+    """It follows MultiSteps or sam in some runs, where only its own state can be read."""
+    is_average = lambda node: isinstance(node, oe.ParamsEmaState)  # noqa: E731
+    (average,) = filter(is_average, jax.tree.leaves(state, is_leaf=is_average))
+    return oe.ema_params(average, params)
+
+
 SEEDS = [  # The last few have this library's optimizers, and every wrapper.
     pytest.param(seed, marks=[pytest.mark.full] * (seed < len(OPTIMIZERS) - len(WRAPPERS)))
     for seed in range(len(OPTIMIZERS))
@@ -120,7 +127,7 @@ def test_the_next_steps_are_those_of_the_unbroken_run(seed, tmp_path):
     assert started == dropped == ()
     for n, (params, _), state in zip(lengths, runs, release(states), strict=True):
         actual, expected = run(1, grads[n:], (carried(params), state)), run(0, grads)
-        for read in (lambda params, _: params, lambda params, state: oe.ema_params(state, params)):
+        for read in (lambda params, _: params, average_alone):
             # XLA may fuse a product and a sum for one shape, and not for another.
             chex.assert_trees_all_close(
                 read(*actual), carried(read(*expected)), rtol=1e-5, atol=1e-6

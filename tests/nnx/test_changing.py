@@ -105,10 +105,10 @@ def test_ref_and_hijax_variables(kind, everywhere):
             model, optax.chain(oe.add_decoupled_weight_decay(0, 0), HALF), wrt=nnx.Param
         )
         step(model, optimizer)
-        averaged = oe.nnx.ema_model(model, optimizer)
+        averaged = oe.nnx.ema_model(model, optimizer, batch_stats="live")
         assert (bias(model), bias(averaged)) == (-1, -0.5)
         assert oe.nnx.teacher(model, optimizer).layers[1](jnp.ones((2, 1))).mean() == -0.5
-        with oe.nnx.average_parameters(model, optimizer):
+        with oe.nnx.average_parameters(model, optimizer, batch_stats="live"):
             assert bias(model) == -0.5
             oe.nnx.recompute_batch_stats(model, [jnp.zeros((2, 1))])
             assert model.layers[1].mean[...] == -0.5
@@ -117,9 +117,11 @@ def test_ref_and_hijax_variables(kind, everywhere):
         new = nnx.Optimizer(model, optax.chain(optax.scale(1.0), TX), wrt=nnx.Param)
         new.opt_state = oe.migrate(new.opt_state, optimizer.opt_state).opt_state
         step(model, new)
-        oe.nnx.copy_to(model, new)
+        oe.nnx.copy_to(model, new, batch_stats="live")
         assert bias(model) == pytest.approx((-0.5 - 1.10564518) / 2)
         assert bias(averaged) == -0.5
+        oe.reset_ema(optimizer, nnx.state(model))
+        assert bias(oe.nnx.teacher(model, optimizer)) == bias(model)
 
 
 def test_the_helpers_follow_the_graph_mode_of_the_optimizer():
@@ -128,9 +130,9 @@ def test_the_helpers_follow_the_graph_mode_of_the_optimizer():
     optimizer = nnx.Optimizer(model, HALF, wrt=nnx.Param, graph=True)
     step(model, optimizer)
     with nnx.set_graph_mode(False):
-        assert oe.nnx.ema_model(model, optimizer).layers[1].bias[...] == -0.5
+        assert oe.nnx.ema_model(model, optimizer, batch_stats="live").layers[1].bias[...] == -0.5
         assert oe.nnx.teacher(model, optimizer).layers[1].bias[...] == -0.5
-        with oe.nnx.average_parameters(model, optimizer):
+        with oe.nnx.average_parameters(model, optimizer, batch_stats="live"):
             assert model.layers[1].bias[...] == -0.5
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import optax_ema as oe
 from tests.helpers import assert_same_bits, cpu_mesh, through_orbax
@@ -84,7 +84,7 @@ def by_rank(params):
 def test_ema_model_is_an_independent_model_on_the_average(tx):
     model, optimizer, average = trained(tx)
     others = snapshot(model, only=nnx.BatchStat)
-    averaged = oe.nnx.ema_model(model, optimizer)
+    averaged = oe.nnx.ema_model(model, optimizer, batch_stats="live")
     train_step(model, optimizer)
     assert_holds(averaged, average)
     assert_same_bits(snapshot(averaged, only=nnx.BatchStat), others)
@@ -95,8 +95,9 @@ def test_ema_model_is_an_independent_model_on_the_average(tx):
 @pytest.mark.versions
 def test_ema_model_under_jit_and_copy_to():
     model, optimizer, average = trained()
-    assert_holds(nnx.jit(oe.nnx.ema_model)(model, optimizer), average)
-    oe.nnx.copy_to(model, optimizer)
+    jitted = nnx.jit(lambda *pair: oe.nnx.ema_model(*pair, batch_stats="live"))
+    assert_holds(jitted(model, optimizer), average)
+    oe.nnx.copy_to(model, optimizer, batch_stats="live")
     assert_holds(model, average)
     train_step(model, optimizer)  # It would fail if the two shared a buffer.
     with pytest.raises(TypeError, match="optimizer is a tuple. Pass the nnx.Optimizer"):
@@ -113,7 +114,7 @@ def test_evaluating_on_the_average_leaves_training_bit_identical():
     model, optimizer, average = trained()
 
     def evaluate():
-        with oe.nnx.average_parameters(model, optimizer) as swapped:
+        with oe.nnx.average_parameters(model, optimizer, batch_stats="live") as swapped:
             assert_holds(swapped, average)
             nnx.jit(lambda model: model(X), donate_argnums=0)(model)
             oe.nnx.recompute_batch_stats(model, [X])
@@ -123,9 +124,9 @@ def test_evaluating_on_the_average_leaves_training_bit_identical():
     with pytest.raises(KeyboardInterrupt):
         evaluate()
     train_step(model, optimizer)
-    with oe.nnx.average_parameters(model, optimizer):
+    with oe.nnx.average_parameters(model, optimizer, batch_stats="live"):
         model(X)
-    oe.nnx.ema_model(model, optimizer)(X)
+    oe.nnx.ema_model(model, optimizer, batch_stats="live")(X)
     train_step(model, optimizer)
     assert_same_bits(snapshot(model, optimizer), snapshot(*trained(steps=5)[:2]))
 
@@ -137,7 +138,7 @@ def test_inside_the_block_the_optimizer_can_be_neither_saved_nor_stepped(tmp_pat
     grads = optax.tree.ones_like(nnx.state(model, TRAINED))
     update = nnx.jit(lambda model, optimizer: optimizer.update(model, grads))
     cached = nnx.cached_partial(update, model, optimizer)
-    with oe.nnx.average_parameters(model, optimizer):
+    with oe.nnx.average_parameters(model, optimizer, batch_stats="live"):
         assert optimizer.step[...] == 3
         for use in (
             lambda: nnx.state(optimizer),
@@ -159,7 +160,7 @@ def test_inside_the_block_the_optimizer_can_be_neither_saved_nor_stepped(tmp_pat
 def test_the_block_works_under_jit():
     @nnx.jit
     def evaluate(model, optimizer):
-        with oe.nnx.average_parameters(model, optimizer):
+        with oe.nnx.average_parameters(model, optimizer, batch_stats="live"):
             return snapshot(model, only=nnx.Param)
 
     model, optimizer, average = trained()
@@ -187,7 +188,7 @@ def test_a_reset_state_goes_back_into_the_optimizer():
     train_step(model, optimizer)
     after = snapshot(model, only=nnx.Param)
     assert_holds(
-        oe.nnx.ema_model(model, optimizer),
+        oe.nnx.ema_model(model, optimizer, batch_stats="live"),
         [(a + b) / 2 for a, b in zip(before, after, strict=True)],
     )
     assert (optimizer.opt_state[0].count[...], optimizer.opt_state[1].ema_count[...]) == (4, 1)
@@ -251,3 +252,63 @@ def test_a_frozen_base_is_shared_only_if_asked(share):
     with oe.nnx.average_parameters(model, optimizer, share_frozen=share):
         check(model)
     assert np.all(model.lora.lora_b[...] == -1)
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("jit", [False, True])
+def test_an_optimizer_is_reset_in_place(jit):
+    model, optimizer, _ = trained()
+    if jit:
+        nnx.jit(lambda optimizer, model: oe.reset_ema(optimizer, model) and None)(optimizer, model)
+    else:
+        assert oe.reset_ema(optimizer, model) is optimizer
+    averaged = oe.nnx.ema_model(model, optimizer, batch_stats="live")
+    assert_holds(averaged, snapshot(model, only=nnx.Param))
+    assert (optimizer.opt_state[0].count[...], optimizer.opt_state[1].ema_count[...]) == (3, 0)
+    train_step(model, optimizer)  # It would fail if the two shared a buffer.
+
+
+def test_values_are_set_and_loaded_in_place():
+    model = nnx.Dict(w=nnx.Param(jnp.zeros(1)))
+    ema = oe.nnx.EMA(model, 0.5)
+    follower = ema.apply_to(model)
+    optimizer = nnx.Optimizer(model, optax.chain(oe.nadam(), oe.ema()), wrt=nnx.Param)
+    for holder in (ema, optimizer):
+        assert oe.set_ema_params(holder, {"w": jnp.ones(1)}, step=4) is holder
+        assert oe.ema_params(holder, {"w": jnp.zeros(1)})["w"] == 1
+        saved = {"ema_model.w": np.float32([2]), "step": np.array(7)}
+        assert oe.pytorch.load_ema(holder, saved, convert=dict) is holder
+        assert oe.ema_metrics(holder, model)["count"] == 7
+    assert follower.w[...] == 2
+
+    entry = {"step": 5, "mu_product": 0.1, "exp_avg": np.float32([3]), "exp_avg_sq": np.ones(1)}
+    saved = {"state": {0: entry}, "param_groups": [{"params": [0], "param_names": ["w"]}]}
+    assert oe.pytorch.load_nadam(optimizer, saved, convert=dict) is optimizer
+    assert optimizer.opt_state[0].mu["w"][...] == 3
+
+
+def test_weights_that_are_loaded_after_the_optimizer_is_made():
+    model = nnx.Dict(w=nnx.Param(jnp.zeros(1)))
+    optimizer = nnx.Optimizer(model, optax.chain(optax.sgd(1.0), oe.ema(0.75)), wrt=nnx.Param)
+    ema = oe.nnx.EMA(model, 0.75)
+    model.w[...] = jnp.full(1, 8.0)
+    assert oe.nnx.ema_model(model, optimizer).w[...] == 8
+    assert oe.ema_params(ema, nnx.state(model))["w"][...] == 0  # It keeps PyTorch's rule.
+    optimizer.update(model, jax.tree.map(lambda x: x / 2, nnx.state(model)))
+    ema.update(model)
+    assert oe.nnx.ema_model(model, optimizer).w[...] == 7
+    assert ema.params["w"][...] == 1
+
+
+@pytest.mark.parametrize("first", [0.99, oe.ema_warmup_schedule(), oe.presets.swa(), lambda n: 0.5])
+def test_a_decay_in_the_place_of_the_model_is_named(first):
+    with pytest.raises(TypeError, match="looks like a decay. Pass the model first"):
+        oe.nnx.EMA(first)
+
+
+@pytest.mark.parametrize("factory", [oe.ema, oe.nadamw, oe.power_ema, oe.presets.ema_pytorch])
+def test_a_model_in_the_place_of_a_number_is_named(factory):
+    model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    for given in (model, nnx.state(model), linen.Dense(1)):
+        with pytest.raises(TypeError, match="looks like a model or its parameters.*tx.init"):
+            factory(given)

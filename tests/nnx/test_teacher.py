@@ -84,7 +84,9 @@ def test_streams_that_were_restored_as_numpy_and_bare_key_data(make):
     np.testing.assert_array_equal(own, alone(ones))
 
 
-@pytest.mark.parametrize("make", [oe.nnx.teacher, oe.nnx.ema_model])
+@pytest.mark.parametrize(
+    "make", [oe.nnx.teacher, functools.partial(oe.nnx.ema_model, batch_stats="live")]
+)
 def test_statistics_that_were_restored_as_numpy_are_not_written_into(make):
     model = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
     model.mean.set_value(np.zeros(4, np.float32))
@@ -176,3 +178,24 @@ def test_a_jitted_step_holds_no_copy_of_the_weights():
         return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
     assert scratch(True) < scratch(False) + 2**16 < 1.5 * 2**20
+
+
+def test_a_teacher_takes_an_ema_object_and_its_statistics():
+    model = nnx.BatchNorm(1, momentum=0.0, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    ema = oe.nnx.EMA(model, 0.5)
+    model(jnp.full((2, 1), 4.0))
+    model.bias[...] = jnp.full(1, 6, jnp.bfloat16)
+    ema.update(model)
+
+    @nnx.jit
+    def run(model, ema):
+        teacher = oe.nnx.teacher(model, ema)
+        values = teacher.mean[...], teacher.bias[...]
+        return values, nnx.grad(lambda model: oe.nnx.teacher(model, ema)(X[:, :1]).sum())(model)
+
+    (mean, bias), grads = run(model, ema)
+    assert (mean, bias, bias.dtype) == (2, 3, jnp.bfloat16)
+    assert not any(map(np.any, jax.tree.leaves(grads)))
+    assert ema.params["mean"][...] == 2
+    with pytest.raises(TypeError, match="call its apply_to"):
+        oe.nnx.ema_model(model, ema)

@@ -66,7 +66,12 @@ def assert_is_the_mean(actual, state_dicts):
     assert any(not torch.equal(state_dicts[0][name], state_dicts[-1][name]) for name in actual)
     for name, tensor in actual.items():
         mean = torch.stack([each[name].double() for each in state_dicts]).mean(0)
-        assert torch.equal(tensor, mean.to(state_dicts[0][name].dtype)), name
+        nearest = mean.to(state_dicts[0][name].dtype)
+        if nearest.dtype == torch.bfloat16:  # It is either neighbour of the mean.
+            beyond = torch.nextafter(nearest, ((mean - nearest) * 1e30).to(nearest.dtype) + nearest)
+            assert ((tensor == nearest) | (tensor == beyond)).all(), name
+        else:
+            assert torch.equal(tensor, nearest), name
 
 
 def train(model, run):

@@ -16,7 +16,7 @@ from torch_ema import ExponentialMovingAverage
 
 import optax_ema as oe
 from optax_ema import pytorch
-from tests.helpers import refused, relative_error
+from tests.helpers import refused, relative_error, started
 
 TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
 # Each torch name: its NNX path, and the permutation of its axes.
@@ -203,7 +203,7 @@ def test_bfloat16_tensors_in_and_out():
 @pytest.mark.parametrize("with_params", [False, True])
 def test_an_export_that_is_loaded_after_the_weights_does_not_roll_them_back(with_params):
     model, params = torch.nn.Linear(1, 1, bias=False), {"weight": jnp.full((1, 1), 7.0)}
-    average, state = EMA(model), oe.ema().init({"weight": jnp.full((1, 1), 5.0)})
+    average, state = EMA(model), started(oe.ema(), {"weight": jnp.full((1, 1), 5.0)})
     exported = pytorch.export_ema(
         state, average.state_dict(), convert=dict, params=params if with_params else None
     )

@@ -1,12 +1,15 @@
 """`merge` on narrow, packed, quantised and mixed weights, and on leaves that it reads in parts."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from optax_ema import posthoc
 from optax_ema._checkpoints import safetensors
-from tests.helpers import assert_same_bits, lay_out, refused
+from tests.helpers import assert_same_bits, cpu_mesh, lay_out, refused
 
 FLOAT8 = ["e4m3fn", "e5m2", "e8m0fnu", "e4m3fnuz", "e5m2fnuz"]
 
@@ -89,28 +92,80 @@ def test_mixed_dtypes_give_the_widest(tmp_path):
     assert_same_bits(posthoc.merge(tmp_path).params, {"w": np.float32([2 + 2**-21])})
 
 
-def nearest(exact, dtype):
-    """By a search among all the values of a narrow dtype, with ties to the even one."""
-    if dtype == "float32":
-        return exact.astype(dtype)
-    values = np.arange(np.array(jnp.finfo(dtype).max).view(np.uint16) + 1, dtype=np.uint16).view(
-        dtype
-    )
-    wide = values.astype(np.float64)
-    above = np.searchsorted(wide, abs(exact)).clip(1)
-    excess = 2 * abs(exact) - wide[above] - wide[above - 1]
-    chosen = values[above - ((excess < 0) | ((excess == 0) & (above % 2 == 1)))]
-    return np.where(exact < 0, -chosen, chosen)
+def neighbours(exact, dtype):
+    """The values of a narrow dtype just below and above each magnitude, by a search among all."""
+    largest = np.array(jnp.finfo(dtype).max).view(np.uint16)
+    values = np.arange(largest + 1, dtype=np.uint16).view(dtype).astype(np.float64)
+    below = values[np.searchsorted(values, abs(exact), side="right") - 1]
+    return below, values[np.searchsorted(values, abs(exact))]
 
 
-@pytest.mark.parametrize("weights", [[1, 1], [1, 1, 1], [1, 1, 1, 1], [1, 2, 7]])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_a_mean_is_that_in_float64_rounded_once(tmp_path, dtype, weights):
+def merged_beside_exact(folder, dtype, weights):
     values = np.random.default_rng(0).standard_normal((len(weights), 50_000)).astype(dtype)
     values[-1, ::2] *= values.dtype.type(2**-14)
-    exact = np.average(values.astype(np.float64), 0, weights)
-    merged = posthoc.merge(run_of(tmp_path, *({"w": x} for x in values)), coefficients=weights)
-    assert_same_bits(merged.params["w"], nearest(exact, dtype))
+    merged = posthoc.merge(run_of(folder, *({"w": x} for x in values)), coefficients=weights)
+    return merged.params["w"], np.average(values.astype(np.float64), 0, weights)
+
+
+WEIGHTS = [[1, 1], [1, 1, 1], [1, 1, 1, 1], [1, 2, 7]]
+
+
+@pytest.mark.parametrize("weights", WEIGHTS)
+def test_a_mean_is_that_in_float64_rounded_once(tmp_path, weights):
+    merged, exact = merged_beside_exact(tmp_path, "float32", weights)
+    assert_same_bits(merged, np.float32(exact))
+
+
+@pytest.mark.parametrize("weights", WEIGHTS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_mean_in_half_precision_is_a_neighbour_with_the_right_odds(tmp_path, dtype, weights):
+    merged, exact = merged_beside_exact(tmp_path, dtype, weights)
+    assert merged.dtype == dtype
+    below, above = neighbours(exact, dtype)
+    magnitude = np.sign(exact) * merged.astype(np.float64)
+    assert np.all((magnitude == below) | (magnitude == above))
+    between = above > below
+    odds = (abs(exact) - below)[between] / (above - below)[between]
+    rose = (magnitude == above)[between]
+    for half in (odds < 0.5, odds >= 0.5):
+        assert rose[half].mean() == pytest.approx(odds[half].mean(), abs=0.015)
+
+
+def fine_tunes(dtype, shape=(300, 400)):
+    """A base, and three models that each have a tenth of their weights one unit further out."""
+    rng = np.random.default_rng(0)
+    base = rng.uniform(0.5, 0.9, shape).astype(dtype)
+    moved = rng.random((3, *shape)) < 0.1
+    return base, (base.view(np.uint16) + moved).astype(np.uint16).view(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_merge_of_fine_tunes_keeps_their_movement(tmp_path, dtype):
+    base, tuned = fine_tunes(dtype)
+    merged = posthoc.merge(run_of(tmp_path, *({"w": x, "tied": x} for x in tuned))).params
+    movement = merged["w"].astype(np.float64) - base.astype(np.float64)
+    expected = tuned.astype(np.float64).mean(0) - base.astype(np.float64)
+    assert movement.sum() / expected.sum() == pytest.approx(1, abs=0.03)
+    assert not movement[expected == 0].any()
+    assert_same_bits(merged["tied"], merged["w"])
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+def test_it_is_rounded_the_same_way_by_rows_and_on_any_sharding(tmp_path, monkeypatch):
+    base, tuned = fine_tunes("bfloat16")
+    run_of(tmp_path, *({"w": x} for x in tuned))
+    expected = posthoc.merge(tmp_path).params
+    for spec in (P("x"), P(None, "x")):
+        params = {"w": jax.device_put(base, NamedSharding(cpu_mesh(), spec))}
+        assert_same_bits(posthoc.merge(tmp_path, params=params).params, expected)
+    monkeypatch.setattr(safetensors.File, "batch", 50_000)
+    assert_same_bits(posthoc.merge(tmp_path).params, expected)
+
+
+def test_a_wider_mean_keeps_its_movement_in_half_precision_params(tmp_path):
+    run_of(tmp_path, *({"w": np.full(40_000, 1 + x, np.float32)} for x in (0, 2**-9)))
+    merged = posthoc.merge(tmp_path, params={"w": jnp.ones(40_000, jnp.bfloat16)}).params["w"]
+    assert np.asarray(merged, np.float64).mean() - 1 == pytest.approx(2**-10, rel=0.05)
 
 
 def test_a_long_run_of_several_batches_is_as_exact(tmp_path):
@@ -121,8 +176,10 @@ def test_a_long_run_of_several_batches_is_as_exact(tmp_path):
 
 
 def test_a_mean_just_past_a_tie_is_not_rounded_to_it_first(tmp_path):
-    run_of(tmp_path, *({"w": np.array([x], jnp.bfloat16)} for x in (2, 1, 1 + 2**-6, 2**-40)))
-    assert posthoc.merge(tmp_path).params["w"] == 1 + 2**-7  # Float32 would give 1 + 2**-8.
+    values = (2.0**13, 2.0**12, 1.5 * 2.0**12, 2.0**-16)
+    run_of(tmp_path, *({"w": np.array([x], jnp.float8_e5m2)} for x in values))
+    merged = posthoc.merge(tmp_path).params["w"]
+    assert np.float32(merged) == 1.25 * 2**12  # Float32 would give the tie 1.125 * 2**12.
 
 
 def test_wider_params_get_the_mean_before_it_is_rounded(tmp_path):

@@ -86,7 +86,7 @@ def test_a_run_goes_on_in_the_stored_folder(sample):
 
 def test_a_poor_fit_is_refused_and_constant_weights_come_back_exactly(tmp_path, command):
     save_run(run := tmp_path / "run", [1] * 4, tx=oe.power_ema(0.05))
-    message = r"error at step 4 is \d.*above 0.1.*\(0.05\).*max_error"
+    message = r"error at step 4 is \d.*above 0.1, for sigma_rel=0.25,.*\(0.05\).*max_error"
     with refused(message):
         posthoc.reconstruct(run, sigma_rel=0.25)
     with refused(message):

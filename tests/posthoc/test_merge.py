@@ -158,9 +158,10 @@ def test_each_weighting_is_the_sum_by_hand(form, tmp_path):
             assert actual.dtype == saved.dtype
             info = jnp.finfo(actual.dtype)  # Half a unit in the last place, or float32's own sum.
             atol = max(3e-7, float(info.smallest_subnormal))
-            np.testing.assert_allclose(
-                actual.astype(np.float64), exact, rtol=float(info.eps) / 2, atol=atol
-            )
+            rtol = float(info.eps) / 2
+            if actual.dtype.itemsize == 2:  # Stochastic rounding gives either neighbour.
+                rtol = float(info.eps)
+            np.testing.assert_allclose(actual.astype(np.float64), exact, rtol=rtol, atol=atol)
     assert files(tmp_path) == before
 
 

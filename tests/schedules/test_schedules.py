@@ -142,3 +142,20 @@ def test_presets_forward_their_options(preset):
     state = factory(*required, mask=[True, False], state_dtype="bfloat16").init([1.0, 1.0])
     assert [leaf.dtype for leaf in jax.tree.leaves(state.ema_params)] == [jnp.bfloat16]
     assert factory(*required, compensated=True).init(1.0).ema_residual == 0
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "ema_warmup_schedule(max_decay=0.99, inv_gamma=2, power=0.75, min_decay=0.1)",
+        "ema_num_updates_schedule(max_decay=0.99)",
+        "ema_linear_schedule(init_decay=0.996, end_decay=1.0, total_steps=1000)",
+        "ema_cosine_schedule(init_decay=0.996, end_decay=1.0, total_steps=1000)",
+        "ema_half_life_schedule(half_life=500.0, per_update=4.0)",
+        "cosine_weight_decay_schedule(init_value=0.04, end_value=0.4, total_steps=10)",
+        "warmup_cosine_schedule(init_value=0, peak_value=1, warmup_steps=2, total_steps=6, "
+        "end_value=0.1)",
+    ],
+)
+def test_a_schedule_shows_its_arguments(call):
+    assert repr(eval(f"oe.{call}")) == call

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_ema as oe
-from tests.helpers import assert_same_bits, cpu_mesh, step, train
+from tests.helpers import assert_same_bits, cpu_mesh, started, step, train
 from tests.lower_bounds import OLD_JAX
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
@@ -144,7 +144,7 @@ def test_writing_keeps_the_sharding_also_under_jit(mesh, name):
 
 @pytest.mark.versions
 def test_reading_gives_the_sharding_of_the_parameters(mesh):
-    state, params = AVERAGE.init(put(PARAMS, mesh, "x")), put(GRADS[0], mesh)
+    state, params = started(AVERAGE, put(PARAMS, mesh, "x")), put(GRADS[0], mesh)
     results = [oe.ema_params(state, params), jax.jit(lambda s: oe.ema_params(s, params))(state)]
     if is_explicit(mesh):
         results.append(jax.jit(oe.ema_params)(state, params))

@@ -11,7 +11,16 @@ import pytest
 from safetensors.numpy import load_file
 
 import optax_ema as oe
-from tests.helpers import MODEL, assert_same_bits, files, lay_out, manage, modules, restored
+from tests.helpers import (
+    MODEL,
+    assert_same_bits,
+    files,
+    lay_out,
+    manage,
+    modules,
+    restored,
+    started,
+)
 
 ADAPTER, UNIFORM = "adapter_model.safetensors", 12**-0.5
 
@@ -183,7 +192,7 @@ def test_a_narrower_dtype_is_reached_without_bias(command, tmp_path, source, out
 
 def test_an_average_reaches_the_live_weights_dtype_without_bias(command, tmp_path):
     live = jnp.ones(40_000, jnp.bfloat16)
-    state = oe.ema().init({"w": jnp.full(40_000, 1 + 2**-9)})
+    state = started(oe.ema(), {"w": jnp.full(40_000, 1 + 2**-9)})
     manage(tmp_path / "run", lambda _: ocp.args.StandardSave({"p": {"w": live}, "s": state}), [1])
     command("extract", "run", "--item=p", "--out=out.safetensors")
     command("extract", "run", "--item=p", "--dtype=float32", "--out=wide.safetensors")

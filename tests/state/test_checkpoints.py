@@ -115,3 +115,15 @@ def test_the_stored_checkpoint_migrates_whole_without_a_template():
     state, started, dropped = oe.migrate(tx.init(ones), restored(DATA / "state_v1")[1])
     assert_same_bits(state, saved)
     assert started == dropped == ()
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("library", ["flax", "pickle"])
+def test_a_stored_state_at_a_count_of_0_keeps_the_values_that_it_holds(library):
+    """data/unstarted_v1 was saved straight after `init` of weights of 1, and so has no mark."""
+    tx, fives = optax.chain(optax.sgd(1.0), oe.ema(0.75)), {"w": jnp.full(2, 5.0)}
+    state = read_sample(library, "unstarted_v1", tx.init(fives))
+    assert oe.ema_params(state, fives)["w"].tolist() == [1, 1]
+    for resumed in (state, oe.migrate(tx.init(fives), state).opt_state):
+        _, stepped = train(tx, fives, [{"w": jnp.zeros(2)}], resumed, jit=True)
+        assert oe.ema_params(stepped)["w"].tolist() == [2, 2]

@@ -155,7 +155,7 @@ def test_a_key_named_value_is_named_in_errors_and_hides_no_sibling():
         oe.ema_params(state, {"query": 1.0})
     state = oe.ema().init({"query": 1.0, "value": None})
     with pytest.raises(ValueError, match="unexpected leaf at 'key'"):
-        oe.ema_params(state, {"query": 1.0, "key": 1.0, "value": 1.0})
+        oe.update_ema(oe.ema(), state, {"query": 1.0, "key": jnp.ones(1), "value": 1.0})
 
 
 def test_keys_that_read_alike_stay_apart():

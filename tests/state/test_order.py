@@ -5,10 +5,11 @@ import collections
 import jax
 import jax.numpy as jnp
 import optax
+import orbax.checkpoint as ocp
 import pytest
 
 import optax_ema as oe
-from tests.helpers import through_flax
+from tests.helpers import assert_same_bits, manage, refused, through_flax, train
 
 PARAMS = {"w": jnp.zeros((2, 2)), "b": jnp.zeros(2)}
 AVERAGE, ADAM, ROUNDING = oe.ema(), optax.adam(0.1), oe.stochastic_rounding()
@@ -106,7 +107,6 @@ def test_what_shows_no_order_is_not_judged():
         optax.named_chain(("z", ADAM), ("a", AVERAGE)).init(PARAMS),
         {"average": average, "optimizer": adam},
         through_flax(None, {"a": average, "z": adam}),
-        through_flax(None, (average, adam)),
         [average, adam],
         (average, PARAMS),
     ]:
@@ -129,3 +129,112 @@ def test_an_average_of_nothing_is_refused(tx):
 def test_an_empty_part_of_a_partition_is_not():
     tx = optax.partition({0: AVERAGE, 1: AVERAGE}, {"w": 1, "b": 1})
     assert oe.ema_params(tx.init(PARAMS)).keys() == PARAMS.keys()
+
+
+DECAY = oe.add_decoupled_weight_decay(0.1, 0.1)
+SAM = optax.contrib.sam(ADAM, optax.sgd(0.1))
+WRONG_ORDERS = {
+    "comes before the optimizer": optax.chain(AVERAGE, optax.adamw(0.1)),
+    "comes after MultiSteps": optax.chain(optax.MultiSteps(ADAM, 8), AVERAGE),
+    "comes after apply_every": optax.chain(ADAM, optax.apply_every(8), AVERAGE),
+    "comes after sam": optax.chain(SAM, AVERAGE),
+    "weight_decay comes before the optimizer": optax.chain(DECAY, ADAM, AVERAGE),
+    "lies inside lookahead": optax.contrib.schedule_free(optax.chain(ADAM, AVERAGE), 0.1),
+}
+
+
+def on_disk(folder, state):
+    return manage(folder, lambda _: ocp.args.StandardSave({"opt_state": state}), [1])
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("fault", WRONG_ORDERS)
+def test_a_wrong_order_is_refused_live_and_restored_and_the_state_alone_reads(fault):
+    state = WRONG_ORDERS[fault].init(PARAMS)
+    for form in (state, through_flax(None, state)):
+        with refused(f"{fault}.*pass the average's state alone"):
+            oe.ema_params(form, PARAMS)
+    is_average = lambda node: isinstance(node, oe.ParamsEmaState)  # noqa: E731
+    (alone,) = filter(is_average, jax.tree.leaves(state, is_leaf=is_average))
+    assert_same_bits(oe.ema_params(alone), PARAMS)
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize(
+    ("fault", "tx"),
+    [*WRONG_ORDERS.items(), ("comes before", optax.chain(AVERAGE, optax.sgd(0.1)))],
+)
+def test_it_is_refused_on_disk_and_the_name_in_the_error_reads_it(fault, tx, tmp_path):
+    folder = on_disk(tmp_path, tx.init(PARAMS))
+    with refused(f"{fault}.*To read it anyway, pass name=") as error:
+        oe.posthoc.read_average(folder)
+    name = str(error.value).split("name='")[1].split("'")[0]
+    assert_same_bits(oe.posthoc.read_average(folder, name=name), PARAMS)
+
+
+@pytest.mark.extras
+def test_an_index_that_only_chooses_an_average_does_not_excuse_its_order(tmp_path):
+    one = on_disk(tmp_path / "one", optax.chain(AVERAGE, ADAM).init(PARAMS))
+    assert_same_bits(oe.posthoc.read_average(one, name=0), PARAMS)
+    two = on_disk(tmp_path / "two", optax.chain(AVERAGE, AVERAGE, ADAM).init(PARAMS))
+    with refused("comes before the optimizer.*name='opt_state/0'"):
+        oe.posthoc.read_average(two, name=0)
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("name", MAY_FOLLOW)
+def test_what_may_follow_may_do_so_on_disk(name, tmp_path):
+    first = {"first": oe.ema(mask=ONLY_W).init(PARAMS)}
+    folder = on_disk(tmp_path, (ADAM.init(PARAMS), first, MAY_FOLLOW[name].init(PARAMS)))
+    if "average" not in name:  # With several, the name that is needed would skip the check.
+        assert oe.posthoc.read_average(folder)["w"].shape == (2, 2)
+    restored = through_flax(None, (ADAM.init(PARAMS), first, MAY_FOLLOW[name].init(PARAMS)))
+    assert oe.ema_params(restored, PARAMS, name="first").keys() == PARAMS.keys()
+
+
+def test_the_remedy_for_multi_steps_remembers_whole_steps():
+    tx = optax.MultiSteps(optax.chain(optax.sgd(1.0), oe.ema(0.5)), 2)
+    with jax.numpy_dtype_promotion("standard"):
+        _, state = train(tx, jnp.float32(0), [jnp.float32(1)] * 4)
+    assert oe.ema_params(state) == -1.25
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: optax.chain(optax.contrib.sam(ADAM, optax.sgd(0.1), opaque_mode=True), AVERAGE),
+        lambda: optax.chain(ADAM, DECAY, optax.ema(0.9), AVERAGE),
+        lambda: optax.chain(optax.ema(0.9), optax.identity(), ADAM, DECAY, AVERAGE),
+        lambda: optax.chain(ADAM, AVERAGE, optax.snapshot("norm", optax.tree.norm)),
+        lambda: optax.chain(ADAM, AVERAGE, optax.snapshot("updates", lambda updates: updates)),
+        lambda: optax.chain(ADAM, AVERAGE, optax.monitor({"norm": optax.tree.norm})),
+        lambda: optax.chain(
+            ADAM, AVERAGE, optax.monitor({"norm": optax.measure_with_ema(optax.tree.norm, 0.9)})
+        ),
+    ],
+)
+def test_right_orders_pass_live_restored_and_on_disk(make, tmp_path):
+    state = make().init(PARAMS)
+    assert_same_bits(oe.ema_params(state), PARAMS)
+    assert_same_bits(oe.ema_params(through_flax(None, state)), PARAMS)
+    assert_same_bits(oe.posthoc.read_average(on_disk(tmp_path, state)), PARAMS)
+
+
+@pytest.mark.parametrize("params", [PARAMS, jnp.float32(0)])
+def test_a_loops_carry_is_no_chain(params):
+    state = optax.chain(ADAM, AVERAGE).init(params)
+    for carry in [
+        (params, state, 5),
+        (params, state, jnp.int32(5), None),
+        (state, params, jnp.float32(0.5)),
+        (state, jax.random.key(0)),
+        (params, optax.MultiSteps(ADAM, 2).init(params), AVERAGE.init(params)),
+    ]:
+        assert_same_bits(oe.ema_params(carry), params)
+    assert_same_bits(jax.jit(oe.ema_params)((params, state, 5)), params)
+
+
+def test_a_tuple_of_train_states_is_no_chain():
+    trainer = {"opt_state": optax.chain(ADAM, AVERAGE).init(PARAMS)}
+    assert_same_bits(oe.ema_params((trainer, {"opt_state": ADAM.init(PARAMS)})), PARAMS)

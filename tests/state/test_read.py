@@ -102,7 +102,7 @@ def test_the_result_takes_the_containers_and_dtypes_of_params():
     ("params", "message"),
     [
         ({"params": full(0)}, "no leaf at 'a'.*unexpected leaf at 'params/a'"),
-        (full(0) | {"c": 1.0}, "unexpected leaf at 'c'"),
+        ({"a": full(0)["a"]}, "no leaf at 'b/0'"),
         (full(0) | {"a": jnp.ones(3)}, r"shape \(3,\) at 'a'"),
     ],
 )
@@ -158,7 +158,8 @@ def test_flatten_inside_masked_or_partition_is_an_error(tx):
 )
 def test_a_reset_is_a_fresh_init_and_leaves_the_moments_alone(average):
     state = two_steps(optax.chain(oe.nadam(), average))[1]
-    assert_same_bits(oe.reset_ema(state, full(5)), (state[0], average.init(full(5))))
+    unmarked = average.init(full(5))._replace(ema_decay=jnp.float32(0))
+    assert_same_bits(oe.reset_ema(state, full(5)), (state[0], unmarked))
 
 
 def test_stop_gradient_makes_a_teacher_of_an_average_with_a_masked_out_weight():
@@ -190,3 +191,57 @@ def test_a_step_is_set_on_each_device_of_a_pmap():
     state = jax.vmap(oe.ema(debias=True).init)(jnp.zeros(2))
     state = oe.set_ema_params(state, jnp.ones(2), step=7)
     assert (state.ema_count.tolist(), state.ema_weight.tolist()) == ([7, 7], [1, 1])
+
+
+def test_leaves_that_the_optimizer_never_had_are_filled_in():
+    _, state = two_steps(S)
+    everything = full(-4) | {"frozen": jnp.full(2, 7.0)}
+    averaged = oe.ema_params(state, everything)
+    assert_same_bits(averaged, full(-2.25) | {"frozen": everything["frozen"]})
+    assert_same_bits(oe.ema_params(oe.set_ema_params(state, everything)), full(-4))
+    assert_same_bits(oe.ema_params(oe.reset_ema(state, everything)), full(-4))
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_they_are_shared_only_if_asked(share):
+    everything = full(-4) | {"frozen": jnp.full(2, 7.0)}
+    averaged = oe.ema_params(two_steps(S)[1], everything, share_frozen=share)
+    assert (averaged["frozen"] is everything["frozen"]) == share
+    assert_same_bits(averaged["a"], full(-2.25)["a"])
+
+
+@pytest.mark.parametrize("names", [("policy", "value"), ("value",)])
+@pytest.mark.parametrize("function", [oe.ema_params, oe.reset_ema, oe.ema_metrics])
+def test_a_leaf_named_value_is_no_flattened_state(function, names):
+    state = oe.ema().init({name: jnp.ones(3) for name in names})
+    with pytest.raises(ValueError, match="no leaf at 'value'"):
+        function(state, {"policy": jnp.zeros(3)})
+
+
+def test_a_flattened_state_is_split_beside_a_leaf_named_value():
+    params = {"policy": jnp.zeros(3), "value": jnp.zeros(3)}
+    grads = {"policy": jnp.full(3, 2.0), "value": jnp.full(3, 4.0)}
+    params, state = train(optax.flatten(S), params, [grads])
+    assert_same_bits(oe.ema_params(state, params), jax.tree.map(lambda g: -g / 2, grads))
+
+
+HALVES = {"w": jnp.ones(2, jnp.bfloat16)}
+
+
+@pytest.mark.parametrize("optimizer", [optax.adamw(0.1), optax.rmsprop(0.1), optax.adafactor(0.1)])
+def test_optax_moments_that_stall_get_a_warning_beside_the_right_ema(optimizer):
+    state = optax.chain(optimizer, oe.ema()).init(HALVES)
+    with pytest.warns(UserWarning, match="second moments in half precision.*low_memory"):
+        assert_same_bits(oe.ema_params(state, HALVES), HALVES)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        oe.low_memory(optax.adamw(0.1)),
+        oe.nadamw(state_dtype="bfloat16"),
+        optax.sgd(0.1, momentum=0.9),
+    ],
+)
+def test_moments_that_do_not_stall_get_none(optimizer):
+    assert_same_bits(oe.ema_params(optax.chain(optimizer, oe.ema()).init(HALVES), HALVES), HALVES)

@@ -31,16 +31,16 @@ def read_average(
             with None for masked-out leaves.
     """
     folder = listing.scan(checkpoint, finding.KINDS)
-    average, fresh = average_in(finding.at_step(folder, finding.survey(folder), step), name)
+    average, parts = average_in(finding.at_step(folder, finding.survey(folder), step), name)
     (result,) = load(average, params)
-    if not fresh:
+    if params is None or not are_fresh(parts):
         return result
     live = Leaves(params)
     return Leaves(result).rebuild({path: copied(x) for path, x in live.items() if has_values(x)})
 
 
-def average_in(checkpoint: Entry, name: Name) -> tuple[Mix, bool]:
-    """Returns an average that is not read yet, and whether it still waits for its first update."""
+def average_in(checkpoint: Entry, name: Name) -> tuple[Mix, list[FoundState]]:
+    """Returns an average that is not read yet, and the parts of its state."""
     tree = items.whole(checkpoint)
     try:
         parts = find_average(tree, name)
@@ -51,12 +51,16 @@ def average_in(checkpoint: Entry, name: Name) -> tuple[Mix, bool]:
     else:
         check_readable_on_disk(tree, parts)
     average = Mix([Source(checkpoint.path, leaves_of(parts, "ema_params"))], np.ones((1, 1)))
-    return average, all(map(_is_fresh, parts))
+    return average, parts
 
 
-def _is_fresh(part: FoundState) -> bool:
-    scalars = stored.read({field: part.scalar(field) for field in ("ema_count", "ema_decay")})
-    return is_fresh(scalars["ema_count"], scalars["ema_decay"])
+def are_fresh(parts: list[FoundState]) -> bool:
+    """Returns whether an average on disk still waits for its first update."""
+    for part in parts:
+        scalars = stored.read({field: part.scalar(field) for field in ("ema_count", "ema_decay")})
+        if not is_fresh(scalars["ema_count"], scalars["ema_decay"]):
+            return False
+    return True
 
 
 def check_readable_on_disk(tree: PyTree, parts: list[FoundState]) -> None:
