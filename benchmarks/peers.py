@@ -35,10 +35,12 @@ def jax_step(step: Callable[..., Any], init: Callable[..., Any], shapes: Shapes,
     return run
 
 
-def ours(shapes: Shapes, jit: bool = True, every: int = 1, state_dtype: Any = None) -> Step:
+def ours(
+    shapes: Shapes, jit: bool = True, every: int = 1, state_dtype: Any = None, decay: Any = DECAY
+) -> Step:
     tx = optax.chain(
         oe.nadamw(RATE, weight_decay=WEIGHT_DECAY, state_dtype=state_dtype),
-        oe.ema(DECAY, update_every=every, state_dtype=state_dtype),
+        oe.ema(decay, update_every=every, state_dtype=state_dtype),
     )
 
     def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
@@ -122,6 +124,7 @@ JAX_PEERS: dict[str, Callable[..., Step]] = {
     "optax_ema": ours,
     "optax pair": optax_pair,
     "optax + nnx.EMA": optax_nnx,
+    "optax_ema, default warmup": functools.partial(ours, decay=None),
     "optax_ema, update_every=10": functools.partial(ours, every=10),
     "optax_ema, bfloat16 state": functools.partial(ours, state_dtype="bfloat16"),
 }

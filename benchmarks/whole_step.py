@@ -22,6 +22,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 import optax_ema as oe
 
 TOLERANCE = 0.1  # Bytes per parameter.
+LOGGED = compiled.cases()["constant decay"]._replace(name="with ema_metrics")
+OPTAX = optax.adamw(1e-3)
 # The one chain that is known to need more: see "What the compilers do" in CONTRIBUTING.md.
 STRIDED_PAIR = compiled.Case(
     "two, stride",
@@ -74,13 +76,17 @@ MODELS = {
 
 
 @functools.cache
-def memory_of(tx: optax.GradientTransformation, model_name: str, weights: str) -> Memory:
+def memory_of(
+    tx: optax.GradientTransformation, model_name: str, weights: str, logs_metrics: bool = False
+) -> Memory:
     model = MODELS[model_name]
 
-    def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, jax.Array]:
+    def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, Any]:
         loss, grads = jax.value_and_grad(model.loss)(params, batch)
         updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, loss
+        params = optax.apply_updates(params, updates)
+        metrics = oe.ema_metrics(state, params) if logs_metrics else {}
+        return params, state, (loss, metrics)
 
     params = {name: jax.ShapeDtypeStruct(shape, weights) for name, shape in model.shapes.items()}
     arguments = params, jax.eval_shape(tx.init, params), model.batch
@@ -98,12 +104,9 @@ def on_the_gpu() -> NamedSharding:
     return NamedSharding(compiled.mesh_of(compiled.devices_for("gpu")), PartitionSpec())
 
 
-OPTAX = optax.adamw(1e-3)
-
-
 def compare(case: compiled.Case, model_name: str) -> tuple[str, bool]:
     """Returns a row of the table, and whether the recipe adds only its own bytes to the peak."""
-    whole = memory_of(case.tx, model_name, case.weights)
+    whole = memory_of(case.tx, model_name, case.weights, logs_metrics=case is LOGGED)
     alone = memory_of(case.optimizer, model_name, case.weights)
     # An optimizer can hide a copy too, so both are held to the scratch of Optax's own step.
     reference = memory_of(OPTAX, model_name, case.weights)
@@ -124,7 +127,7 @@ def compare(case: compiled.Case, model_name: str) -> tuple[str, bool]:
 def main() -> None:
     # The stand-in H100 has no host memory to offload to.
     cases = {name: case for name, case in compiled.cases().items() if "offload" not in name}
-    cases[STRIDED_PAIR.name] = STRIDED_PAIR
+    cases |= {case.name: case for case in (LOGGED, STRIDED_PAIR)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)

@@ -4,6 +4,7 @@ A concrete value, whatever its type, comes back as a Python number, so that `1 -
 float64. A traced value comes back as an array and has no range to check.
 """
 
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -58,6 +59,8 @@ def check_schedule(name: str, schedule: Unchecked) -> None:
     """Raises an error for a callable that is no schedule: a model, or what makes a schedule."""
     _refuse_model(name, schedule)
     # The schedules of this library and of Optax are objects or inner functions.
+    if isinstance(schedule, functools.partial) and not schedule.args:
+        schedule = schedule.func
     is_top_level = inspect.isfunction(schedule) and "<locals>" not in schedule.__qualname__
     if is_top_level and str(schedule.__module__).partition(".")[0] in ("optax", "optax_ema"):
         raise TypeError(
@@ -73,7 +76,7 @@ def _refuse_model(name: str, value: Unchecked) -> None:
     is_module = hasattr(value, "train") or hasattr(value, "apply")  # Of NNX, torch or Linen.
     is_parameters = isinstance(value, Mapping | Iterator)
     # An Equinox model is a callable tree of arrays.
-    leaves = jax.tree.leaves(value) if callable(value) else []
+    leaves = jax.tree.leaves(value) if callable(value) or isinstance(value, list) else []
     has_matrices = any(getattr(leaf, "ndim", 0) > 1 for leaf in leaves)
     if is_module or is_parameters or has_matrices:
         raise TypeError(

@@ -57,7 +57,8 @@ def update_if_nnx_object(tree: PyTree, changed: PyTree) -> PyTree:
     nnx = sys.modules.get("flax.nnx")
     if nnx is None or not isinstance(tree, getattr(nnx, "Pytree", ())):
         return changed
-    state = nnx.state(changed, graph=getattr(tree, "graph", None))
+    is_tree_mode = getattr(tree, "graph", None) is False  # As in nnx.Optimizer(..., graph=False).
+    state = nnx.state(changed, graph=False if is_tree_mode else None)
     nnx.update(tree, unwrapped(state))
     return tree
 

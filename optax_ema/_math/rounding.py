@@ -109,9 +109,15 @@ def round_to_other(x: Array, dtype: DType, noise: Array) -> Array:
 
 def round_on_host(x: np.ndarray, dtype: DType, noise: np.ndarray) -> np.ndarray:
     """The same in NumPy, from any float to any other, with 16 bits of noise."""
-    largest = float(jnp.finfo(BFLOAT16).max)
-    if (x.dtype, dtype) == (np.float32, BFLOAT16) and -largest < x.min() <= x.max() < largest:
+    largest = float(jnp.finfo(dtype).max)
+    is_ordinary = x.dtype == np.float32 and -largest < x.min() <= x.max() < largest
+    if is_ordinary and dtype == BFLOAT16:
         return ((x.view(np.uint32) + noise) >> 16).astype(np.uint16).view(BFLOAT16)
+    if is_ordinary and dtype == np.float16:
+        # Scaled by the difference of the exponents' biases, bits 13 to 27 are those of a float16.
+        magnitude = (abs(x) * np.float32(2.0**-112)).view(np.uint32)
+        sign = (x.view(np.uint32) >> 16) & 0x8000
+        return (sign | ((magnitude + (noise >> 3)) >> 13)).astype(np.uint16).view(np.float16)
     near = saturated(x, dtype).astype(dtype)
     far = np.nextafter(near, np.copysign(np.inf, x - near.astype(x.dtype)).astype(dtype))
     gap, spacing = (abs(each.astype(np.float64) - near.astype(np.float64)) for each in (x, far))

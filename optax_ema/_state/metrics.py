@@ -43,13 +43,14 @@ def ema_metrics(opt_state: OptState, params: Params, *, name: Name = None) -> di
     averaged = stored_values(leaves_of(parts, "ema_params"), live)
     checks.check_numeric(live, averaged)
 
-    pairs = []
+    squares = [jnp.zeros(2)]
     for path, weight in live.items():
         # An Equinox model also holds functions, and Python floats that are settings.
         if (path in averaged or is_array(weight)) and is_float(weight):
-            pairs.append((averaged.get(path), weight))
+            squares.append(_squared_gap_and_norm(averaged.get(path, weight), weight))
+    gap, norm = jnp.sqrt(jnp.stack(squares).sum(0))
     count, decay = _count_and_decay(parts)
-    return {"count": count, "decay": decay, "distance": _relative_distance(pairs)}
+    return {"count": count, "decay": decay, "distance": jnp.where(gap == 0, 0, gap / norm)}
 
 
 def _count_and_decay(parts: list[FoundState]) -> tuple[jax.Array, jax.Array]:
@@ -62,18 +63,15 @@ def _count_and_decay(parts: list[FoundState]) -> tuple[jax.Array, jax.Array]:
     return count, without_mark(decay)
 
 
-@jax.jit
-def _relative_distance(pairs: list[tuple[Leaf, Leaf]]) -> jax.Array:
-    """Each pair is a leaf of the EMA, or None, and then its live weight."""
-    squared_gap = squared_norm = jnp.zeros(())
-    for stored, weight in pairs:
-        average = read(weight) if stored is None else read(stored)
-        live = sharded_like(widen(fetched(weight), average.dtype), average)
-        # A constant such as an attention mask may be infinite, or too large to square.
-        is_mask = (average == live) & jnp.isinf(abs(live) ** 2)
-        squared_gap += _sum_of_squares(average - live, is_mask)
-        squared_norm += _sum_of_squares(live, is_mask)
-    return jnp.where(squared_gap == 0, 0, jnp.sqrt(squared_gap / squared_norm))
+@jax.jit  # Leaves of one shape are traced once.
+def _squared_gap_and_norm(stored: Leaf, weight: Leaf) -> jax.Array:
+    # In a training step, XLA would otherwise have the optimizer's kernel write out the squares.
+    stored, weight = jax.lax.optimization_barrier((fetched(stored), fetched(weight)))
+    average = read(stored)
+    live = sharded_like(widen(weight, average.dtype), average)
+    # A constant such as an attention mask may be infinite, or too large to square.
+    is_mask = (average == live) & jnp.isinf(abs(live) ** 2)
+    return jnp.stack([_sum_of_squares(average - live, is_mask), _sum_of_squares(live, is_mask)])
 
 
 def _sum_of_squares(x: jax.Array, is_left_out: jax.Array) -> jax.Array:

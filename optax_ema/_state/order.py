@@ -28,7 +28,7 @@ from optax_ema._rounding import StochasticRoundingState
 from optax_ema._state.classes import MOMENTS, Role
 from optax_ema._state.recognition import OPTIMIZER_KEYS, is_named_tuple, is_sequence
 from optax_ema._state.search import leaves_of
-from optax_ema._state.walk import FoundState, children, states_in
+from optax_ema._state.walk import FoundState, children
 from optax_ema._storage import HeldLeaves
 from optax_ema._weight_decay import DecoupledWeightDecayState
 
@@ -46,8 +46,13 @@ class _Link(NamedTuple):
     states: list[FoundState]
 
 
-def order_fault(opt_state: OptState, parts: list[FoundState]) -> str | None:
-    """Returns the cause and the remedy if the order is wrong for the EMA with these `parts`."""
+def order_fault(
+    opt_state: OptState, states: list[FoundState], parts: list[FoundState]
+) -> str | None:
+    """Returns the cause and the remedy if the order is wrong for the EMA with these `parts`.
+
+    `states` are all those in `opt_state`.
+    """
     for part in parts:
         if {"fast_state", "base_optimizer_state"} & set(part.path):
             return (
@@ -55,9 +60,9 @@ def order_fault(opt_state: OptState, parts: list[FoundState]) -> str | None:
                 "or the like, which change the updates after it, so it does not follow the "
                 "model's weights. Put it last in a chain around that wrapper."
             )
-    chains = _Chains(opt_state, leaves_of(parts, "ema_params"))
+    chains = _Chains(opt_state, states, leaves_of(parts, "ema_params"))
     faults = [_fault_before(part, chains) for part in parts]
-    for state in chains.states:
+    for state in states:
         if _belongs_last(state):
             faults.append(_fault_after(state, chains))
         elif state.is_a(DecoupledWeightDecayState):
@@ -68,10 +73,10 @@ def order_fault(opt_state: OptState, parts: list[FoundState]) -> str | None:
 class _Chains:
     """The chains in a tree, and the leaves of the EMA that is being read from it."""
 
-    def __init__(self, tree: OptState, averaged: Leaves) -> None:
+    def __init__(self, tree: OptState, states: list[FoundState], averaged: Leaves) -> None:
         self.tree = tree
         self.averaged = averaged
-        self.states = states_in(tree)
+        self.states = states
 
     def neighbours(self, state: FoundState) -> tuple[list[_Link], list[_Link]]:
         """Returns the links before a state and those after it, in all the chains around it."""
@@ -92,6 +97,7 @@ class _Chains:
         return self.overlaps(paths)
 
     def overlaps(self, paths: list[Path]) -> bool:
+        """Returns whether any of these parameters is averaged."""
         is_flattened = () in paths or () in self.averaged  # Its one vector has no path.
         return bool(paths) and (is_flattened or not self.averaged.keys().isdisjoint(paths))
 
@@ -114,15 +120,14 @@ class _Chains:
         return _Link(path, node, states)
 
     def _holds_weights(self, link: _Link) -> bool:
+        """Returns whether a link is the averaged model, or a plain tree with arrays of floats."""
         if link.states:
             return False
-        floats = {}
-        for path, leaf in Leaves(link.node).items():
-            if is_numeric(leaf) and is_float(leaf):
-                floats[path] = leaf
-        if floats and self.averaged.keys() <= Leaves(link.node).keys():
+        leaves = Leaves(link.node)
+        floats = [leaf for leaf in leaves.values() if is_numeric(leaf) and is_float(leaf)]
+        if floats and self.averaged.keys() <= leaves.keys():
             return True
-        return not is_named_tuple(link.node) and any(map(np.ndim, floats.values()))
+        return not is_named_tuple(link.node) and any(map(np.ndim, floats))
 
 
 def _fault_before(ema: FoundState, chains: _Chains) -> str | None:

@@ -128,10 +128,11 @@ def check_readable(opt_state: OptState, parts: list[FoundState], anyway: str = _
     That shows only after training, so the error ends with `anyway`, a way to read it all the same.
     """
     refuse_empty(parts)
-    fault = order_fault(opt_state, parts)
+    states = states_in(opt_state)
+    fault = order_fault(opt_state, states, parts)
     if fault:
         raise ValueError(f"{fault} {anyway}")
-    _warn_of_stalled_moments(opt_state, parts[0])
+    _warn_of_stalled_moments(states, parts[0])
 
 
 def refuse_empty(parts: list[FoundState]) -> None:
@@ -142,9 +143,9 @@ def refuse_empty(parts: list[FoundState]) -> None:
         )
 
 
-def _warn_of_stalled_moments(opt_state: OptState, ema: FoundState) -> None:
+def _warn_of_stalled_moments(states: list[FoundState], ema: FoundState) -> None:
     """Optax keeps moments in the weights' dtype, and rounds them to nearest."""
-    states = [state for state in states_in(opt_state) if state.is_live and state.kind.is_known]
+    states = [state for state in states if state.is_live and state.kind.is_known]
     ours = (LowMemoryState, NAdamState, NAdamLeafState)  # These round stochastically.
     safe = {state.path for state in states if any(map(state.is_a, ours))}
     for state in states:

@@ -57,3 +57,14 @@ def test_a_named_average_on_the_host():
     tx = optax.named_chain(("fast", oe.ema(0.0)), ("slow", oe.ema(0.75, offload=True)))
     state = oe.update_ema(tx, tx.init(jnp.zeros(2)), jnp.ones(2))
     assert oe.ema_metrics(state, jnp.ones(2), name="slow")["distance"] == pytest.approx(0.75)
+
+
+@pytest.mark.versions
+def test_in_a_sweep_under_vmap():
+    def distance(decay):
+        tx = optax.chain(optax.sgd(1.0), oe.ema(decay))
+        params, state = train(tx, START, [GRADS])
+        return oe.ema_metrics(state, params)["distance"]
+
+    distances = jax.jit(jax.vmap(distance))(jnp.array([0.0, 0.5]))
+    assert distances.tolist() == pytest.approx([0, 18**0.5 / 10])
