@@ -1,7 +1,9 @@
 """What the manual's pitfalls and recipes say in words alone."""
 
+import digits
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax import linen, nnx
@@ -81,3 +83,38 @@ def test_a_label_gives_a_new_head_an_average_of_its_own():
     state = oe.migrate(own.init({"body": 0.0, "head": 0.0}), old).opt_state
     averaged = oe.ema_params(oe.update_ema(own, state, {"body": 1.0, "head": 1.0}))
     assert averaged == pytest.approx({"body": 1 / 100_001, "head": 1}, rel=1e-3)
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("standard_promotion")
+def test_on_digits_recomputed_statistics_beat_the_live_ones():
+    train, held_out = digits.load()
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(
+        lambda x: x.reshape(len(x), -1),
+        nnx.Linear(784, 128, rngs=rngs),
+        nnx.BatchNorm(128, rngs=rngs),
+        nnx.relu,
+        nnx.Linear(128, 128, rngs=rngs),
+        nnx.BatchNorm(128, rngs=rngs),
+        nnx.relu,
+        nnx.Linear(128, 10, rngs=rngs),
+    )
+    tx = optax.chain(optax.adamw(3e-2), oe.ema(0.999, debias=True))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+    @nnx.jit
+    def train_step(model, optimizer, batch):
+        optimizer.update(model, nnx.grad(digits.classifier_loss)(model, batch))
+
+    for step in range(1000):
+        train_step(model, optimizer, digits.batch(train, step))
+
+    def accuracy(batch_stats):
+        averaged = oe.nnx.ema_model(model, optimizer, batch_stats=batch_stats)
+        averaged.eval()
+        return np.mean(averaged(held_out.images).argmax(-1) == held_out.labels)
+
+    recomputed = accuracy([digits.batch(train, step).images for step in range(20)])
+    assert recomputed > 0.95
+    assert recomputed > accuracy("live") + 0.01

@@ -71,7 +71,8 @@ def _start_in_a_branch(fresh: jax.Array, held: ByPath, params: ByPath, updates: 
     def start(carry: tuple[ByPath, jax.Array]) -> tuple[ByPath, jax.Array]:
         return _select(fresh, carry[0], params), jnp.array(True)
 
-    any_fresh = _any_in_batch(fresh)
+    # Under `vmap`, JAX turns a branch into a select, which it cannot do in the host's memory.
+    any_fresh = _any_in_batch(fresh) if storage.is_offloaded(held) else fresh
     branch = functools.partial(storage.only_if, any_fresh, start)
     # A GPU's compiler copies leaves that pass this branch and a stride's, unless this one has its
     # sides swapped. A CPU's copies them if it has.

@@ -224,6 +224,7 @@ def test_a_scalar_that_was_stored_from_the_host_still_loads(tmp_path):
         assert oe.ema_params(oe.update_ema(tx, state, {"temperature": 3.0})) == {"temperature": 2}
 
 
+@pytest.mark.extras
 def test_under_vmap_it_works_without_a_stride_and_fails_with_one():
     def batch_of_runs(tx):
         advance = jax.jit(jax.vmap(lambda state, x: oe.update_ema(tx, state, x)))

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from flax import nnx
@@ -135,39 +134,3 @@ def test_bad_arguments():
         oe.nnx.ema_model(model, optimizer, batch_stats="live", forward=print)
     with pytest.raises(TypeError, match="cannot be recomputed under jit"):
         nnx.jit(lambda *pair: by_ema_model(*pair, batch_stats=BATCHES))(model, optimizer)
-
-
-@pytest.mark.long
-def test_on_digits_recomputed_statistics_beat_the_live_ones():
-    import digits  # Only the main environment has the data.
-
-    train, held_out = digits.load()
-    rngs = nnx.Rngs(0)
-    model = nnx.Sequential(
-        lambda x: x.reshape(len(x), -1),
-        nnx.Linear(784, 128, rngs=rngs),
-        nnx.BatchNorm(128, rngs=rngs),
-        nnx.relu,
-        nnx.Linear(128, 128, rngs=rngs),
-        nnx.BatchNorm(128, rngs=rngs),
-        nnx.relu,
-        nnx.Linear(128, 10, rngs=rngs),
-    )
-    tx = optax.chain(optax.adamw(3e-2), oe.ema(0.999, debias=True))
-    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-
-    @nnx.jit
-    def train_step(model, optimizer, batch):
-        optimizer.update(model, nnx.grad(digits.classifier_loss)(model, batch))
-
-    for step in range(1000):
-        train_step(model, optimizer, digits.batch(train, step))
-
-    def accuracy(batch_stats):
-        averaged = oe.nnx.ema_model(model, optimizer, batch_stats=batch_stats)
-        averaged.eval()
-        return np.mean(averaged(held_out.images).argmax(-1) == held_out.labels)
-
-    recomputed = accuracy([digits.batch(train, step).images for step in range(20)])
-    assert recomputed > 0.95
-    assert recomputed > accuracy("live") + 0.01

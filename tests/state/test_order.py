@@ -147,6 +147,7 @@ def on_disk(folder, state):
     return manage(folder, lambda _: ocp.args.StandardSave({"opt_state": state}), [1])
 
 
+@pytest.mark.extras  # The oldest Optax's state of sam cannot be saved.
 @pytest.mark.versions
 @pytest.mark.parametrize("fault", WRONG_ORDERS)
 def test_a_wrong_order_is_refused_live_and_restored_and_the_state_alone_reads(fault):
