@@ -1,5 +1,7 @@
 """Runs that change, in Flax, and Variables of other kinds."""
 
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -139,3 +141,14 @@ def test_the_helpers_follow_the_graph_mode_of_the_optimizer():
 def test_batches_with_labels_get_an_error_that_names_forward():
     with pytest.raises(TypeError, match="batch that is a tuple.*forward="):
         oe.nnx.recompute_batch_stats(nnx.BatchNorm(1, rngs=nnx.Rngs(0)), [(jnp.ones((2, 1)), 0)])
+
+
+def test_an_unknown_optimizers_variables_are_no_weights():
+    kind = collections.namedtuple("Heavy", "velocity")
+    tx = optax.GradientTransformation(kind, None)
+
+    def state(classes):
+        model = nnx.Dict(body=nnx.Param(jnp.ones(2)), head=nnx.Param(jnp.ones(classes)))
+        return nnx.state(nnx.Optimizer(model, tx, wrt=nnx.Param))
+
+    assert oe.migrate(state(4), state(3)).started == ("opt_state/velocity/head",)

@@ -86,3 +86,11 @@ def test_the_derivative_passes_through(dtype):
         return oe.ema_params(oe.ema().init(values), values.astype(dtype)).astype(float).sum()
 
     assert np.all(jax.jit(jax.grad(total))(VALUES) == 1)
+
+
+def test_small_leaves_of_one_shape_are_rounded_independently():
+    unit = 2.0**-7
+    values = [jnp.float32(1 + unit * fraction) for fraction in np.linspace(0.2, 0.3, 400)]
+    state = oe.ema().init(values)._replace(ema_count=jnp.int32(1))
+    read = oe.ema_params(state, [jnp.ones((), jnp.bfloat16)] * len(values))
+    assert (wide(read).mean() - 1) / unit == pytest.approx(0.25, abs=0.08)
