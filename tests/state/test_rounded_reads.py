@@ -93,4 +93,4 @@ def test_small_leaves_of_one_shape_are_rounded_independently():
     values = [jnp.float32(1 + unit * fraction) for fraction in np.linspace(0.2, 0.3, 400)]
     state = oe.ema().init(values)._replace(ema_count=jnp.int32(1))
     read = oe.ema_params(state, [jnp.ones((), jnp.bfloat16)] * len(values))
-    assert (wide(read).mean() - 1) / unit == pytest.approx(0.25, abs=0.08)
+    assert (wide(jnp.stack(read)).mean() - 1) / unit == pytest.approx(0.25, abs=0.08)
