@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from optax_ema._base.checks import is_traced
-from optax_ema._base.trees import Leaves, is_array, is_numeric, is_vector
+from optax_ema._base.trees import Leaves, ancestors, is_array, is_numeric, is_vector
 from optax_ema._base.types import Leaf, Mask, Params, Path, PyTree, Unchecked
 from optax_ema._base.variables import is_nnx_state
 
@@ -61,7 +61,7 @@ def selected(mask: Mask, params: Params) -> dict[Path, Leaf]:
             )
 
     used = set(entries.values())
-    above_absent = {path[:length] for path in leaves.absent for length in range(len(path) + 1)}
+    above_absent = set[Path]().union(*map(ancestors, leaves.absent))
     for path in flags:
         if path not in used and path not in above_absent and not leaves.leaves_out(path):
             raise ValueError(

@@ -35,8 +35,13 @@ def show(path: Path) -> str:
     return repr("/".join(path)) if path else "the root"
 
 
+def ancestors(path: Path) -> list[Path]:
+    """Returns the path of each node from the root down to `path`, both included."""
+    return [path[:length] for length in range(len(path) + 1)]
+
+
 def is_under(path: Path, prefixes: Container[Path]) -> bool:
-    return any(path[:length] in prefixes for length in range(len(path) + 1))
+    return any(ancestor in prefixes for ancestor in ancestors(path))
 
 
 def is_masked(node: PyTree) -> bool:

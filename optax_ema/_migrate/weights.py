@@ -11,9 +11,11 @@ from optax_ema._state.inventory import Inventory
 
 
 def check_kept(new: Inventory, old: Inventory, matching: Matching, sources: Sources) -> None:
+    if not new.weights:
+        return
     kept = {leaf for source in sources.values() for leaf in source.leaves} | matching.excused
     lost = [str(leaf) for leaf in old.weights if leaf not in kept]
-    if new.weights and lost:
+    if lost:
         raise ValueError(
             f"These weights of old_state would be lost: {few(map(repr, lost))}. If their shapes "
             "have changed, pass resize=, and if their paths have, rename= or stacked=. To leave "

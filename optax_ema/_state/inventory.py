@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from optax_ema._base.dtypes import is_float
-from optax_ema._base.trees import is_array, is_numeric, is_under, strings, without_value
+from optax_ema._base.trees import ancestors, is_array, is_numeric, is_under, strings, without_value
 from optax_ema._base.types import Leaf, OptState, Path
 from optax_ema._base.variables import is_nnx_optimizer_variable, is_wrapper
 from optax_ema._state.classes import MOMENTS, PER_PARAMETER, READ_SCHEDULES, Role, StateClass
@@ -145,10 +145,10 @@ class Inventory:
         """The paths of the largest subtrees that hold weights and no state."""
         above_states = set[Path]()
         for state in self.found:
-            above_states.update(_prefixes(state.path))
+            above_states.update(ancestors(state.path))
         subtrees = set()
         for leaf in self.weights:
-            prefixes = _prefixes(self.tree.spellings[leaf.place].full)[1:]
+            prefixes = ancestors(self.tree.spellings[leaf.place].full)[1:]
             below_states = [prefix for prefix in prefixes if prefix not in above_states]
             subtrees.update(below_states[:1])
         return subtrees
@@ -175,8 +175,3 @@ class Inventory:
                 if key in OPTIMIZER_KEYS:
                     subtrees.add(path[:depth])
         return subtrees
-
-
-def _prefixes(path: Path) -> list[Path]:
-    """Returns the path of each node from the root down to `path`."""
-    return [path[:length] for length in range(len(path) + 1)]

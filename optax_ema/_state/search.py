@@ -21,6 +21,7 @@ from optax_ema._ema import ParamsEmaState
 from optax_ema._state.walk import FoundState, are_parts_of_one, states_in
 from optax_ema._storage import HeldLeaves, is_coded
 
+_PASS_A_CHAIN = "Pass the state of a chain that has one."
 _FLATTENED_PART = (
     "The state lies under optax.flatten inside optax.masked or optax.partition, which keeps no "
     "record of the leaves in its vector. Move it outside optax.flatten."
@@ -33,13 +34,17 @@ def find_all(opt_state: OptState, *kinds: type) -> list[FoundState]:
 
 
 def choose_one(
-    everything: list[FoundState], opt_state: OptState, what: str, name: Name = None
+    everything: list[FoundState],
+    opt_state: OptState,
+    what: str,
+    name: Name = None,
+    remedy: str = _PASS_A_CHAIN,
 ) -> list[FoundState]:
-    """One of the states that were found. Under `optax.partition` it comes in several parts."""
+    """One of the states that were found. Under `optax.partition` it comes in several parts.
+
+    `remedy` ends the error if none was found.
+    """
     if not everything:
-        remedy = "Pass the state of a chain that has one."
-        if what == "average" and find_all(opt_state, optax.EmaState):
-            remedy = OPTAX_EMA
         raise ValueError(f"opt_state holds no {what}. It holds {contents(opt_state)}. {remedy}")
     parts = [found for found in everything if name is None or _leads_to(str(name), found)]
     if not parts:
@@ -56,7 +61,10 @@ def choose_one(
 
 
 def find_average(opt_state: OptState, name: Name = None) -> list[FoundState]:
-    parts = choose_one(find_all(opt_state, ParamsEmaState), opt_state, "average", name)
+    averages = find_all(opt_state, ParamsEmaState)
+    has_only_optax_ema = not averages and find_all(opt_state, optax.EmaState)
+    remedy = OPTAX_EMA if has_only_optax_ema else _PASS_A_CHAIN
+    parts = choose_one(averages, opt_state, "average", name, remedy)
     for path in (part.path for part in parts if is_vector(part.field("ema_params"))):
         masks = find_all(opt_state, optax.MaskedState)
         if is_under(path, [found.path for found in masks if found.is_live]):
