@@ -61,15 +61,15 @@ WORKERS = $(CACHED) $(TEST)/bin/python $(PYTEST) -n auto --maxprocesses 4 --dist
 WARNINGS_AS_ERRORS = --IPKernelApp.code_to_run=import warnings; warnings.simplefilter('error'); \
 	warnings.filterwarnings('ignore', module='ipykernel')
 # These tests hang on the last bits of a result, so they get the code that XLA makes by default.
-EXACT = $(addprefix tests/, math test_rounding.py ema/test_ema.py sharding/test_sharding.py \
-	parity/test_nadam.py parity/test_averages.py)
+EXACT = $(addprefix tests/, test_precision.py test_rounding.py ema/test_ema.py ema/test_power.py \
+	low_memory/test_int8.py sharding/test_sharding.py parity/test_nadam.py parity/test_averages.py)
 QUICK = $(if $(filter all,$(COVER)),,--quick-code)
 # The tests of the core that run on the other versions of JAX too. `ONLY=` runs all of them.
 ONLY = versions
 ELSEWHERE = $(PYTEST) $(QUICK) --cover=$(or $(COVER),values)
-CORE = $(addprefix tests/, base sharding math schedules ema state low_memory migrate convert pytorch \
-	test_lowered.py test_nadam.py test_narrow_updates.py test_rounding.py test_rules.py \
-	test_weight_decay.py)
+CORE = $(addprefix tests/, common sharding schedules ema state low_memory migrate convert pytorch \
+	test_lowered.py test_nadam.py test_narrow_updates.py test_precision.py test_rounding.py \
+	test_rules.py test_weight_decay.py)
 
 .PHONY: demo test test-newest test-oldest lint notebooks docs bench check-tpu check-gpu real-size
 .PHONY: bench-memory bench-smollm2 real-memory parity wheel constraints check-constraints upstream
@@ -97,6 +97,7 @@ lint: $(TOOLS)/ready
 	$(TOOLS)/bin/ruff check .
 	$(TOOLS)/bin/ruff format --check .
 	$(TOOLS)/bin/mypy
+	$(TOOLS)/bin/lint-imports --no-cache --no-logo
 
 notebooks: $(TOOLS)/ready
 	ls notebooks/*.ipynb | PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" xargs -n 1 -P 2 jupyter nbconvert \

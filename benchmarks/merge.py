@@ -25,8 +25,8 @@ import orbax.checkpoint as ocp
 import transformer
 from safetensors.numpy import load_file, save_file
 
-from optax_ema import _command, posthoc
-from optax_ema._command import verbs  # noqa: F401  # An idle process has imported it too.
+from optax_ema import _cli, posthoc
+from optax_ema._cli import verbs  # noqa: F401  # An idle process has imported it too.
 
 # Transformers of about 320M parameters, with 300 leaves and with 3,000.
 MODELS = (transformer.shapes(960, 25, 35_000), transformer.shapes(320, 250, 35_000))
@@ -85,7 +85,7 @@ def write_run(run: Path, shards: int, tensors: int) -> None:
 
 def merge_like(run: Path) -> None:
     with contextlib.redirect_stdout(io.StringIO()):
-        _command.main(["merge", str(run), "--like", str(run), "--out", str(run.parent / "best")])
+        _cli.main(["merge", str(run), "--like", str(run), "--out", str(run.parent / "best")])
 
 
 def measured(function: Callable[..., None], *arguments: Any) -> tuple[float, float]:

@@ -13,7 +13,7 @@ import optax
 from merge import in_a_new_process
 
 import optax_ema as oe
-from optax_ema._math.power import exponent
+from optax_ema._ema.power import exponent
 from optax_ema._schedules.decay_pair import as_decays
 from optax_ema.posthoc._snapshots import fitting
 

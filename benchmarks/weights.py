@@ -30,7 +30,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import optax_ema as oe
-from optax_ema._shipping import weights  # noqa: F401
+from optax_ema._io.huggingface import export  # noqa: F401
 
 Shapes = dict[str, tuple[int, ...]]
 INDEX, SHARDS, ROUNDS = "model.safetensors.index.json", 13, 3

@@ -5,7 +5,7 @@ import types as _types
 
 from optax_ema import presets
 from optax_ema._ema import ParamsEmaState
-from optax_ema._ema.classic import ema
+from optax_ema._ema.exponential import ema
 from optax_ema._ema.power import power_ema
 from optax_ema._ema.primal import primal_averaging
 from optax_ema._ema.switch import switch_ema
@@ -15,7 +15,7 @@ from optax_ema._migrate import Migration, migrate
 from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._nadam.optimizers import nadam, nadamw, scale_by_nadam
 from optax_ema._rounding import StochasticRoundingState, stochastic_rounding
-from optax_ema._schedules.decays import (
+from optax_ema._schedules.ema_decay import (
     ema_cosine_schedule,
     ema_half_life_schedule,
     ema_linear_schedule,
@@ -23,7 +23,7 @@ from optax_ema._schedules.decays import (
     ema_warmup_schedule,
     half_life_decay,
 )
-from optax_ema._schedules.rates import cosine_weight_decay_schedule, warmup_cosine_schedule
+from optax_ema._schedules.learning_rate import cosine_weight_decay_schedule, warmup_cosine_schedule
 from optax_ema._state.metrics import ema_metrics
 from optax_ema._state.read import ema_params
 from optax_ema._state.write import reset_ema, set_ema_params, update_ema

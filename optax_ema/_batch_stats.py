@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from optax_ema import presets
-from optax_ema._base.checks import is_traced
-from optax_ema._base.dtypes import working_dtype
-from optax_ema._base.trees import Leaves
-from optax_ema._base.types import Path, PyTree
+from optax_ema._common.checks import is_traced
+from optax_ema._common.dtypes import working_dtype
+from optax_ema._common.storage import placed_like
+from optax_ema._common.trees import Leaves
+from optax_ema._common.types import Path, PyTree
 from optax_ema._state.read import ema_params
 from optax_ema._state.write import update_ema
-from optax_ema._storage import placed_like
 
 _HUGE = 2.0**60  # A power of two, so that the momentum comes back unrounded.
 

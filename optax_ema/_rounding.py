@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ema import _storage as storage
-from optax_ema._base import checks
-from optax_ema._base.dtypes import cast, dtype_of, is_half, is_real
-from optax_ema._base.trees import Leaves
-from optax_ema._base.types import Leaf, Params, Updates
-from optax_ema._sharding.placing import scalars_beside, sharded_like
-from optax_ema._storage import ByPath, Noise, Stream
+from optax_ema._common import checks, storage
+from optax_ema._common.dtypes import cast, dtype_of, is_half, is_real
+from optax_ema._common.sharding.placing import scalars_beside, sharded_like
+from optax_ema._common.storage import ByPath, Noise, Stream
+from optax_ema._common.trees import Leaves
+from optax_ema._common.types import Leaf, Params, Updates
 
 
 class StochasticRoundingState(NamedTuple):

@@ -8,17 +8,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 from jax.tree_util import Partial
 
-from optax_ema import _storage as storage
-from optax_ema._base import checks
-from optax_ema._base.dtypes import cast, is_float
-from optax_ema._base.masks import check_fit, check_mask, refuse_flattened, selected
-from optax_ema._base.trees import Leaves, is_masked
-from optax_ema._base.types import Leaf, Mask, Params, Path, PyTree, Scalar, Schedule, Updates
-from optax_ema._math import weight_decay as formulas
-from optax_ema._sharding.placing import scalars_beside, sharded_like
-from optax_ema._storage import Noise, Stream
+from optax_ema._common import checks, storage
+from optax_ema._common.dtypes import NEGATIVE_ZERO, cast, is_float, with_negative_zero
+from optax_ema._common.masks import check_fit, check_mask, refuse_flattened, selected
+from optax_ema._common.sharding.placing import scalars_beside, sharded_like
+from optax_ema._common.storage import Noise, Stream
+from optax_ema._common.trees import Leaves, is_masked
+from optax_ema._common.types import Leaf, Mask, Params, Path, PyTree, Scalar, Schedule, Updates
+
+
+def coupled_decay(gradient: Array, param: Array, weight_decay: Array) -> Array:
+    """g + wd * p"""
+    return gradient + weight_decay * param
+
+
+def decoupled_decay(update: Array, param: Array, shrinkage: Array) -> Array:
+    """u - lr * wd * p, where `shrinkage` is lr * wd."""
+    shrinkage = with_negative_zero(shrinkage)
+    # An infinite constant, such as an attention mask, would become inf - inf. With a number in the
+    # place of the clip, a CPU fuses other operations, which changes the last bits of other weights.
+    return update - shrinkage * jnp.where(jnp.isinf(param), jnp.clip(param, -1, 1), param)
+
+
+def cautious_decay(update: Array, param: Array, shrinkage: Array) -> Array:
+    """`decoupled` where u * p <= 0, and u elsewhere (arXiv 2510.12402)."""
+    # By signs, because the product of two small numbers underflows to 0.
+    both_positive = (update > NEGATIVE_ZERO) & (param > NEGATIVE_ZERO)
+    both_negative = (update < NEGATIVE_ZERO) & (param < NEGATIVE_ZERO)
+    moves_away = both_positive | both_negative
+    return jnp.where(moves_away, update, decoupled_decay(update, param, shrinkage))
 
 
 class DecoupledWeightDecayState(NamedTuple):
@@ -60,7 +81,7 @@ def add_decoupled_weight_decay(
     """
     weight_decay_at = checks.rate_schedule("weight_decay", weight_decay)
     learning_rate_at = checks.rate_schedule("learning_rate", learning_rate)
-    formula = formulas.cautious if checks.flag("cautious", cautious) else formulas.decoupled
+    formula = cautious_decay if checks.flag("cautious", cautious) else decoupled_decay
     check_mask(mask)
 
     def init(params: Params) -> DecoupledWeightDecayState:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 import flax.core
 
 from optax_ema import _batch_stats
-from optax_ema._base.types import PyTree
+from optax_ema._common.types import PyTree
 
 __all__ = ["recompute_batch_stats"]
 

@@ -7,10 +7,10 @@ and DALLE2 also average buffers: for that, use `nnx.EMA`, or `update_ema` on the
 import jax.numpy as jnp
 import optax
 
-from optax_ema._base import checks
-from optax_ema._base.types import Count, DType, Mask, Scalar, Schedule
-from optax_ema._ema.classic import ema
-from optax_ema._schedules import decay_pair, decays, ramp
+from optax_ema._common import checks
+from optax_ema._common.types import Count, DType, Mask, Scalar, Schedule
+from optax_ema._ema.exponential import ema
+from optax_ema._schedules import decay_pair, ema_decay, ramp
 
 __all__ = ["dalle2", "diffusers", "ema_pytorch", "ijepa", "swa", "timm", "torch_ema"]
 
@@ -77,7 +77,7 @@ def torch_ema(
     """`torch_ema.ExponentialMovingAverage`: `ema_num_updates_schedule(decay)`, or a constant."""
     decay = checks.fraction("decay", decay)
     warms_up = checks.flag("use_num_updates", use_num_updates)
-    schedule = decays.ema_num_updates_schedule(decay) if warms_up else decay
+    schedule = ema_decay.ema_num_updates_schedule(decay) if warms_up else decay
     return _average(schedule, 0, 1, mask, state_dtype, compensated, offload)
 
 
@@ -93,7 +93,7 @@ def ijepa(
     """The teacher of I-JEPA: a decay that rises in a line from `momentum` to 1 at `T_max`."""
     momentum = checks.fraction("momentum", momentum)
     ramp.check_steps("T_max", T_max)
-    schedule = decays.ema_linear_schedule(momentum, 1.0, T_max)
+    schedule = ema_decay.ema_linear_schedule(momentum, 1.0, T_max)
     return _average(schedule, 0, 1, mask, state_dtype, compensated, offload)
 
 
@@ -112,8 +112,8 @@ def diffusers(
 ) -> optax.GradientTransformationExtraArgs:
     """diffusers' `EMAModel`: `(1 + k) / (10 + k)` or the warmup. The floor wins over the cap."""
     decay = checks.fraction("decay", decay)
-    warmup = decay_pair.as_decays(decays.ema_warmup_schedule(decay, inv_gamma, power))
-    num_updates = decay_pair.as_decays(decays.ema_num_updates_schedule(decay))
+    warmup = decay_pair.as_decays(ema_decay.ema_warmup_schedule(decay, inv_gamma, power))
+    num_updates = decay_pair.as_decays(ema_decay.ema_num_updates_schedule(decay))
     warms_up = checks.flag("use_ema_warmup", use_ema_warmup)
     curve = _with_floor(min_decay, warmup if warms_up else lambda k: num_updates(k - 1))
     return _average(
@@ -145,7 +145,7 @@ def timm(
     power = checks.finite("warmup_power", warmup_power)
     first = checks.whole("first_step", first_step, 0)
     shift = first - checks.whole("update_after_step", update_after_step, 0)
-    warmup = decay_pair.as_decays(decays.ema_warmup_schedule(decay, gamma, power))
+    warmup = decay_pair.as_decays(ema_decay.ema_warmup_schedule(decay, gamma, power))
     late_warmup = _with_floor(min_decay, lambda k: warmup(k - 1))
     curve = late_warmup if checks.flag("use_warmup", use_warmup) else decay_pair.as_decays(decay)
 
@@ -181,7 +181,7 @@ def _ema_pytorch_warmup(
     beta: Scalar, inv_gamma: Scalar, power: Scalar, min_value: Scalar
 ) -> decay_pair.DecayAt:
     cap, floor = checks.fraction("beta", beta), checks.fraction("min_value", min_value)
-    return decay_pair.as_decays(decays.ema_warmup_schedule(cap, inv_gamma, power, floor))
+    return decay_pair.as_decays(ema_decay.ema_warmup_schedule(cap, inv_gamma, power, floor))
 
 
 def _with_floor(min_decay: Scalar, curve: decay_pair.DecayAt) -> decay_pair.DecayAt:

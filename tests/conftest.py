@@ -9,7 +9,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import optax_ema as oe
-from optax_ema import _command
+from optax_ema import _cli
 from tests.helpers import ROOT, manage
 
 
@@ -39,7 +39,7 @@ def command(capsys, monkeypatch, tmp_path):
     def call(*arguments):
         capsys.readouterr()
         try:
-            _command.main(list(map(str, arguments)))
+            _cli.main(list(map(str, arguments)))
         except SystemExit as exit:
             if exit.code:
                 (line,) = (capsys.readouterr().err or exit.code).splitlines()

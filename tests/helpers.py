@@ -19,7 +19,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import optax_ema as oe
-from optax_ema import _command
+from optax_ema import _cli
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
@@ -319,4 +319,4 @@ def run_snippets(page):
         if language == "python":
             exec(compile(block, page.name, "exec"), namespace)
         for command in re.findall(r"^optax-ema (.*)", block, re.M):
-            _command.main(shlex.split(command, comments=True))
+            _cli.main(shlex.split(command, comments=True))

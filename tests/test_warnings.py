@@ -43,4 +43,4 @@ def test_it_points_at_the_users_line(name):
 
 def test_there_is_one_way_to_warn():
     warning = [p for p in ROOT.glob("optax_ema/**/*.py") if "warnings.warn" in p.read_text()]
-    assert warning == [ROOT / "optax_ema/_base/messages.py"]
+    assert warning == [ROOT / "optax_ema/_common/messages.py"]

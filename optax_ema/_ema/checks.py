@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ema._base.dtypes import cast, is_float
-from optax_ema._base.masks import known_flags
-from optax_ema._base.messages import OPTAX_EMA, or_migrate, warn
-from optax_ema._base.trees import Leaves, contents, is_array, is_masked, is_numeric
-from optax_ema._base.types import Mask, Params, Path, Scalar, Unchecked
+from optax_ema._common.dtypes import cast, is_float
+from optax_ema._common.masks import known_flags
+from optax_ema._common.messages import OPTAX_EMA, or_migrate, warn
+from optax_ema._common.trees import Leaves, contents, is_array, is_masked, is_numeric
+from optax_ema._common.types import Mask, Params, Path, Scalar, Unchecked
 from optax_ema._ema import ParamsEmaState
 
 

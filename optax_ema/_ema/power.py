@@ -1,15 +1,19 @@
 """The power average of Karras et al., arXiv 2312.02696."""
 
 import functools
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax import Array
 
-from optax_ema._base import checks
-from optax_ema._base.types import Count, DType, Mask, Scalar, Unchecked
-from optax_ema._ema.averaging import averaging
-from optax_ema._math.power import exponent, log_decay
+from optax_ema._common import checks
+from optax_ema._common.checks import is_traced
+from optax_ema._common.elementary import log1p
+from optax_ema._common.types import Count, DType, Leaf, Mask, Scalar, Unchecked
+from optax_ema._ema.step import averaging
 from optax_ema._schedules.decay_pair import COPY, Decay, choose, from_log
 from optax_ema._schedules.ramp import as_float
 
@@ -79,3 +83,22 @@ def _on_call(n: jax.Array, every: Count, g: Scalar) -> tuple[jax.Array, Decay]:
     # The first decay is 0, and its logarithm would make derivatives NaN.
     share = jnp.where(first, 0, as_float(every) / (as_float(n) + 1))
     return n % every == every - 1, choose(first, COPY, from_log(log_decay(g, share)))
+
+
+def exponent(sigma_rel: Leaf) -> Leaf:
+    """The g >= 0 for which sigma_rel**2 = (g + 1) / ((g + 2)**2 * (g + 3))."""
+    xp: ModuleType = jnp if is_traced(sigma_rel) else np
+    # With z = g + 7/3 this is the cubic z**3 - 3*r**2*z + q = 0, of which g is the largest root.
+    inverse = 1 / sigma_rel**2
+    r, q = xp.sqrt(inverse / 3 + 1 / 9), 4 * inverse / 3 + 2 / 27
+    return xp.maximum(2 * r * xp.cos(xp.arccos(-q / r**2 / (2 * r)) / 3) - 7 / 3, 0)
+
+
+def log_decay(g: Scalar, share: Array) -> Array:
+    """The logarithm of d = (1 - share)**(g+1), for an update that spans that share of the run."""
+    return (g + 1) * log1p(-share)
+
+
+def weight_up_to(s: Leaf, g: Leaf, time: Leaf) -> np.ndarray:
+    """(s / T)**(g+1): how much the weights up to time `s` count together."""
+    return np.minimum(s / time, 1) ** (g + 1)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 
-from optax_ema import _storage as storage
-from optax_ema._base import checks
-from optax_ema._base.dtypes import (
+from optax_ema._common import checks, storage
+from optax_ema._common.dtypes import (
     NEGATIVE_ZERO,
     cast,
     dtype_of,
@@ -19,10 +19,13 @@ from optax_ema._base.dtypes import (
     with_negative_zero,
     working_dtype,
 )
-from optax_ema._base.types import Leaf, OptState, Params, Scalar, Updates
-from optax_ema._ema import moving
+from optax_ema._common.sharding.placing import sharded_like
+from optax_ema._common.storage import ByPath, Noise, Stream
+from optax_ema._common.types import Leaf, OptState, Params, Scalar, Updates
+from optax_ema._ema import leaves as moving
 from optax_ema._ema.checks import check_is_classic_average
-from optax_ema._ema.moving import (
+from optax_ema._ema.formulas import _times
+from optax_ema._ema.leaves import (
     Averaged,
     Moved,
     Pace,
@@ -33,10 +36,7 @@ from optax_ema._ema.moving import (
     update_by,
 )
 from optax_ema._ema.start import started_if
-from optax_ema._math.average import primal_target, primal_update
 from optax_ema._rounding import rounded_updates
-from optax_ema._sharding.placing import sharded_like
-from optax_ema._storage import ByPath, Noise, Stream
 
 
 def primal_averaging(
@@ -149,3 +149,19 @@ def _steer_leaf(
         rests = steers & (u == NEGATIVE_ZERO) & (new_y != y) & (abs(new_y - new_a) >= abs(y - a))
         moved, new = jax.tree.map(functools.partial(jnp.where, rests), (held, u), (moved, new))
     return moved, sharded_like(storage.write(new, update, noise, Stream.UPDATE), update)
+
+
+def primal_target(average: Array, param: Array, update: Array, odds: Array) -> Array:
+    """z = a + (y - a) / (1 - c) + u, for the parameters y = c * a + (1 - c) * z before the update.
+
+    It is written from y with `odds` = c / (1 - c), so that c = 0 gives exactly y + u.
+    """
+    return param + (update + _times(odds, param - average))
+
+
+def primal_update(movement: Array, update: Array, c: Array, one_minus_c: Array) -> Array:
+    """c * a' + (1 - c) * z - y = c * (a' - a) + (1 - c) * u, where `movement` is a' - a.
+
+    The left side is a small difference of whole weights, and would lose the update's digits.
+    """
+    return _times(c, movement) + one_minus_c * update

@@ -12,13 +12,13 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
-from optax_ema import _storage as storage
-from optax_ema._base.checks import is_traced
-from optax_ema._base.dtypes import NEGATIVE_ZERO, dtype_of, is_float
-from optax_ema._base.types import Leaf
-from optax_ema._ema.moving import Averaged
-from optax_ema._sharding.placing import copy_of, sharded_like
-from optax_ema._storage import ByPath
+from optax_ema._common import storage
+from optax_ema._common.checks import is_traced
+from optax_ema._common.dtypes import NEGATIVE_ZERO, dtype_of, is_float
+from optax_ema._common.sharding.placing import copy_of, sharded_like
+from optax_ema._common.storage import ByPath
+from optax_ema._common.types import Leaf
+from optax_ema._ema.leaves import Averaged
 
 FRESH_MARK = -1.0
 

@@ -6,18 +6,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ema import _storage as storage
-from optax_ema._base import checks
-from optax_ema._base.dtypes import cast, is_float, is_half, with_negative_zero
-from optax_ema._base.trees import Leaves
-from optax_ema._base.types import Count, Leaf, Params, Scalar, Updates
+from optax_ema._common import checks, storage
+from optax_ema._common.dtypes import cast, is_float, is_half, with_negative_zero
+from optax_ema._common.sharding.placing import sharded_like
+from optax_ema._common.storage import ByPath, Noise, Stream
+from optax_ema._common.trees import Leaves
+from optax_ema._common.types import Count, Leaf, Params, Scalar, Updates
 from optax_ema._ema import ParamsEmaState
 from optax_ema._ema.checks import check_is_classic_average
-from optax_ema._ema.moving import TowardParams, rule_of
-from optax_ema._math.average import move_average
+from optax_ema._ema.formulas import move_average
+from optax_ema._ema.leaves import TowardParams, rule_of
 from optax_ema._rounding import rounded_update
-from optax_ema._sharding.placing import sharded_like
-from optax_ema._storage import ByPath, Noise, Stream
 
 
 def switch_ema(

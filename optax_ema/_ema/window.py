@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import optax
 
-from optax_ema._base import checks
-from optax_ema._base.messages import OPTAX_EMA
-from optax_ema._base.types import Unchecked
-from optax_ema._ema.averaging import AverageInit, OnCall
+from optax_ema._common import checks
+from optax_ema._common.messages import OPTAX_EMA
+from optax_ema._common.types import Unchecked
+from optax_ema._ema.step import AverageInit, OnCall
 
 
 class EmaWindow(NamedTuple):

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 import optax
 
-from optax_ema._base.masks import check_mask
-from optax_ema._base.types import DType, Mask, Params, Updates
+from optax_ema._common.masks import check_mask
+from optax_ema._common.storage import Coded, MomentFormat, fetching_state
+from optax_ema._common.types import DType, Mask, Params, Updates
 from optax_ema._low_memory import fresh, step
 from optax_ema._low_memory.moments import Narrowing, checked_fields
 from optax_ema._state.classes import LowMemoryState
-from optax_ema._storage import Coded, MomentFormat, fetching_state
 
 __all__ = ["Coded", "LowMemoryState", "low_memory"]
 

@@ -4,11 +4,11 @@ from collections.abc import Collection, Container, Mapping
 
 import numpy as np
 
-from optax_ema import _storage as storage
-from optax_ema._base.dtypes import dtype_of, is_half, is_real
-from optax_ema._base.messages import or_migrate, warn
-from optax_ema._base.trees import Leaves, is_vector, show
-from optax_ema._base.types import Leaf, Path
+from optax_ema._common import storage
+from optax_ema._common.dtypes import dtype_of, is_half, is_real
+from optax_ema._common.messages import or_migrate, warn
+from optax_ema._common.trees import Leaves, is_vector, show
+from optax_ema._common.types import Leaf, Path
 from optax_ema._low_memory.moments import IS_SIGNED, Narrowing
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, StateLeaf

@@ -7,19 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ema import _storage as storage
-from optax_ema._base.dtypes import is_real
-from optax_ema._base.masks import selected
-from optax_ema._base.trees import Leaves, is_numeric
-from optax_ema._base.types import Leaf, Params, Path, PyTree
-from optax_ema._base.variables import value_of
+from optax_ema._common import storage
+from optax_ema._common.dtypes import is_real
+from optax_ema._common.masks import selected
+from optax_ema._common.sharding.annotations import whole_along
+from optax_ema._common.sharding.placing import bound_sharding, scalars_beside, sharded_like, tied_to
+from optax_ema._common.storage import Coded
+from optax_ema._common.trees import Leaves, is_numeric
+from optax_ema._common.types import Leaf, Params, Path, PyTree
+from optax_ema._common.variables import value_of
 from optax_ema._low_memory import checks
 from optax_ema._low_memory.moments import Narrowing, widened
-from optax_ema._sharding.annotations import whole_along
-from optax_ema._sharding.placing import bound_sharding, scalars_beside, sharded_like, tied_to
 from optax_ema._state.classes import LowMemoryState
 from optax_ema._state.inventory import Inventory, StateLeaf
-from optax_ema._storage import Coded
 
 
 def init(tx: optax.GradientTransformation, narrowing: Narrowing, params: Params) -> LowMemoryState:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from optax_ema import _storage as storage
-from optax_ema._base.dtypes import is_real
-from optax_ema._base.trees import is_numeric
-from optax_ema._base.types import Leaf, Mask, PyTree, Unchecked
-from optax_ema._base.variables import value_of
+from optax_ema._common import storage
+from optax_ema._common.dtypes import is_real
+from optax_ema._common.trees import is_numeric
+from optax_ema._common.types import Leaf, Mask, PyTree, Unchecked
+from optax_ema._common.variables import value_of
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, StateLeaf
 

@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ema import _storage as storage
-from optax_ema._base.checks import check_class, refuse_float8_updates
-from optax_ema._base.dtypes import dtype_of, is_float, is_real, working_dtype
-from optax_ema._base.trees import Leaves, is_numeric
-from optax_ema._base.types import DType, Leaf, Params, Path, PyTree, Updates
+from optax_ema._common import storage
+from optax_ema._common.checks import check_class, refuse_float8_updates
+from optax_ema._common.dtypes import dtype_of, is_float, is_real, working_dtype
+from optax_ema._common.sharding.placing import sharded_like
+from optax_ema._common.storage import ByPath, HeldLeaves, Noise, Stream
+from optax_ema._common.trees import Leaves, is_numeric
+from optax_ema._common.types import DType, Leaf, Params, Path, PyTree, Updates
 from optax_ema._low_memory import checks
 from optax_ema._low_memory.moments import IS_SIGNED, Narrowing, widened
-from optax_ema._sharding.placing import sharded_like
 from optax_ema._state.classes import LowMemoryState
 from optax_ema._state.inventory import Inventory, StateLeaf
-from optax_ema._storage import ByPath, HeldLeaves, Noise, Stream
 
 
 def update(

@@ -18,14 +18,14 @@ from typing import NamedTuple
 
 import jax
 
-from optax_ema._base import checks
-from optax_ema._base.trees import contents
-from optax_ema._base.types import OptState
+from optax_ema._common import checks
+from optax_ema._common.trees import contents
+from optax_ema._common.types import OptState
 from optax_ema._migrate import refusals, weights
-from optax_ema._migrate.clocks import Clocks
 from optax_ema._migrate.matching import Matching, Sources
 from optax_ema._migrate.numbers import shared_sources
 from optax_ema._migrate.pairing import Pairing, name_among
+from optax_ema._migrate.schedule_counts import Clocks
 from optax_ema._migrate.values import filled
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, ListedState, StateLeaf

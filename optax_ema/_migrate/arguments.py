@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from optax_ema._base import checks
-from optax_ema._base.trees import show
-from optax_ema._base.types import Path, Unchecked
-from optax_ema._names import Rename, Stacks, inside_collection, prefixes_of, split
+from optax_ema._common import checks
+from optax_ema._common.names import Rename, Stacks, inside_collection, prefixes_of, split
+from optax_ema._common.trees import show
+from optax_ema._common.types import Path, Unchecked
 from optax_ema._state.inventory import StateLeaf
 
 

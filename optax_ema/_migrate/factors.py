@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from optax_ema._base.trees import show
-from optax_ema._base.types import Path, Shape
+from optax_ema._common.trees import show
+from optax_ema._common.types import Path, Shape
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, StateLeaf
 

@@ -7,13 +7,13 @@ from typing import NamedTuple, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema._base import checks
-from optax_ema._base.dtypes import bare, dtype_of, is_float, is_key
-from optax_ema._base.trees import show, without_value
-from optax_ema._base.types import Path, Shape, Unchecked
+from optax_ema._common import checks
+from optax_ema._common.dtypes import bare, dtype_of, is_float, is_key
+from optax_ema._common.names import Rename, Run, Stacks, check_axes
+from optax_ema._common.sharding.tiles import Layer, with_axes, without_axes
+from optax_ema._common.trees import show, without_value
+from optax_ema._common.types import Path, Shape, Unchecked
 from optax_ema._migrate import arguments, factors
-from optax_ema._names import Rename, Run, Stacks, check_axes
-from optax_ema._sharding.tiles import Layer, with_axes, without_axes
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, ListedState, StateLeaf
 

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema._base.checks import is_traced
-from optax_ema._base.dtypes import dtype_of, is_float
-from optax_ema._base.trees import show
+from optax_ema._common.checks import is_traced
+from optax_ema._common.dtypes import dtype_of, is_float
+from optax_ema._common.trees import show
 from optax_ema._migrate.matching import Source, Sources, are_alike, shape_of
 from optax_ema._state.classes import COUNTERS, SHARED_FORM, Role
 from optax_ema._state.inventory import ListedState, StateLeaf

@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from optax_ema._base.checks import is_traced
-from optax_ema._base.trees import empty_nodes, is_under, show
-from optax_ema._base.types import Path
+from optax_ema._common.checks import is_traced
+from optax_ema._common.trees import empty_nodes, is_under, show
+from optax_ema._common.types import Path
 from optax_ema._migrate.matching import Sources
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, ListedState

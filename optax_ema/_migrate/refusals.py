@@ -1,6 +1,6 @@
 """What a migration refuses, since the optimizer or the average would go on wrongly."""
 
-from optax_ema._base.trees import empty_nodes, is_masked, is_under, show
+from optax_ema._common.trees import empty_nodes, is_masked, is_under, show
 from optax_ema._migrate.arguments import is_flattened
 from optax_ema._migrate.matching import Matching, Sources, shape_of
 from optax_ema._migrate.numbers import count_of

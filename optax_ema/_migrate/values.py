@@ -8,12 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from optax_ema._base.checks import is_traced
-from optax_ema._base.dtypes import bare, cast, dtype_of, is_float, saturated
-from optax_ema._base.types import Leaf, OptState, PyTree
-from optax_ema._migrate.matching import Source, Sources
-from optax_ema._sharding.placing import bound_sharding
-from optax_ema._sharding.tiles import (
+from optax_ema._common.checks import is_traced
+from optax_ema._common.dtypes import bare, cast, dtype_of, is_float, saturated
+from optax_ema._common.sharding.placing import bound_sharding
+from optax_ema._common.sharding.tiles import (
     as_layer,
     assembled,
     resharded,
@@ -22,9 +20,11 @@ from optax_ema._sharding.tiles import (
     with_axes,
     without_axes,
 )
+from optax_ema._common.storage import fetched, is_coded, numbers_of, placed_like, read
+from optax_ema._common.types import Leaf, OptState, PyTree
+from optax_ema._migrate.matching import Source, Sources
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, StateLeaf
-from optax_ema._storage import fetched, is_coded, numbers_of, placed_like, read
 
 
 def filled(new: Inventory, sources: Sources) -> OptState:

@@ -2,8 +2,8 @@
 
 import glob
 
-from optax_ema._base.messages import few
-from optax_ema._base.trees import show
+from optax_ema._common.messages import few
+from optax_ema._common.trees import show
 from optax_ema._migrate.arguments import is_flattened
 from optax_ema._migrate.matching import Matching, Sources, shape_of
 from optax_ema._state.classes import Role

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 
-from optax_ema._base.types import PyTree
+from optax_ema._common.types import PyTree
 
 
 class NAdamState(NamedTuple):

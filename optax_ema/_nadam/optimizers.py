@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import Partial
 
-from optax_ema._base import checks
-from optax_ema._base.masks import check_mask
-from optax_ema._base.types import DType, Mask, Scalar, Schedule
-from optax_ema._math import nadam as formulas
-from optax_ema._math import weight_decay as decay_formulas
-from optax_ema._math.elementary import log1p
+from optax_ema._common import checks
+from optax_ema._common.elementary import log1p
+from optax_ema._common.masks import check_mask
+from optax_ema._common.types import DType, Mask, Scalar, Schedule
+from optax_ema._nadam import formulas
 from optax_ema._nadam.step import WeightDecay, transformation
+from optax_ema._weight_decay import cautious_decay, decoupled_decay
 
 
 def nadam(
@@ -73,7 +73,7 @@ def nadam(
             "a part of. Pass decoupled_weight_decay=True, or use nadamw."
         )
     check_mask(mask)
-    formula = Partial(decay_formulas.cautious if cautious else decay_formulas.decoupled)
+    formula = Partial(cautious_decay if cautious else decoupled_decay)
     decays = callable(weight_decay) or checks.is_traced(weight_decay) or weight_decay != 0
     return transformation(
         _hyperparameters(b1, b2, eps, momentum_decay),

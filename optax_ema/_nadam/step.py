@@ -7,19 +7,27 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import Partial
 
-from optax_ema import _storage as storage
-from optax_ema._base import checks
-from optax_ema._base.dtypes import BFLOAT16, cast, dtype_of, is_float
-from optax_ema._base.masks import check_fit, selected
-from optax_ema._base.messages import or_migrate
-from optax_ema._base.trees import Leaves, is_numeric
-from optax_ema._base.types import DType, Leaf, Mask, Params, Path, PyTree, Scalar, Schedule, Updates
-from optax_ema._base.variables import unwrapped
-from optax_ema._math import nadam as formulas
-from optax_ema._math import weight_decay as decay_formulas
-from optax_ema._nadam import NAdamLeafState, NAdamState
-from optax_ema._sharding.placing import scalars_beside, sharded_like, zeros_like
-from optax_ema._storage import Noise, Storage, Stream
+from optax_ema._common import checks, storage
+from optax_ema._common.dtypes import BFLOAT16, cast, dtype_of, is_float
+from optax_ema._common.masks import check_fit, selected
+from optax_ema._common.messages import or_migrate
+from optax_ema._common.sharding.placing import scalars_beside, sharded_like, zeros_like
+from optax_ema._common.storage import Noise, Storage, Stream
+from optax_ema._common.trees import Leaves, is_numeric
+from optax_ema._common.types import (
+    DType,
+    Leaf,
+    Mask,
+    Params,
+    Path,
+    PyTree,
+    Scalar,
+    Schedule,
+    Updates,
+)
+from optax_ema._common.variables import unwrapped
+from optax_ema._nadam import NAdamLeafState, NAdamState, formulas
+from optax_ema._weight_decay import coupled_decay
 
 
 class WeightDecay(NamedTuple):
@@ -170,7 +178,7 @@ def _step_leaf(leaf: _Leaf, noise: Noise, scalars: _StepScalars) -> _Leaf:
     g, param, h = cast((leaf.update, leaf.param, scalars.h), dtype)
     g, param = jax.tree.map(lambda x: sharded_like(x, m), (g, param))
     if param is not None and scalars.decay_formula is None:
-        g = decay_formulas.coupled(g, param, cast(scalars.weight_decay, dtype))
+        g = coupled_decay(g, param, cast(scalars.weight_decay, dtype))
     m = storage.write(formulas.first_moment(m, g, h), leaf.m, noise, Stream.FIRST_MOMENT)
     v = storage.write(formulas.second_moment(v, g, h), leaf.v, noise, Stream.SECOND_MOMENT)
     update = formulas.step(g, storage.read(m), storage.read(v), cast(coefficients, dtype))

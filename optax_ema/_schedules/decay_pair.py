@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from optax_ema._base import checks
-from optax_ema._base.types import Count, Scalar, Schedule
-from optax_ema._math.elementary import exp, expm1
+from optax_ema._common import checks
+from optax_ema._common.elementary import exp, expm1
+from optax_ema._common.types import Count, Scalar, Schedule
 from optax_ema._schedules.ramp import as_float
 
 

@@ -6,8 +6,8 @@ import math
 import jax
 import jax.numpy as jnp
 
-from optax_ema._base import checks
-from optax_ema._base.types import Count, Leaf, Scalar
+from optax_ema._common import checks
+from optax_ema._common.types import Count, Leaf, Scalar
 
 
 def as_float(count: Leaf) -> jax.Array:

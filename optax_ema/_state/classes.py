@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from optax_ema._base.types import Leaf, OptState, Path
+from optax_ema._common.types import Leaf, OptState, Path
 
 
 class LowMemoryState(NamedTuple):

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema._base.checks import is_traced
-from optax_ema._base.trees import Leaves, is_vector
-from optax_ema._base.types import DType, Leaf, Path
-from optax_ema._storage import read
+from optax_ema._common.checks import is_traced
+from optax_ema._common.storage import read
+from optax_ema._common.trees import Leaves, is_vector
+from optax_ema._common.types import DType, Leaf, Path
 
 _AMBIGUOUS = (
     'params has keys such as "10" and "2", which sort one way as text and another as numbers, and '

@@ -6,14 +6,21 @@ import functools
 import jax
 import numpy as np
 
-from optax_ema._base.dtypes import is_float
-from optax_ema._base.trees import ancestors, is_array, is_numeric, is_under, strings, without_value
-from optax_ema._base.types import Leaf, OptState, Path
-from optax_ema._base.variables import is_nnx_optimizer_variable, is_wrapper
+from optax_ema._common.dtypes import is_float
+from optax_ema._common.storage import HeldLeaves, is_coded
+from optax_ema._common.trees import (
+    ancestors,
+    is_array,
+    is_numeric,
+    is_under,
+    strings,
+    without_value,
+)
+from optax_ema._common.types import Leaf, OptState, Path
+from optax_ema._common.variables import is_nnx_optimizer_variable, is_wrapper
 from optax_ema._state.classes import MOMENTS, PER_PARAMETER, READ_SCHEDULES, Role, StateClass
 from optax_ema._state.recognition import OPTIMIZER_KEYS
 from optax_ema._state.walk import FoundState, states_in
-from optax_ema._storage import HeldLeaves, is_coded
 
 _OUTSIDE = StateClass("", (), {})
 

@@ -3,16 +3,16 @@
 import jax
 import jax.numpy as jnp
 
-from optax_ema._base import checks
-from optax_ema._base.dtypes import NEGATIVE_ZERO, is_float, widen
-from optax_ema._base.trees import Leaves, is_array
-from optax_ema._base.types import Leaf, Name, OptState, Params
+from optax_ema._common import checks
+from optax_ema._common.dtypes import NEGATIVE_ZERO, is_float, widen
+from optax_ema._common.sharding.placing import sharded_like
+from optax_ema._common.storage import fetched, read
+from optax_ema._common.trees import Leaves, is_array
+from optax_ema._common.types import Leaf, Name, OptState, Params
 from optax_ema._ema.start import without_mark
-from optax_ema._sharding.placing import sharded_like
 from optax_ema._state.read import check_readable, stored_values
 from optax_ema._state.search import find_average, leaves_of
 from optax_ema._state.walk import FoundState
-from optax_ema._storage import fetched, read
 
 
 def ema_metrics(opt_state: OptState, params: Params, *, name: Name = None) -> dict[str, jax.Array]:

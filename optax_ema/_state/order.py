@@ -20,16 +20,16 @@ import jax
 import numpy as np
 import optax
 
-from optax_ema._base.dtypes import is_float, is_key
-from optax_ema._base.trees import Leaves, is_numeric, is_under, show
-from optax_ema._base.types import OptState, Path, PyTree
+from optax_ema._common.dtypes import is_float, is_key
+from optax_ema._common.storage import HeldLeaves
+from optax_ema._common.trees import Leaves, is_numeric, is_under, show
+from optax_ema._common.types import OptState, Path, PyTree
 from optax_ema._ema import ParamsEmaState
 from optax_ema._rounding import StochasticRoundingState
 from optax_ema._state.classes import MOMENTS, Role
 from optax_ema._state.recognition import OPTIMIZER_KEYS, is_named_tuple, is_sequence
 from optax_ema._state.search import leaves_of
 from optax_ema._state.walk import FoundState, children
-from optax_ema._storage import HeldLeaves
 from optax_ema._weight_decay import DecoupledWeightDecayState
 
 # The states of transformations that take several calls for one step of the weights.

@@ -4,11 +4,12 @@ from collections.abc import Container
 
 import jax
 
-from optax_ema._base import checks
-from optax_ema._base.dtypes import is_half
-from optax_ema._base.messages import warn
-from optax_ema._base.trees import Leaves, is_masked, is_under, show
-from optax_ema._base.types import Leaf, Name, OptState, Params, Path
+from optax_ema._common import checks
+from optax_ema._common.dtypes import is_half
+from optax_ema._common.messages import warn
+from optax_ema._common.storage import copied, read, rounded_like
+from optax_ema._common.trees import Leaves, is_masked, is_under, show
+from optax_ema._common.types import Leaf, Name, OptState, Params, Path
 from optax_ema._ema import start
 from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._state import flattened
@@ -16,7 +17,6 @@ from optax_ema._state.classes import LowMemoryState, Role
 from optax_ema._state.order import order_fault
 from optax_ema._state.search import find_average, leaves_of, merged
 from optax_ema._state.walk import FoundState, are_in_one_chain, states_in
-from optax_ema._storage import copied, read, rounded_like
 
 _READ_ALONE = "To read it anyway, pass the average's state alone to ema_params."
 

@@ -20,14 +20,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ema._base.dtypes import dtype_of
-from optax_ema._base.trees import is_absent, is_numeric
-from optax_ema._base.types import PyTree
+from optax_ema._common.dtypes import dtype_of
+from optax_ema._common.storage import is_coded
+from optax_ema._common.trees import is_absent, is_numeric
+from optax_ema._common.types import PyTree
 from optax_ema._ema import ParamsEmaState
 from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._rounding import StochasticRoundingState
 from optax_ema._state.classes import MOMENTS, LowMemoryState, Role, StateClass, described
-from optax_ema._storage import is_coded
 from optax_ema._weight_decay import DecoupledWeightDecayState
 
 OPTIMIZER_KEYS = {"opt_state", "optimizer", "optimizer_state"}

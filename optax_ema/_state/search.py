@@ -6,8 +6,9 @@ from collections.abc import Mapping
 import jax
 import optax
 
-from optax_ema._base.messages import OPTAX_EMA
-from optax_ema._base.trees import (
+from optax_ema._common.messages import OPTAX_EMA
+from optax_ema._common.storage import HeldLeaves, is_coded
+from optax_ema._common.trees import (
     Leaves,
     contents,
     is_absent,
@@ -16,10 +17,9 @@ from optax_ema._base.trees import (
     is_vector,
     show,
 )
-from optax_ema._base.types import Name, OptState, PyTree
+from optax_ema._common.types import Name, OptState, PyTree
 from optax_ema._ema import ParamsEmaState
 from optax_ema._state.walk import FoundState, are_parts_of_one, states_in
-from optax_ema._storage import HeldLeaves, is_coded
 
 _PASS_A_CHAIN = "Pass the state of a chain that has one."
 _FLATTENED_PART = (

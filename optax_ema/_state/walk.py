@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 import jax
 
-from optax_ema._base.trees import Leaves, is_array, is_numeric, strings
-from optax_ema._base.types import Leaf, OptState, Path, PyTree
+from optax_ema._common.trees import Leaves, is_array, is_numeric, strings
+from optax_ema._common.types import Leaf, OptState, Path, PyTree
 from optax_ema._state import recognition
 from optax_ema._state.classes import Role, StateClass, described
 from optax_ema._state.recognition import OPTIMIZER_KEYS, Place, is_named_tuple

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ema._base import checks
-from optax_ema._base.trees import Leaves, is_numeric
-from optax_ema._base.types import Count, Leaf, Name, OptState, Params, Path, PyTree
-from optax_ema._base.variables import update_if_nnx_object
-from optax_ema._ema.moving import TowardParams, update_by
+from optax_ema._common import checks
+from optax_ema._common.storage import placed_like, read, zeroed
+from optax_ema._common.trees import Leaves, is_numeric
+from optax_ema._common.types import Count, Leaf, Name, OptState, Params, Path, PyTree
+from optax_ema._common.variables import update_if_nnx_object
+from optax_ema._ema.leaves import TowardParams, update_by
 from optax_ema._ema.start import without_mark
 from optax_ema._state import flattened
 from optax_ema._state.classes import Role
@@ -20,7 +21,6 @@ from optax_ema._state.inventory import Inventory, StateLeaf
 from optax_ema._state.read import has_values
 from optax_ema._state.search import find_average, find_averages, leaves_of
 from optax_ema._state.walk import FoundState
-from optax_ema._storage import placed_like, read, zeroed
 
 
 def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptState:

@@ -6,19 +6,19 @@ import jax
 import optax
 from flax import nnx
 
-from optax_ema._base import checks
-from optax_ema._base.messages import warn
-from optax_ema._base.trees import Leaves, is_array, is_numeric
-from optax_ema._base.types import Name, OptState, PyTree, Scalar, Schedule
-from optax_ema._base.variables import unwrapped
+from optax_ema._common import checks
+from optax_ema._common.messages import warn
+from optax_ema._common.sharding.placing import sharded_like
+from optax_ema._common.storage import fetched, is_offloaded
+from optax_ema._common.trees import Leaves, is_array, is_numeric
+from optax_ema._common.types import Name, OptState, PyTree, Scalar, Schedule
+from optax_ema._common.variables import unwrapped
 from optax_ema._ema import ParamsEmaState
-from optax_ema._ema.classic import ema
-from optax_ema._ema.moving import each_average
-from optax_ema._sharding.placing import sharded_like
+from optax_ema._ema.exponential import ema
+from optax_ema._ema.leaves import each_average
 from optax_ema._state.read import check_readable
 from optax_ema._state.search import find_average, find_averages, merged
 from optax_ema._state.write import as_stored, cleared_mark, holding, update_ema
-from optax_ema._storage import fetched, is_offloaded
 from optax_ema.nnx._streams import forked
 
 _Model = TypeVar("_Model", bound=nnx.Module)

@@ -7,13 +7,13 @@ from typing import TypeVar
 import jax
 from flax import nnx
 
-from optax_ema._base import checks
-from optax_ema._base.trees import Leaves
-from optax_ema._base.types import Leaf, Name, Path
-from optax_ema._base.variables import unwrapped, value_of
+from optax_ema._common import checks
+from optax_ema._common.storage import copied
+from optax_ema._common.trees import Leaves
+from optax_ema._common.types import Leaf, Name, Path
+from optax_ema._common.variables import unwrapped, value_of
 from optax_ema._state.read import averaged_leaves, check_readable, fresh_paths
 from optax_ema._state.search import find_average, leaves_of
-from optax_ema._storage import copied
 from optax_ema.nnx._ema import EMA
 from optax_ema.nnx._lock import locked
 from optax_ema.nnx._statistics import BatchStats, Forward, StatisticsSource

@@ -6,11 +6,11 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from flax import nnx
 
 from optax_ema import _batch_stats
-from optax_ema._base.trees import Leaves, is_array, show
-from optax_ema._base.types import Path, PyTree
-from optax_ema._base.variables import unwrapped
+from optax_ema._common.storage import copied
+from optax_ema._common.trees import Leaves, is_array, show
+from optax_ema._common.types import Path, PyTree
+from optax_ema._common.variables import unwrapped
 from optax_ema._state.inventory import Inventory
-from optax_ema._storage import copied
 
 _Model = TypeVar("_Model", bound=nnx.Module)
 BatchStats: TypeAlias = Iterable[PyTree] | Literal["live"] | None

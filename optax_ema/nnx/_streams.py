@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from optax_ema._base.dtypes import is_key
-from optax_ema._base.trees import Leaves
-from optax_ema._base.types import Leaf
-from optax_ema._storage import copied
+from optax_ema._common.dtypes import is_key
+from optax_ema._common.storage import copied
+from optax_ema._common.trees import Leaves
+from optax_ema._common.types import Leaf
 
 # A stream's draws fold its counts into its key, and this is the last count that it would reach.
 _LAST_DRAW = np.uint32(2**32 - 1)

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from optax_ema._base.dtypes import is_float
-from optax_ema._base.messages import few
-from optax_ema._base.trees import Leaves
-from optax_ema._base.types import Name, OptState, Params
-from optax_ema._convert import calling, states, tensors
-from optax_ema._convert.calling import Convert
-from optax_ema._convert.tensors import Arrays, StateDict
-from optax_ema._convert.ties import share_memory, tied_names
+from optax_ema._common.dtypes import is_float
+from optax_ema._common.messages import few
+from optax_ema._common.trees import Leaves
+from optax_ema._common.types import Name, OptState, Params
+from optax_ema._io.convert import calling, states, tensors
+from optax_ema._io.convert.calling import Convert
+from optax_ema._io.convert.tensors import Arrays, StateDict
+from optax_ema._io.convert.ties import share_memory, tied_names
 from optax_ema._state.read import (
     check_readable,
     fresh_paths,

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_ema._base.messages import few
-from optax_ema._convert import tensors
-from optax_ema._convert.tensors import StateDict, Tensor
+from optax_ema._common.messages import few
+from optax_ema._io.convert import tensors
+from optax_ema._io.convert.tensors import StateDict, Tensor
 
 _KNOWN = (
     "ema-pytorch and DALLE2 (ema_model.*, step, initted), torch-ema (shadow_params, num_updates), "

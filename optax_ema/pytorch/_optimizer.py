@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 import optax
 
-from optax_ema._base import checks
-from optax_ema._base.dtypes import dtype_of, is_float
-from optax_ema._base.trees import Leaves, show
-from optax_ema._base.types import Leaf, OptState, Params, Path
-from optax_ema._convert import calling, states, tensors
-from optax_ema._convert.calling import Convert
-from optax_ema._convert.tensors import Arrays, StateDict
-from optax_ema._convert.ties import tied_names
+from optax_ema._common import checks
+from optax_ema._common.dtypes import dtype_of, is_float
+from optax_ema._common.storage import HeldLeaves, read, zeroed
+from optax_ema._common.trees import Leaves, show
+from optax_ema._common.types import Leaf, OptState, Params, Path
+from optax_ema._io.convert import calling, states, tensors
+from optax_ema._io.convert.calling import Convert
+from optax_ema._io.convert.tensors import Arrays, StateDict
+from optax_ema._io.convert.ties import tied_names
 from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import StateLeaf
 from optax_ema._state.search import choose_one, find_all, leaves_of
 from optax_ema._state.walk import FoundState, are_in_one_chain
 from optax_ema._state.write import rewrite
-from optax_ema._storage import HeldLeaves, read, zeroed
 from optax_ema.pytorch import _state_dicts
 from optax_ema.pytorch._state_dicts import ADAM, MOMENTS, NADAM, Algorithm
 

@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from optax_ema._base.messages import few
-from optax_ema._convert import tensors
-from optax_ema._convert.tensors import StateDict
+from optax_ema._common.messages import few
+from optax_ema._io.convert import tensors
+from optax_ema._io.convert.tensors import StateDict
 
 MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
 _USUAL = ("params", "param_names", "lr", "initial_lr", "betas", "eps", "weight_decay")

@@ -7,15 +7,15 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from optax_ema._base import checks
-from optax_ema._base.trees import Leaves
-from optax_ema._base.types import Params
-from optax_ema._convert import calling, tensors
-from optax_ema._convert.by_name import ByName, by_name, or_default, refuse_spare
-from optax_ema._convert.calling import Convert
-from optax_ema._convert.fitting import is_buffer
-from optax_ema._convert.probing import destinations
-from optax_ema._convert.tensors import Arrays, StateDict
+from optax_ema._common import checks
+from optax_ema._common.trees import Leaves
+from optax_ema._common.types import Params
+from optax_ema._io.convert import calling, tensors
+from optax_ema._io.convert.by_name import ByName, by_name, or_default, refuse_spare
+from optax_ema._io.convert.calling import Convert
+from optax_ema._io.convert.fitting import is_buffer
+from optax_ema._io.convert.probing import destinations
+from optax_ema._io.convert.tensors import Arrays, StateDict
 
 
 def load_weights(
@@ -53,8 +53,8 @@ def load_weights(
         )
     convert = or_default(convert)
     if isinstance(source, str | os.PathLike):
-        from optax_ema._checkpoints.stored import read
-        from optax_ema._shipping.like import like_at
+        from optax_ema._io.checkpoints.stored import read
+        from optax_ema._io.huggingface.model_folder import like_at
 
         like = like_at(source, argument="source")
         if isinstance(convert, ByName):
@@ -114,9 +114,9 @@ def save_like(
         config: Entries for `config.json`. With it, one axis of a tensor may differ from that in
             `like`, as for a new head or a grown vocabulary.
     """
-    from optax_ema._checkpoints import output
-    from optax_ema._shipping.like import like_at
-    from optax_ema._shipping.weights import Shipment, ship
+    from optax_ema._io.checkpoints import output
+    from optax_ema._io.huggingface.export import Shipment, ship
+    from optax_ema._io.huggingface.model_folder import like_at
 
     out = output.check(directory, is_like=True)
     ship(Shipment(out, like_at(like), convert, frozen, dtype, config), params)

@@ -5,7 +5,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from optax_ema import posthoc
-from optax_ema._checkpoints import output
+from optax_ema._io.checkpoints import output
 from tests.checkpoints.bucket import mount
 from tests.helpers import MODEL, lay_out, refused
 from tests.posthoc.test_folder import mean, save_run

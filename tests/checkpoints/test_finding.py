@@ -10,7 +10,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from optax_ema import posthoc
-from optax_ema._checkpoints import finding, listing
+from optax_ema._io.checkpoints import finding, listing
 from tests.helpers import MODEL, lay_out, manage, python, refused
 
 STATE = "trainer_state.json"

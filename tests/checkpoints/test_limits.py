@@ -8,7 +8,7 @@ import pytest
 
 import optax_ema as oe
 from optax_ema import posthoc
-from optax_ema._checkpoints import listing
+from optax_ema._io.checkpoints import listing
 from tests.helpers import DATA, MODEL, lay_out, refused
 
 TEXTS = {

@@ -14,8 +14,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_ema as oe
-from optax_ema._checkpoints import orbax, safetensors
-from optax_ema._shipping.like import Like
+from optax_ema._io.checkpoints import orbax, safetensors
+from optax_ema._io.huggingface.model_folder import Like
 
 STEPS, STACK = 16, np.arange(4 * 8 * 12, dtype=np.float32).reshape(4, 8, 12)
 TX = optax.chain(oe.nadamw(0.1, state_dtype="bfloat16"), oe.power_ema(0.05), oe.power_ema(0.10))

@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from optax_ema import posthoc
-from optax_ema._checkpoints import safetensors
+from optax_ema._io.checkpoints import safetensors
 from tests.helpers import assert_same_bits, cpu_mesh, lay_out, refused
 
 FLOAT8 = ["e4m3fn", "e5m2", "e8m0fnu", "e4m3fnuz", "e5m2fnuz"]

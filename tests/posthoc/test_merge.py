@@ -21,7 +21,7 @@ from safetensors.numpy import save_file
 
 import optax_ema as oe
 from optax_ema import posthoc
-from optax_ema._checkpoints import listing, orbax
+from optax_ema._io.checkpoints import listing, orbax
 from optax_ema.posthoc._mixing import arithmetic
 from tests.helpers import (
     assert_same_bits,

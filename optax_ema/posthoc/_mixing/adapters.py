@@ -5,9 +5,9 @@ import re
 
 import numpy as np
 
-from optax_ema._checkpoints import models
-from optax_ema._checkpoints.listing import Entry
-from optax_ema._checkpoints.stored import read
+from optax_ema._io.checkpoints import models
+from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.stored import read
 from optax_ema.posthoc._mixing.sums import Source
 
 _SETTINGS = ("r", "lora_alpha", "target_modules", "rank_pattern", "alpha_pattern", "use_rslora")

@@ -10,10 +10,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from optax_ema._base.dtypes import is_half
-from optax_ema._base.types import DType
-from optax_ema._math.merging import add_term, rounded_to_odd
-from optax_ema._storage import rounded_by_position
+from optax_ema._common.dtypes import is_half
+from optax_ema._common.storage import rounded_by_position
+from optax_ema._common.types import DType
 
 _BLOCK = 2**16  # The elements that are summed at once, which stay in the cache meanwhile.
 _MOST_SPARE = 16
@@ -113,3 +112,20 @@ def _as_uint32(positions: Positions) -> np.ndarray:
     if isinstance(positions, np.ndarray):
         return positions
     return np.arange(len(positions), dtype=np.uint32) + np.uint32(positions.start % 2**32)
+
+
+def add_term(total: np.ndarray, array: np.ndarray, weight: float) -> None:
+    """s + w * x, in the dtype and the place of `s`."""
+    term = array if weight == 1 else np.multiply(array, weight, dtype=total.dtype)
+    np.add(total, term, out=total, dtype=total.dtype)
+
+
+def rounded_to_odd(x: np.ndarray) -> np.ndarray:
+    """Float64 as float32, with the last bit set if any is lost. `x` is overwritten.
+
+    To round that to a narrower float gives what rounding `x` to it would (Boldo and Melquiond).
+    """
+    bits, lost = x.view(np.uint64), np.uint64(2**29 - 1)
+    bits |= (bits & lost) + lost
+    bits &= ~lost
+    return x.astype(np.float32)

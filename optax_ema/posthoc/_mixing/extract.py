@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from optax_ema._base.trees import Leaves
-from optax_ema._base.types import Name, Params, PyTree
-from optax_ema._checkpoints import finding, items, listing, stored
-from optax_ema._checkpoints.listing import Entry
-from optax_ema._checkpoints.stored import Location
+from optax_ema._common.storage import copied
+from optax_ema._common.trees import Leaves
+from optax_ema._common.types import Name, Params, PyTree
 from optax_ema._ema import ParamsEmaState
+from optax_ema._io.checkpoints import finding, items, listing, stored
+from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.stored import Location
 from optax_ema._state.flattened import is_one_vector
 from optax_ema._state.read import check_readable, has_values, is_fresh, is_of_params, refuse_empty
 from optax_ema._state.search import find_all, find_average, leaves_of
 from optax_ema._state.walk import FoundState
-from optax_ema._storage import copied
 from optax_ema.posthoc._mixing.loading import load
 from optax_ema.posthoc._mixing.sums import Mix, Source
 

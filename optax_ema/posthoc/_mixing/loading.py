@@ -3,16 +3,16 @@
 import jax
 import numpy as np
 
-from optax_ema._base.dtypes import bare, dtype_of, is_key, working_dtype
-from optax_ema._base.messages import few
-from optax_ema._base.trees import Leaves, is_array, is_numeric
-from optax_ema._base.types import Leaf, Params, Path
-from optax_ema._convert.calling import weights_in
-from optax_ema._convert.ties import tied_names
-from optax_ema._sharding.placing import bound_sharding
+from optax_ema._common.dtypes import bare, dtype_of, is_key, working_dtype
+from optax_ema._common.messages import few
+from optax_ema._common.sharding.placing import bound_sharding
+from optax_ema._common.storage import rounded_like
+from optax_ema._common.trees import Leaves, is_array, is_numeric
+from optax_ema._common.types import Leaf, Params, Path
+from optax_ema._io.convert.calling import weights_in
+from optax_ema._io.convert.ties import tied_names
 from optax_ema._state import flattened
 from optax_ema._state.read import averaged_leaves, filled
-from optax_ema._storage import rounded_like
 from optax_ema.posthoc._mixing.sums import Mix, Source
 
 

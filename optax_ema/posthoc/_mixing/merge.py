@@ -6,19 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_ema._base import checks
-from optax_ema._base.messages import few, warn
-from optax_ema._base.trees import Leaves
-from optax_ema._base.types import Params, Unchecked
-from optax_ema._checkpoints import finding, items, listing, models
-from optax_ema._checkpoints.finding import Checkpoint
-from optax_ema._checkpoints.listing import Entry
-from optax_ema._checkpoints.models import Model
-from optax_ema._checkpoints.stored import Location
+from optax_ema._common import checks
+from optax_ema._common.messages import few, warn
+from optax_ema._common.storage import rounded_like
+from optax_ema._common.trees import Leaves
+from optax_ema._common.types import Params, Unchecked
+from optax_ema._ema import power
 from optax_ema._ema.power import check_sigma_rel
-from optax_ema._math import merging, power
-from optax_ema._storage import rounded_like
+from optax_ema._io.checkpoints import finding, items, listing, models
+from optax_ema._io.checkpoints.finding import Checkpoint
+from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.models import Model
+from optax_ema._io.checkpoints.stored import Location
 from optax_ema.posthoc._mixing import adapters
+from optax_ema.posthoc._mixing import coefficients as merging
 from optax_ema.posthoc._mixing.loading import load, ties
 from optax_ema.posthoc._mixing.sums import Mix, Source
 

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from optax_ema._base.dtypes import is_float, working_dtype
-from optax_ema._base.trees import Leaves, is_array
-from optax_ema._base.types import DType, Leaf, Params, Path
-from optax_ema._checkpoints import output, safetensors, stored
-from optax_ema._checkpoints.listing import Entry
-from optax_ema._checkpoints.orbax import epath
-from optax_ema._shipping import entries, folder, rounding
-from optax_ema._shipping.hosts import Hosts
-from optax_ema._shipping.like import Like
-from optax_ema._shipping.weights import Fetch, Shipment, ship
+from optax_ema._common.dtypes import is_float, working_dtype
+from optax_ema._common.trees import Leaves, is_array
+from optax_ema._common.types import DType, Leaf, Params, Path
+from optax_ema._io.checkpoints import output, safetensors, stored
+from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.orbax import epath
+from optax_ema._io.huggingface import entries, rounding, writer
+from optax_ema._io.huggingface.export import Fetch, Shipment, ship
+from optax_ema._io.huggingface.model_folder import Like
+from optax_ema._io.huggingface.writer import Hosts
 from optax_ema._state import flattened
 from optax_ema.posthoc._mixing.loading import load
 from optax_ema.posthoc._mixing.sums import Mix
@@ -50,7 +50,7 @@ def save_as_latest(
             yield name_at[path], _rounded(name_at[path], total, dtypes[path])
 
     configs = entries.configs_of(latest.folder, None, dtype)
-    return folder.write(out, latest, tensors, configs, Hosts(()), base)
+    return writer.write(out, latest, tensors, configs, Hosts(()), base)
 
 
 def _values(mix: Mix, params: Params) -> tuple[Leaves, Fetch]:

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from optax_ema._base.dtypes import working_dtype
-from optax_ema._base.trees import Leaves
-from optax_ema._base.types import DType, Leaf, Path
-from optax_ema._checkpoints.stored import Location, Part, Stored, read
-from optax_ema._convert.casts import common
-from optax_ema._sharding.tiles import Tile, assembled, block, empty, local_bounds, tiles_of
+from optax_ema._common.dtypes import working_dtype
+from optax_ema._common.sharding.tiles import Tile, assembled, block, empty, local_bounds, tiles_of
+from optax_ema._common.trees import Leaves
+from optax_ema._common.types import DType, Leaf, Path
+from optax_ema._io.checkpoints.stored import Location, Part, Stored, read
+from optax_ema._io.convert.casts import common
 from optax_ema.posthoc._mixing.arithmetic import Positions, weighted_means
 
 _SAVE_AGAIN = " If it is the base of the others, load it and save it again with the same class."

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from optax_ema._math import power
+from optax_ema._ema import power
 from optax_ema._schedules.decay_pair import DecayAt
 
 _RIDGE = 1e-10
@@ -52,7 +52,7 @@ def fit_decay(snapshots: Profiles, decay_at: DecayAt, time: int) -> Fit:
 
 def _overlaps(a: Profiles, b: Profiles) -> np.ndarray:
     """The inner product of each profile of `a` with each of `b`."""
-    return power.overlap(a.g[:, None], a.time[:, None], b.g, b.time)
+    return overlap(a.g[:, None], a.time[:, None], b.g, b.time)
 
 
 def _weight_up_to(edges: np.ndarray, decay_at: DecayAt) -> np.ndarray:
@@ -77,3 +77,9 @@ def _solve(snapshots: Profiles, overlap: np.ndarray, target_norm: float) -> Fit:
     coefficients = free + (1 - free.sum()) / pull.sum() * pull
     residual = coefficients @ gram @ coefficients - 2 * coefficients @ overlap + target_norm
     return Fit(coefficients, float(np.sqrt(max(residual, 0) / target_norm)))
+
+
+def overlap(ga: np.ndarray, ta: np.ndarray, gb: np.ndarray, tb: np.ndarray) -> np.ndarray:
+    """(ga+1) * (gb+1) * (Ta/Tb)**gb / ((ga+gb+1) * Tb) for Ta <= Tb: two profiles' product."""
+    early, late, g_late = np.minimum(ta, tb), np.maximum(ta, tb), np.where(ta <= tb, gb, ga)
+    return (ga + 1) * (gb + 1) * (early / late) ** g_late / ((ga + gb + 1) * late)

@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema._base import checks
-from optax_ema._base.dtypes import bare
-from optax_ema._base.trees import Leaves
-from optax_ema._base.types import Leaf, PyTree
-from optax_ema._checkpoints import finding, listing, orbax
-from optax_ema._checkpoints.listing import Entry
-from optax_ema._checkpoints.orbax import epath, ocp
-from optax_ema._checkpoints.stored import Part, Stored, reading
+from optax_ema._common import checks
+from optax_ema._common.dtypes import bare
+from optax_ema._common.trees import Leaves
+from optax_ema._common.types import Leaf, PyTree
 from optax_ema._ema.power import check_sigma_rel
+from optax_ema._io.checkpoints import finding, listing, orbax
+from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.orbax import epath, ocp
+from optax_ema._io.checkpoints.stored import Part, Stored, reading
 from optax_ema.posthoc._mixing.sums import Source
 from optax_ema.posthoc._snapshots import manifest
 from optax_ema.posthoc._snapshots.power_averages import Average, Snapshot

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ema._base.dtypes import bare, is_key
-from optax_ema._base.trees import Leaves, is_absent, is_masked, strings
-from optax_ema._base.types import DType, Leaf, Path, PyTree
-from optax_ema._base.variables import value_of
-from optax_ema._storage import fetched
+from optax_ema._common.dtypes import bare, is_key
+from optax_ema._common.storage import fetched
+from optax_ema._common.trees import Leaves, is_absent, is_masked, strings
+from optax_ema._common.types import DType, Leaf, Path, PyTree
+from optax_ema._common.variables import value_of
 
 Entry = dict[str, Any]
 

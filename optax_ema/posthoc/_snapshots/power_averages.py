@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_ema._base import checks
-from optax_ema._base.messages import warn
-from optax_ema._base.trees import Leaves, show
-from optax_ema._base.types import Leaf, OptState, PyTree
-from optax_ema._checkpoints import items
-from optax_ema._checkpoints.finding import Checkpoint
-from optax_ema._checkpoints.stored import Stored, read
+from optax_ema._common import checks
+from optax_ema._common.messages import warn
+from optax_ema._common.trees import Leaves, show
+from optax_ema._common.types import Leaf, OptState, PyTree
 from optax_ema._ema import ParamsEmaState
+from optax_ema._io.checkpoints import items
+from optax_ema._io.checkpoints.finding import Checkpoint
+from optax_ema._io.checkpoints.stored import Stored, read
 from optax_ema._state.read import check_readable
 from optax_ema._state.search import find_all, merged
 from optax_ema._state.walk import FoundState

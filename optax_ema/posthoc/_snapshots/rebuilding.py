@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_ema._base import checks
-from optax_ema._base.dtypes import BFLOAT16
-from optax_ema._base.types import Params, Schedule, Unchecked
-from optax_ema._checkpoints import finding, listing
-from optax_ema._checkpoints.listing import Entry
-from optax_ema._checkpoints.stored import Location
-from optax_ema._ema.power import check_sigma_rel
-from optax_ema._math.power import exponent
+from optax_ema._common import checks
+from optax_ema._common.dtypes import BFLOAT16
+from optax_ema._common.types import Params, Schedule, Unchecked
+from optax_ema._ema.power import check_sigma_rel, exponent
+from optax_ema._io.checkpoints import finding, listing
+from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.stored import Location
 from optax_ema._schedules.decay_pair import as_decays
 from optax_ema._state.read import refuse_masked
 from optax_ema.posthoc._mixing.loading import load

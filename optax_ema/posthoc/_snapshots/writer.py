@@ -3,12 +3,12 @@
 import jax
 from jax.experimental import multihost_utils
 
-from optax_ema._base import checks
-from optax_ema._base.trees import Leaves, contents
-from optax_ema._base.types import OptState, Path, PyTree
-from optax_ema._checkpoints import listing, orbax
-from optax_ema._checkpoints.listing import Entry
-from optax_ema._checkpoints.stored import Location
+from optax_ema._common import checks
+from optax_ema._common.trees import Leaves, contents
+from optax_ema._common.types import OptState, Path, PyTree
+from optax_ema._io.checkpoints import listing, orbax
+from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.stored import Location
 from optax_ema._state.walk import FoundState
 from optax_ema.posthoc._snapshots import folders, manifest, power_averages
 from optax_ema.posthoc._snapshots.power_averages import Average

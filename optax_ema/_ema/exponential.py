@@ -1,0 +1,103 @@
+"""The exponential moving average of the parameters."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_ema._common import checks
+from optax_ema._common.types import Count, DType, Mask, Scalar, Schedule
+from optax_ema._ema.step import averaging
+from optax_ema._schedules.decay_pair import COPY, Decay, DecaySchedule, as_decays, choose
+from optax_ema._schedules.ema_decay import ema_warmup_schedule
+
+
+def ema(
+    decay: Scalar | Schedule | None = None,
+    *,
+    update_after_step: Count = 0,
+    update_every: Count = 1,
+    mask: Mask = None,
+    state_dtype: DType = None,
+    debias: bool = False,
+    compensated: bool = False,
+    offload: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """An exponential moving average of the parameters. It goes last in the chain.
+
+    The steps of bfloat16 and float16 weights are rounded as by `stochastic_rounding`, so that none
+    is lost. Other updates pass through unchanged. The average `a` starts from the parameters that
+    the first `update` is given, whatever `init` saw. It follows `x`, the parameters once updated.
+    On call `n`, counted from 0:
+
+        if n % update_every != 0:      nothing
+        elif n < update_after_step:    a = x
+        else:                          a += (1 - decay(n - update_after_step)) * (x - a)
+
+    An element of `a` that is not finite takes the next `x`. Integer and bool leaves are copied.
+    `optax.ema` is another thing: it averages the updates.
+
+    Args:
+        decay: A float in [0, 1], or a schedule, whose values are clipped to that range. None is
+            `ema_warmup_schedule()`.
+        update_after_step: Until this call, the average is a copy of the parameters.
+        update_every: The stride. The decay is per update, and is not adjusted for it.
+        mask: A tree of bools, a prefix of one, or a function of the parameters. True is averaged;
+            the rest takes no memory.
+        state_dtype: Of the average. None is the parameters' dtype, but at least float32.
+            `"bfloat16"` halves its memory, and rounds stochastically.
+        debias: Gives the initial parameters no weight once there is an update.
+        compensated: Keeps what rounding leaves out in a second array. Without it, a slow average is
+            rounded without bias, and has a little noise in its last digits.
+        offload: Keeps the average and its residual in the host's pinned memory, and brings them to
+            the device a leaf at a time. The numbers are the same. It needs JAX 0.10 or later.
+
+    Examples:
+        >>> tx, params = optax.chain(optax.sgd(1.0), oe.ema(0.5)), jnp.array(0.0)
+        >>> state = tx.init(params)
+        >>> for grad in (1.0, 3.0):
+        ...     updates, state = tx.update(jnp.array(grad), state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> print(params, oe.ema_params(state, params))
+        -4.0 -2.25
+    """
+    decay = ema_warmup_schedule() if decay is None else decay
+    decay_at = as_decays(decay)
+    start = checks.whole("update_after_step", update_after_step, 0)
+    every = checks.whole("update_every", update_every, 1)
+    if checks.flag("debias", debias) and isinstance(start, int) and start > 0:
+        raise ValueError(
+            f"debias=True does nothing with update_after_step={start}, whose copies already "
+            "forget the initial parameters. Drop one of the two."
+        )
+
+    def on_call(n: jax.Array) -> tuple[jax.Array, Decay]:
+        k, due, copies = _clock(n, start, every)
+        return due, choose(copies, COPY, decay_at(k))
+
+    return averaging(
+        on_call,
+        every,
+        mask,
+        state_dtype,
+        compensated,
+        offload,
+        starts_with_copy=_starts_with_copy(decay, start, debias),
+        debias=debias,
+    )
+
+
+def _starts_with_copy(decay: Scalar | Schedule, start: Count, debias: bool) -> bool:
+    """Returns whether the first call is known to copy the weights, without running anything."""
+    if isinstance(start, int) and start > 0:
+        return True
+    if isinstance(decay, DecaySchedule):
+        return decay.starts_at_zero
+    if callable(decay) or checks.is_traced(decay):
+        return False
+    constant = float(checks.fraction("decay", decay))
+    return constant == 0 or (debias and constant < 1)
+
+
+@jax.jit
+def _clock(n: jax.Array, start: Count, every: Count) -> tuple[jax.Array, jax.Array, jax.Array]:
+    return jnp.maximum(n - start, 0), n % every == 0, n < start

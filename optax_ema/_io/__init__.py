@@ -1,0 +1,1 @@
+"""Files, and the names that other frameworks give their weights."""
