@@ -14,7 +14,7 @@ from merge import in_a_new_process
 
 import optax_ema as oe
 from optax_ema._ema.power import exponent
-from optax_ema._schedules.decay_pair import as_decays
+from optax_ema._schedules.decay_pair import as_decay_function
 from optax_ema.posthoc._snapshots import fitting
 
 SIZE, SAVES = 25_000_000, 32
@@ -38,8 +38,12 @@ def time_fits(steps: int = 10**7, saves: int = 200) -> None:
     snapshots = fitting.Profiles(np.tile(exponent(np.array([0.05, 0.10])), saves), times)
     for name, fit, target in [
         ("sigma_rel=0.075", fitting.fit_power, exponent(0.075)),
-        ("decay=0.99999", fitting.fit_decay, as_decays(0.99999)),
-        ("a warmup schedule", fitting.fit_decay, as_decays(oe.ema_warmup_schedule(0.99999))),
+        ("decay=0.99999", fitting.fit_decay, as_decay_function(0.99999)),
+        (
+            "a warmup schedule",
+            fitting.fit_decay,
+            as_decay_function(oe.ema_warmup_schedule(0.99999)),
+        ),
     ]:
         start = time.perf_counter()
         fit(snapshots, target, steps)

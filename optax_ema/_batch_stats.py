@@ -12,8 +12,8 @@ import jax.numpy as jnp
 
 from optax_ema import presets
 from optax_ema._common.checks import is_traced
-from optax_ema._common.dtypes import working_dtype
-from optax_ema._common.storage import placed_like
+from optax_ema._common.dtypes import compute_dtype
+from optax_ema._common.storage import store_like
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import Path, PyTree
 from optax_ema._state.read import ema_params
@@ -41,7 +41,7 @@ def recompute(
         return stats
 
     def run(value: float, batch: PyTree) -> dict[Path, jax.Array]:
-        start = {p: jnp.full_like(old[p], value, working_dtype(old[p].dtype)) for p in running}
+        start = {p: jnp.full_like(old[p], value, compute_dtype(old[p].dtype)) for p in running}
         new = old.match(Leaves(step(old.rebuild(start), batch)), "the returned batch_stats")
         if any(map(is_traced, new.values())):
             raise TypeError(
@@ -63,4 +63,4 @@ def recompute(
     state = mean.init(shares)
     for batch in itertools.chain(head, batches):
         state = update_ema(mean, state, {p: new / shares[p] for p, new in run(0, batch).items()})
-    return old.rebuild({path: placed_like(x, old[path]) for path, x in ema_params(state).items()})
+    return old.rebuild({path: store_like(x, old[path]) for path, x in ema_params(state).items()})

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from optax_ema._common import checks, storage
-from optax_ema._common.dtypes import cast, dtype_of, is_half, is_real
-from optax_ema._common.sharding.placing import scalars_beside, sharded_like
+from optax_ema._common.dtypes import cast, dtype_of, is_half, is_real_float
+from optax_ema._common.sharding.placing import scalar_factory, sharded_like
 from optax_ema._common.storage import ByPath, Noise, Stream
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import Leaf, Params, Updates
@@ -41,7 +41,7 @@ def stochastic_rounding() -> optax.GradientTransformationExtraArgs:
     """
 
     def init(params: Params) -> StochasticRoundingState:
-        return StochasticRoundingState(scalars_beside(Leaves(params).values())(0, jnp.int32))
+        return StochasticRoundingState(scalar_factory(Leaves(params).values())(0, jnp.int32))
 
     def update(
         updates: Updates,
@@ -50,21 +50,23 @@ def stochastic_rounding() -> optax.GradientTransformationExtraArgs:
         **extra_args: object,
     ) -> tuple[Updates, StochasticRoundingState]:
         checks.require_params(params, "stochastic_rounding")
-        checks.check_class(state, params, StochasticRoundingState._fields, "stochastic_rounding")
+        checks.check_state_class(
+            state, params, StochasticRoundingState._fields, "stochastic_rounding"
+        )
         weights, steps = Leaves(params), Leaves(updates)
         weights.match(steps, "updates", optional=True)
-        checks.refuse_float8_updates(steps, weights)
+        checks.check_no_float8_updates(steps, weights)
         count = state.rounding_count
         rounded = rounded_updates(weights, steps, count)
         return steps.rebuild(rounded), StochasticRoundingState(optax.safe_increment(count))
 
-    return optax.GradientTransformationExtraArgs(init, storage.fetching_state(update))
+    return optax.GradientTransformationExtraArgs(init, storage.with_state_on_device(update))
 
 
 def rounded_updates(params: ByPath, updates: ByPath, count: jax.Array) -> ByPath:
     """The new updates of those weights that are in half precision, on the call with this count."""
     halves = (path for path, param in params.items() if is_half(param) and path in updates)
-    pairs = {path: (params[path], updates[path]) for path in halves if is_real(updates[path])}
+    pairs = {path: (params[path], updates[path]) for path in halves if is_real_float(updates[path])}
     return storage.map_leaves(rounded_update, pairs, storage.seed_for(count)) if pairs else {}
 
 
@@ -73,7 +75,7 @@ def rounded_update(pair: tuple[Leaf, Leaf], noise: Noise, _: None = None) -> jax
     """round(p + u) - p, which `optax.apply_updates` adds without rounding again."""
     param, update = sharded_like(*pair), pair[1]
     p, u = storage.read(param), cast(update, jnp.float32)
-    new = storage.write(p + u, param, noise.varied_by(update), Stream.WEIGHT)
+    new = storage.write(p + u, param, noise.salted_with(update), Stream.WEIGHT)
     # An infinite constant keeps its update, which would otherwise be inf - inf.
     is_rounded = jnp.isfinite(p)
     if is_half(update):

@@ -13,8 +13,13 @@ from jax.tree_util import Partial
 
 from optax_ema._common import checks, storage
 from optax_ema._common.dtypes import NEGATIVE_ZERO, cast, is_float, with_negative_zero
-from optax_ema._common.masks import check_fit, check_mask, refuse_flattened, selected
-from optax_ema._common.sharding.placing import scalars_beside, sharded_like
+from optax_ema._common.masks import (
+    check_mask,
+    check_mask_fits,
+    check_not_flattened,
+    selected_leaves,
+)
+from optax_ema._common.sharding.placing import scalar_factory, sharded_like
 from optax_ema._common.storage import Noise, Stream
 from optax_ema._common.trees import Leaves, is_masked
 from optax_ema._common.types import Leaf, Mask, Params, Path, PyTree, Scalar, Schedule, Updates
@@ -79,14 +84,14 @@ def add_decoupled_weight_decay(
         >>> tx.update(jnp.zeros(1), tx.init(params), params)[0]
         Array([-0.1], dtype=float32)
     """
-    weight_decay_at = checks.rate_schedule("weight_decay", weight_decay)
-    learning_rate_at = checks.rate_schedule("learning_rate", learning_rate)
-    formula = cautious_decay if checks.flag("cautious", cautious) else decoupled_decay
+    weight_decay_at = checks.as_schedule("weight_decay", weight_decay)
+    learning_rate_at = checks.as_schedule("learning_rate", learning_rate)
+    formula = cautious_decay if checks.boolean("cautious", cautious) else decoupled_decay
     check_mask(mask)
 
     def init(params: Params) -> DecoupledWeightDecayState:
-        check_fit(mask, params)
-        return DecoupledWeightDecayState(scalars_beside(Leaves(params).values())(0, jnp.int32))
+        check_mask_fits(mask, params)
+        return DecoupledWeightDecayState(scalar_factory(Leaves(params).values())(0, jnp.int32))
 
     def update(
         updates: Updates,
@@ -95,11 +100,13 @@ def add_decoupled_weight_decay(
         **extra_args: object,
     ) -> tuple[Updates, DecoupledWeightDecayState]:
         checks.require_params(params, "weight decay")
-        checks.check_class(state, params, ("decay_count",), "add_decoupled_weight_decay")
+        checks.check_state_class(state, params, ("decay_count",), "add_decoupled_weight_decay")
         weights, steps, count = Leaves(params), Leaves(updates), state.decay_count
         matched = weights.match(steps, "updates", optional=True)
-        checks.refuse_float8_updates(steps, weights)
-        decaying = {p: weight for p, weight in selected(mask, params).items() if p in matched}
+        checks.check_no_float8_updates(steps, weights)
+        decaying = {
+            p: weight for p, weight in selected_leaves(mask, params).items() if p in matched
+        }
         floats = {p: (matched[p], weight) for p, weight in decaying.items() if is_float(weight)}
         shrinkage = cast(learning_rate_at(count), float) * cast(weight_decay_at(count), float)
         seed, decay = storage.seed_for(count, shrinkage), Partial(formula, shrinkage=shrinkage)
@@ -108,7 +115,7 @@ def add_decoupled_weight_decay(
         new = DecoupledWeightDecayState(optax.safe_increment(count))
         return steps.rebuild(decayed | zeros), new
 
-    return optax.GradientTransformationExtraArgs(init, storage.fetching_state(update))
+    return optax.GradientTransformationExtraArgs(init, storage.with_state_on_device(update))
 
 
 @jax.jit  # Leaves of one shape are traced once.
@@ -138,15 +145,15 @@ def weight_decay_mask(params: Params, *, exclude: str | Iterable[str] = ()) -> P
         >>> oe.weight_decay_mask(params, exclude="emb*")
         {'bias': False, 'embed': False, 'kernel': True}
     """
-    refuse_flattened(params)
+    check_not_flattened(params)
     leaves, excluded = Leaves(params), set[Path]()
     is_whole = bool(leaves) and not any(map(is_masked, leaves.absent.values()))
-    for pattern in checks.patterns("exclude", exclude):
+    for pattern in checks.glob_patterns("exclude", exclude):
         matches = {path for path in leaves if fnmatch.fnmatchcase(leaves.name(path), pattern)}
         if is_whole and not matches:
             raise ValueError(
                 f"exclude={pattern!r} matches no parameter. A pattern must match a whole path, "
-                f"such as {', '.join(map(leaves.show, list(leaves)[:5]))}."
+                f"such as {', '.join(map(leaves.quoted_name, list(leaves)[:5]))}."
             )
         excluded |= matches
 

@@ -29,8 +29,8 @@ def dalle2(
     offload: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The `EMA` of dalle2-pytorch 0.6.13: as `ema_pytorch`, but it copies for one more update."""
-    start = checks.whole("update_after_step", update_after_step, 0)
-    every = checks.whole("update_every", update_every, 1)
+    start = checks.whole_number("update_after_step", update_after_step, 0)
+    every = checks.whole_number("update_every", update_every, 1)
     warmup = _ema_pytorch_warmup(beta, inv_gamma, power, min_value)
     decay = _copy_through(every - start % every, warmup)
     return _average(decay, start, every, mask, state_dtype, compensated, offload)
@@ -61,7 +61,7 @@ def ema_pytorch(
     """
     warmup = _ema_pytorch_warmup(beta, inv_gamma, power, min_value)
     frozen = decay_pair.constant(1.0)
-    decay = _copy_through(0, lambda k: decay_pair.choose(beta == 1, frozen, warmup(k)))
+    decay = _copy_through(0, lambda k: decay_pair.select_decay(beta == 1, frozen, warmup(k)))
     return _average(decay, update_after_step, update_every, mask, state_dtype, compensated, offload)
 
 
@@ -76,7 +76,7 @@ def torch_ema(
 ) -> optax.GradientTransformationExtraArgs:
     """`torch_ema.ExponentialMovingAverage`: `ema_num_updates_schedule(decay)`, or a constant."""
     decay = checks.fraction("decay", decay)
-    warms_up = checks.flag("use_num_updates", use_num_updates)
+    warms_up = checks.boolean("use_num_updates", use_num_updates)
     schedule = ema_decay.ema_num_updates_schedule(decay) if warms_up else decay
     return _average(schedule, 0, 1, mask, state_dtype, compensated, offload)
 
@@ -112,9 +112,9 @@ def diffusers(
 ) -> optax.GradientTransformationExtraArgs:
     """diffusers' `EMAModel`: `(1 + k) / (10 + k)` or the warmup. The floor wins over the cap."""
     decay = checks.fraction("decay", decay)
-    warmup = decay_pair.as_decays(ema_decay.ema_warmup_schedule(decay, inv_gamma, power))
-    num_updates = decay_pair.as_decays(ema_decay.ema_num_updates_schedule(decay))
-    warms_up = checks.flag("use_ema_warmup", use_ema_warmup)
+    warmup = decay_pair.as_decay_function(ema_decay.ema_warmup_schedule(decay, inv_gamma, power))
+    num_updates = decay_pair.as_decay_function(ema_decay.ema_num_updates_schedule(decay))
+    warms_up = checks.boolean("use_ema_warmup", use_ema_warmup)
     curve = _with_floor(min_decay, warmup if warms_up else lambda k: num_updates(k - 1))
     return _average(
         _copy_through(0, curve), update_after_step, 1, mask, state_dtype, compensated, offload
@@ -143,14 +143,18 @@ def timm(
     decay = checks.fraction("decay", decay)
     gamma = checks.positive("warmup_gamma", warmup_gamma)
     power = checks.finite("warmup_power", warmup_power)
-    first = checks.whole("first_step", first_step, 0)
-    shift = first - checks.whole("update_after_step", update_after_step, 0)
-    warmup = decay_pair.as_decays(ema_decay.ema_warmup_schedule(decay, gamma, power))
+    first = checks.whole_number("first_step", first_step, 0)
+    shift = first - checks.whole_number("update_after_step", update_after_step, 0)
+    warmup = decay_pair.as_decay_function(ema_decay.ema_warmup_schedule(decay, gamma, power))
     late_warmup = _with_floor(min_decay, lambda k: warmup(k - 1))
-    curve = late_warmup if checks.flag("use_warmup", use_warmup) else decay_pair.as_decays(decay)
+    curve = (
+        late_warmup
+        if checks.boolean("use_warmup", use_warmup)
+        else decay_pair.as_decay_function(decay)
+    )
 
     def at(n: Count) -> decay_pair.Decay:
-        return _copy_through(1, curve).at(jnp.minimum(n, checks.LAST_COUNT - first) + shift)
+        return _copy_through(1, curve).at(jnp.minimum(n, checks.MAX_COUNT - first) + shift)
 
     starts_at_zero = isinstance(shift, int) and shift <= 1
     schedule = decay_pair.DecaySchedule(at, starts_at_zero=starts_at_zero)
@@ -167,7 +171,7 @@ def swa(
     offload: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.optim.swa_utils.AveragedModel`: the uniform mean of what it has seen."""
-    every = checks.whole("update_every", update_every, 1)
+    every = checks.whole_number("update_every", update_every, 1)
 
     def uniform(k: Count) -> decay_pair.Decay:
         seen = ramp.as_float(k // every)
@@ -179,21 +183,21 @@ def swa(
 
 def _ema_pytorch_warmup(
     beta: Scalar, inv_gamma: Scalar, power: Scalar, min_value: Scalar
-) -> decay_pair.DecayAt:
+) -> decay_pair.DecayFunction:
     cap, floor = checks.fraction("beta", beta), checks.fraction("min_value", min_value)
-    return decay_pair.as_decays(ema_decay.ema_warmup_schedule(cap, inv_gamma, power, floor))
+    return decay_pair.as_decay_function(ema_decay.ema_warmup_schedule(cap, inv_gamma, power, floor))
 
 
-def _with_floor(min_decay: Scalar, curve: decay_pair.DecayAt) -> decay_pair.DecayAt:
+def _with_floor(min_decay: Scalar, curve: decay_pair.DecayFunction) -> decay_pair.DecayFunction:
     floor = decay_pair.constant(checks.fraction("min_decay", min_decay))
     return lambda k: curve(k).at_least(floor)
 
 
-def _copy_through(last: Count, curve: decay_pair.DecayAt) -> decay_pair.DecaySchedule:
+def _copy_through(last: Count, curve: decay_pair.DecayFunction) -> decay_pair.DecaySchedule:
     """A decay of 0 up to the count `last`, which is not negative, and then `curve`."""
 
     def at(k: Count) -> decay_pair.Decay:
-        return decay_pair.choose(k <= last, decay_pair.COPY, curve(k))
+        return decay_pair.select_decay(k <= last, decay_pair.COPY, curve(k))
 
     return decay_pair.DecaySchedule(at, starts_at_zero=True)
 

@@ -11,7 +11,7 @@ from optax_ema._common.trees import Leaves
 from optax_ema._common.types import Name, PyTree
 from optax_ema._ema import ParamsEmaState
 from optax_ema._io.checkpoints import finding, items, listing, models, stored
-from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.listing import DiskEntry
 from optax_ema._state.search import find_all
 from optax_ema.posthoc._mixing.extract import are_fresh, average_in, live_weights
 from optax_ema.posthoc._mixing.merge import plan
@@ -19,10 +19,10 @@ from optax_ema.posthoc._snapshots import folders, rebuilding
 
 
 def show(path: str) -> None:
-    if folders.holds_snapshots(folder := listing.scan(path, finding.KINDS)):
+    if folders.holds_snapshots(folder := listing.open_entry(path, finding.FORMATS_ADVICE)):
         _show_snapshots(folder)
         return
-    checkpoints, unfinished = finding.survey(folder)
+    checkpoints, unfinished = finding.find_series(folder)
     steps = ", ".join(str(c.step) for c in checkpoints if c.step is not None)
     count = f"{len(checkpoints)} checkpoint{'s' * (len(checkpoints) > 1)}"
     print(f"{count}: steps {steps}" if steps else count)
@@ -37,7 +37,7 @@ def show(path: str) -> None:
                 print(f"passed over, as no part of the series: {name}")
     finding.check_readable(latest := taken[-1])
     if latest.is_orbax or not latest.is_folder:
-        _show_tree(latest, items.whole(latest))
+        _show_tree(latest, items.whole_tree(latest))
     else:
         _show_models(latest)
 
@@ -61,8 +61,8 @@ def merge(
 
 
 def extract(path: str, step: int | None, name: Name, item: str | None, **where: Any) -> None:
-    out, folder = Destination(**where), listing.scan(path, finding.KINDS)
-    checkpoint = finding.at_step(folder, series := finding.survey(folder), step)
+    out, folder = Destination(**where), listing.open_entry(path, finding.FORMATS_ADVICE)
+    checkpoint = finding.at_step(folder, series := finding.find_series(folder), step)
     _show_unfinished(series.unfinished)
     average, parts = average_in(checkpoint, name)
     if item is not None and are_fresh(parts):
@@ -80,7 +80,7 @@ def rebuild(
     max_error: float,
     **where: Any,
 ) -> None:
-    out, folder = Destination(**where), listing.scan(path, rebuilding.REMEDY)
+    out, folder = Destination(**where), listing.open_entry(path, rebuilding.REMEDY)
     if item is not None and folders.holds_snapshots(folder):
         raise ValueError(
             f"{folder.path} holds snapshots, which have no live weights for --item. Rebuild from "
@@ -91,25 +91,25 @@ def rebuild(
     if folders.holds_snapshots(checkpoint := folder):
         _show_unfinished(folders.list_saves(folder)[1])
     else:
-        checkpoint = finding.at_step(folder, series := finding.survey(folder), step)
+        checkpoint = finding.at_step(folder, series := finding.find_series(folder), step)
         _show_unfinished(series.unfinished)
     out.save_average(mix, checkpoint, item)
     print(f"Wrote the average at step {step} to {out.path}. Fit error: {error:.2g}")
 
 
-def _show_unfinished(saves: list[Entry]) -> None:
+def _show_unfinished(saves: list[DiskEntry]) -> None:
     for save in saves:
         print(f"passed over, as an unfinished save: {save.name}")
 
 
-def _show_models(checkpoint: Entry) -> None:
+def _show_models(checkpoint: DiskEntry) -> None:
     subfolders = models.subfolders(checkpoint)
     if models.has_weights(checkpoint) or len(subfolders) == 1:
         model = models.choose(checkpoint)
         _show_tree(checkpoint, model.tree)
         for file in model.files.values():
             print(f"merge would read {file.path.relative_to(checkpoint.path)}")
-        for other in (other for other in models.others(model) if other not in subfolders):
+        for other in (other for other in models.other_models(model) if other not in subfolders):
             print(f"passed over, as another model: {other}")
     else:
         print(f"{checkpoint.name} holds several models, so merge needs --item")
@@ -117,7 +117,7 @@ def _show_models(checkpoint: Entry) -> None:
         print(f"item {name}: {_size(models.choose(subfolder).tree)}")
 
 
-def _show_tree(checkpoint: Entry, tree: PyTree) -> None:
+def _show_tree(checkpoint: DiskEntry, tree: PyTree) -> None:
     print(f"{checkpoint.name} holds {_size(tree)}")
     for name, item in items.choices(tree):
         print(f"item {name}: {_size(item)}")
@@ -130,7 +130,7 @@ def _show_tree(checkpoint: Entry, tree: PyTree) -> None:
         print(f"average at {place} ({facts}): {size}")
 
 
-def _show_snapshots(folder: Entry) -> None:
+def _show_snapshots(folder: DiskEntry) -> None:
     snapshots = rebuilding.list_snapshots(folder)
     times = collections.defaultdict(list)
     for snapshot in snapshots:

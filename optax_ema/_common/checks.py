@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ema._common.dtypes import dtype_of, is_float
-from optax_ema._common.messages import or_migrate
-from optax_ema._common.trees import Leaves, contents, is_array, is_numeric
+from optax_ema._common.messages import with_migrate_advice
+from optax_ema._common.trees import Leaves, describe_contents, is_array, is_numeric
 from optax_ema._common.types import (
     Count,
     Leaf,
@@ -28,7 +28,7 @@ from optax_ema._common.types import (
     Unchecked,
 )
 
-LAST_COUNT = 2**31 - 1
+MAX_COUNT = 2**31 - 1
 
 
 def is_traced(value: object) -> bool:
@@ -127,7 +127,7 @@ def fraction(name: str, value: Unchecked) -> Scalar:
     return in_range(name, full_precision(name, value), lambda x: 0 <= x <= 1, "a number in [0, 1]")
 
 
-def whole(name: str, value: Unchecked, least: int, most: float = LAST_COUNT) -> Count:
+def whole_number(name: str, value: Unchecked, least: int, most: float = MAX_COUNT) -> Count:
     """A number of steps. `1e5` counts as whole."""
     if is_traced(real_scalar(name, value)):
         return value.astype(jnp.int32)
@@ -135,13 +135,13 @@ def whole(name: str, value: Unchecked, least: int, most: float = LAST_COUNT) -> 
     return int(in_range(name, value, lambda x: least <= x <= most and x.is_integer(), wanted))
 
 
-def flag(name: str, value: Unchecked) -> bool:
+def boolean(name: str, value: Unchecked) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} is {value!r}. Pass True or False.")
     return bool(value)
 
 
-def rate_schedule(name: str, value: Unchecked) -> Schedule:
+def as_schedule(name: str, value: Unchecked) -> Schedule:
     """A learning rate or a weight decay, constant or scheduled, as a function of the count."""
     if callable(value):
         check_schedule(name, value)
@@ -158,7 +158,7 @@ def require_params(params: Params, needed_by: str) -> None:
         )
 
 
-def patterns(name: str, value: Unchecked) -> tuple[str, ...]:
+def glob_patterns(name: str, value: Unchecked) -> tuple[str, ...]:
     """One shell pattern, or several."""
     listed = (
         tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
@@ -168,19 +168,21 @@ def patterns(name: str, value: Unchecked) -> tuple[str, ...]:
     return listed
 
 
-def refuse_float8_updates(updates: Leaves, params: Mapping[Path, Leaf]) -> None:
+def check_no_float8_updates(updates: Leaves, params: Mapping[Path, Leaf]) -> None:
     for path, param in params.items():
         update: Leaf = updates.get(path)
         is_float8 = is_array(update) and update.dtype.itemsize == 1 and is_float(update)
         if is_float8 and is_numeric(param) and dtype_of(param).itemsize > 1:
             raise ValueError(
-                f"The gradient at {updates.show(path)} is {update.dtype} and its parameter "
+                f"The gradient at {updates.quoted_name(path)} is {update.dtype} and its parameter "
                 f"{dtype_of(param)}. An update keeps its gradient's dtype, which cannot hold such "
                 "a parameter's steps. Cast the gradients up to the parameters' dtype first."
             )
 
 
-def check_class(state: OptState, params: Params, fields: tuple[str, ...], needed_by: str) -> None:
+def check_state_class(
+    state: OptState, params: Params, fields: tuple[str, ...], needed_by: str
+) -> None:
     """Raises an error unless the `state` argument of an `update` has these fields."""
 
     def has_fields(node: PyTree) -> bool:
@@ -193,15 +195,15 @@ def check_class(state: OptState, params: Params, fields: tuple[str, ...], needed
             f"params holds the state of {needed_by}, so the arguments are in the wrong order. "
             "Call tx.update(updates, state, params)."
         )
-    fault = f"The state is not one of {needed_by}: it holds {contents(state)}."
-    raise ValueError(or_migrate(fault))
+    fault = f"The state is not one of {needed_by}: it holds {describe_contents(state)}."
+    raise ValueError(with_migrate_advice(fault))
 
 
 def check_numeric(leaves: Leaves, paths: Iterable[Path]) -> None:
     for path in paths:
         if not is_numeric(leaves[path]):
             raise TypeError(
-                f"params holds {leaves[path]!r} at {leaves.show(path)}, which is not an array. "
+                f"params holds {leaves[path]!r} at {leaves.quoted_name(path)}, which is not an array. "
                 "Pass the arrays alone, as nnx.state(model) or eqx.filter(model, eqx.is_array) "
                 "gives them."
             )

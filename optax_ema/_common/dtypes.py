@@ -30,7 +30,7 @@ def is_float(leaf: Leaf) -> bool:
     return jnp.issubdtype(dtype_of(leaf), jnp.inexact)
 
 
-def is_real(leaf: Leaf) -> bool:
+def is_real_float(leaf: Leaf) -> bool:
     return jnp.issubdtype(dtype_of(leaf), jnp.floating)
 
 
@@ -43,12 +43,12 @@ def is_key(leaf: Leaf) -> bool:
     return jnp.issubdtype(dtype_of(leaf), jax.dtypes.prng_key)
 
 
-def bare(leaf: Leaf) -> Leaf:
+def key_data_or_leaf(leaf: Leaf) -> Leaf:
     """A PRNG key's data, which is what a checkpoint holds. Any other leaf stays as it is."""
     return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
-def working_dtype(dtype: DType) -> np.dtype:
+def compute_dtype(dtype: DType) -> np.dtype:
     return np.dtype(np.float32 if np.dtype(dtype).itemsize < 4 else dtype)
 
 
@@ -57,7 +57,7 @@ def cast(tree: PyTree, dtype: DType) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
 
 
-def saturated(x: Leaf, dtype: DType) -> Leaf:
+def clip_to_range(x: Leaf, dtype: DType) -> Leaf:
     """`x`, with no finite value that a cast to bfloat16 or float32 would make infinite.
 
     Attention masks hold the lowest float32, which is just beyond the lowest bfloat16.
@@ -70,13 +70,13 @@ def saturated(x: Leaf, dtype: DType) -> Leaf:
 
 
 def as_float32(value: jax.Array) -> jax.Array:
-    return saturated(value, jnp.float32).astype(jnp.float32)
+    return clip_to_range(value, jnp.float32).astype(jnp.float32)
 
 
-def widen(x: jax.Array, dtype: DType) -> jax.Array:
+def upcast(x: jax.Array, dtype: DType) -> jax.Array:
     """Casts `x` up, keeping the rounding to its narrow dtype that XLA would skip under `jit`."""
     x = jnp.asarray(x)
-    wide = saturated(x, dtype).astype(dtype)  # Float64 weights may have a narrower state.
+    wide = clip_to_range(x, dtype).astype(dtype)  # Float64 weights may have a narrower state.
     if x.dtype.itemsize >= 4:
         return wide
     info = jnp.finfo(x.dtype)

@@ -35,13 +35,13 @@ def check_mask(mask: Mask) -> None:
         _flags(mask)
 
 
-def check_fit(mask: Mask, params: Params) -> None:
+def check_mask_fits(mask: Mask, params: Params) -> None:
     """Refuses at `init` a tree that `update` would refuse. A function waits for `update`."""
     if not _is_function(mask):
-        selected(mask, params)
+        selected_leaves(mask, params)
 
 
-def selected(mask: Mask, params: Params) -> dict[Path, Leaf]:
+def selected_leaves(mask: Mask, params: Params) -> dict[Path, Leaf]:
     """The leaves of `params` for which the mask is True.
 
     They are in the tree's order. A set's would differ between processes, and so would the program.
@@ -50,27 +50,27 @@ def selected(mask: Mask, params: Params) -> dict[Path, Leaf]:
     # optax.tree_map_params calls `init` on a placeholder without leaves, which no mask fits.
     if mask is None or not leaves:
         return leaves
-    refuse_flattened(params)
+    check_not_flattened(params)
     flags = _flags(mask(params) if _is_function(mask) else mask)
     entries = _entries(flags, leaves)
     for path, leaf in leaves.items():
         if path not in entries and is_numeric(leaf):  # An Equinox model also holds functions.
             raise ValueError(
-                f"mask has no entry for the parameter at {leaves.show(path)}. Give it the "
+                f"mask has no entry for the parameter at {leaves.quoted_name(path)}. Give it the "
                 "structure of the parameters, or of a prefix of them."
             )
 
     used = set(entries.values())
     above_absent = set[Path]().union(*map(ancestors, leaves.absent))
     for path in flags:
-        if path not in used and path not in above_absent and not leaves.leaves_out(path):
+        if path not in used and path not in above_absent and not leaves.is_left_out(path):
             raise ValueError(
-                f"mask has an entry at {flags.show(path)}, where there is no parameter. Remove it."
+                f"mask has an entry at {flags.quoted_name(path)}, where there is no parameter. Remove it."
             )
     return {path: leaves[path] for path, entry in entries.items() if flags[entry]}
 
 
-def refuse_flattened(params: Params) -> None:
+def check_not_flattened(params: Params) -> None:
     if is_vector(params):
         raise ValueError(
             "The mask is given one bare vector, as inside optax.flatten, so it cannot tell the "
@@ -78,7 +78,7 @@ def refuse_flattened(params: Params) -> None:
         )
 
 
-def known_flags(mask: Mask, params: Params, asked: Collection[Path]) -> dict[Path, bool]:
+def known_mask_values(mask: Mask, params: Params, asked: Collection[Path]) -> dict[Path, bool]:
     """What an average's mask says inside a step. A function speaks only for the paths `asked`."""
     if mask is None:
         return dict.fromkeys(asked, True)
@@ -86,7 +86,7 @@ def known_flags(mask: Mask, params: Params, asked: Collection[Path]) -> dict[Pat
         # It was written for `init`, where NNX shows it Variables, and where values can be read.
         with contextlib.suppress(Exception):
             if asked and not is_nnx_state(params):
-                return dict.fromkeys(selected(mask, params).keys() & asked, True)
+                return dict.fromkeys(selected_leaves(mask, params).keys() & asked, True)
         return {}
     flags = Leaves(mask)
     return {path: bool(flags[entry]) for path, entry in _entries(flags, Leaves(params)).items()}
@@ -94,10 +94,10 @@ def known_flags(mask: Mask, params: Params, asked: Collection[Path]) -> dict[Pat
 
 def _entries(flags: Leaves, leaves: Leaves) -> dict[Path, Path]:
     """For each leaf, the path of the flag that stands at it or above it."""
-    branches = {flags.spellings[path].full: path for path in flags}
+    branches = {flags.leaf_keys[path].full: path for path in flags}
     entries = {}
     for path in leaves:
-        full = leaves.spellings[path].full
+        full = leaves.leaf_keys[path].full
         above = (branches[full[:n]] for n in range(len(full) + 1) if full[:n] in branches)
         if (entry := path if path in flags else next(above, None)) is not None:
             entries[path] = entry
@@ -129,7 +129,7 @@ def _flags(tree: PyTree) -> Leaves:
     for path, flag in flags.items():
         if is_traced(flag) or np.ndim(flag) or np.asarray(flag).dtype != bool:
             raise TypeError(
-                f"mask holds {flag!r} at {flags.show(path)}. Give each leaf one bool that "
+                f"mask holds {flag!r} at {flags.quoted_name(path)}. Give each leaf one bool that "
                 f"depends on no traced value. {_STATIC}"
             )
     return flags

@@ -6,12 +6,12 @@ import traceback
 import warnings
 from collections.abc import Iterable
 
-from optax_ema._common.trees import MIGRATE
+from optax_ema._common.trees import MIGRATE_ADVICE
 
 # What may stand between a user's line and this package, as `jit` and `optax.chain` do.
 _LIBRARIES = {"chex", "contextlib", "equinox", "flax", "jax", "optax", "optax_ema"}
 
-OPTAX_EMA = "optax.ema averages the updates. For the weights, use optax_ema.ema."
+OPTAX_EMA_ADVICE = "optax.ema averages the updates. For the weights, use optax_ema.ema."
 
 
 def warn(message: str) -> None:
@@ -22,7 +22,7 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=[*inside, False].index(False) + 1)
 
 
-def few(names: Iterable[str]) -> str:
+def short_list(names: Iterable[str]) -> str:
     """The first of them, in about a line."""
     found = list(names)
     ends = itertools.accumulate(len(name) + 2 for name in found[:10])
@@ -32,12 +32,12 @@ def few(names: Iterable[str]) -> str:
     )
 
 
-def or_migrate(fault: str) -> str:
+def with_migrate_advice(fault: str) -> str:
     """The message for a state that another transformation has made."""
-    return f"{fault} If the run has changed, {MIGRATE}."
+    return f"{fault} If the run has changed, {MIGRATE_ADVICE}."
 
 
-def describe(name: str, **arguments: object) -> str:
+def format_call(name: str, **arguments: object) -> str:
     """Returns the text of a call, such as `ema_num_updates_schedule(max_decay=0.99)`."""
     listed = ", ".join(f"{key}={value}" for key, value in arguments.items())
     return f"{name}({listed})"

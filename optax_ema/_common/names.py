@@ -6,22 +6,22 @@ import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from optax_ema._common.trees import is_under, show
+from optax_ema._common.trees import format_path, is_under
 from optax_ema._common.types import Path, Shape, Unchecked
 
 _Item = TypeVar("_Item")
 
 
-def split(name: str) -> Path:
+def split_path(name: str) -> Path:
     return tuple(key for key in name.split("/") if key)
 
 
-def inside_collection(keys: Path) -> Path:
+def strip_collection(keys: Path) -> Path:
     """The path below Linen's `params` or `batch_stats`."""
     return tuple(itertools.dropwhile(("params", "batch_stats").__contains__, keys))
 
 
-def prefixes_of(keys: Path, prefixes: Mapping[Path, object]) -> list[Path]:
+def matching_prefixes(keys: Path, prefixes: Mapping[Path, object]) -> list[Path]:
     """Those that the path starts with, the longest first."""
     return [keys[:n] for n in range(len(keys), -1, -1) if keys[:n] in prefixes]
 
@@ -33,7 +33,7 @@ class Rename:
     """
 
     def __init__(
-        self, rename: Unchecked, split: Callable[[str], Path] = split, may_fuse: bool = False
+        self, rename: Unchecked, split: Callable[[str], Path] = split_path, may_fuse: bool = False
     ) -> None:
         self._split, self._may_fuse = split, may_fuse
         self._function = rename if callable(rename) else None
@@ -45,7 +45,7 @@ class Rename:
             )
         self.prefixes = {split(old): self._paths(old, new) for old, new in pairs.items()}
 
-    def speaks_of(self, name: str) -> bool:
+    def applies_to(self, name: str) -> bool:
         return self._function is not None or is_under(self._split(name), self.prefixes)
 
     def __call__(self, name: str, inner: Mapping[Path, object] | None = None) -> list[Path]:
@@ -59,7 +59,7 @@ class Rename:
     ) -> list[Path]:
         if not (keys and first):
             return [keys]
-        old, *_ = *(olds := prefixes_of(keys, first)), keys[:1]
+        old, *_ = *(olds := matching_prefixes(keys, first)), keys[:1]
         rests = self._replaced(keys[len(old) :], inner, inner)
         return [new + rest for new in (self.prefixes[old] if olds else [old]) for rest in rests]
 
@@ -73,12 +73,14 @@ class Rename:
         return [] if new is None else list(map(self._split, names))
 
 
-class Run(NamedTuple, Generic[_Item]):
+class LayerGroup(NamedTuple, Generic[_Item]):
     """The numbered layers that would make the leaf at `keys`. Each has a number for each stack."""
 
     keys: Path
     stacks: tuple[Path | None, ...]  # Their paths in `stacked`, if it has them, outermost first.
-    apart: tuple[Path, ...]  # Further stacks in `stacked`, of which the leaf is itself a layer.
+    split_stacks: tuple[
+        Path, ...
+    ]  # Further stacks in `stacked`, of which the leaf is itself a layer.
     by_numbers: dict[tuple[int, ...], _Item]
 
     @property
@@ -108,9 +110,9 @@ class Stacks:
                 f"stacked is {stacked!r}. Pass a dict from the path of each stack to the axis that "
                 'scan runs over, as {"model/layers": 0}.'
             )
-        self.axes = {split(name): int(axis) for name, axis in stacked.items()}
+        self.axes = {split_path(name): int(axis) for name, axis in stacked.items()}
         # An optimizer's leaves lie in no collection, and go by `params`, which sorts last.
-        self._paths = {inside_collection(path): path for path in sorted(self.axes)}
+        self._paths = {strip_collection(path): path for path in sorted(self.axes)}
 
     def numbered(self, keys: Path) -> dict[int, Path | None]:
         """Where a path has a number, as `layers/3` or `layers_3`, and the stack that it is of."""
@@ -118,63 +120,69 @@ class Stacks:
         for depth, key in enumerate(keys):
             stem, _, number = key.rpartition("_")
             if number.isdecimal():
-                stack = self._listed(plain + split(stem))
+                stack = self._listed(plain + split_path(stem))
                 found[depth] = None if stack in found.values() else stack
-            plain += (key,) if found.get(depth) is None else split(stem)
+            plain += (key,) if found.get(depth) is None else split_path(stem)
         return found
 
-    def whole(self, keys: Path) -> Path:
+    def stacked_path(self, keys: Path) -> Path:
         """The path that a leaf has, or would have, in its stack."""
         return _without(keys, [d for d, s in self.numbered(keys).items() if s is not None])
 
-    def above(self, keys: Path) -> tuple[Path, ...]:
+    def containing(self, keys: Path) -> tuple[Path, ...]:
         """The stacks that a leaf lies in, as a whole or as a layer."""
-        plain = self.whole(keys)
+        plain = self.stacked_path(keys)
         stacks = (self._listed(plain[:length]) for length in range(len(plain) + 1))
         return tuple(dict.fromkeys(stack for stack in stacks if stack is not None))
 
-    def runs(self, items: Iterable[tuple[Path, _Item]], unlisted: bool = False) -> list[Run[_Item]]:
+    def layer_groups(
+        self, items: Iterable[tuple[Path, _Item]], unlisted: bool = False
+    ) -> list[LayerGroup[_Item]]:
         """Each way to stack the items. If `unlisted`, any number in a path may count layers."""
-        runs: dict[tuple[Path, tuple[int, ...]], Run[_Item]] = {}
+        runs: dict[tuple[Path, tuple[int, ...]], LayerGroup[_Item]] = {}
         for keys, item in items if self.axes or unlisted else ():
             found = {d: s for d, s in self.numbered(keys).items() if unlisted or s is not None}
             for depths in _subsets(list(found)):
                 apart = tuple(s for d, s in found.items() if d not in depths and s is not None)
-                run = Run[_Item](_without(keys, depths), tuple(map(found.get, depths)), apart, {})
+                run = LayerGroup[_Item](
+                    _without(keys, depths), tuple(map(found.get, depths)), apart, {}
+                )
                 numbers = tuple(int(keys[depth].rpartition("_")[2]) for depth in depths)
                 places = tuple(len(_without(keys[: d + 1], depths)) for d in depths)
                 runs.setdefault((run.keys, places), run).by_numbers[numbers] = item
         return list(runs.values())
 
-    def axes_in(self, run: Run[_Item], ndim: int) -> tuple[int | None, ...]:
+    def axes_in(self, run: LayerGroup[_Item], ndim: int) -> tuple[int | None, ...]:
         """The axis of each of a run's stacks in its leaf, counted from the front."""
-        whole = {s: self.axes[s] for s in (*run.stacks, *run.apart) if s is not None}
-        whole = {s: axis + (ndim + len(run.apart)) * (axis < 0) for s, axis in whole.items()}
+        whole = {s: self.axes[s] for s in (*run.stacks, *run.split_stacks) if s is not None}
+        whole = {s: axis + (ndim + len(run.split_stacks)) * (axis < 0) for s, axis in whole.items()}
         # A scalar of each layer, or its random stream, has no axes but those of the stacks.
-        if ndim + len(run.apart) == len(whole):
+        if ndim + len(run.split_stacks) == len(whole):
             whole = {s: sorted(whole.values()).index(axis) for s, axis in whole.items()}
         return tuple(
-            None if s is None else whole[s] - sum(whole[other] < whole[s] for other in run.apart)
+            None
+            if s is None
+            else whole[s] - sum(whole[other] < whole[s] for other in run.split_stacks)
             for s in run.stacks
         )
 
     def _listed(self, path: Path) -> Path | None:
-        return path if path in self.axes else self._paths.get(inside_collection(path))
+        return path if path in self.axes else self._paths.get(strip_collection(path))
 
 
-def check_axes(
+def check_stack_axes(
     keys: Path, shape: Shape, axes: Sequence[int | None], counts: Shape, remedy: str
 ) -> None:
     """The leaf must hold that many layers along each axis that is given."""
     for axis, layers in ((a, n) for a, n in zip(axes, counts, strict=True) if a is not None):
         if not 0 <= axis < len(shape) or axes.count(axis) > 1:
             raise ValueError(
-                f"stacked gives {show(keys)} the axis {axis}, but its shape is {shape}. Pass the "
+                f"stacked gives {format_path(keys)} the axis {axis}, but its shape is {shape}. Pass the "
                 "axis that scan runs over, and another for each stack that it lies in."
             )
         if shape[axis] != layers:
             raise ValueError(
-                f"{show(keys)} has the shape {shape}, so {shape[axis]} layers along axis {axis}, "
+                f"{format_path(keys)} has the shape {shape}, so {shape[axis]} layers along axis {axis}, "
                 f"but the other side has {layers}. Check the axis in stacked. {remedy}"
             )
 

@@ -14,16 +14,16 @@ import numpy as np
 import optax
 
 from optax_ema._common.types import KeyPath, Leaf, Path, PyTree
-from optax_ema._common.variables import rewrapped, value_of
+from optax_ema._common.variables import value_of, wrap_like
 
-MIGRATE = "carry the state over with optax_ema.migrate(tx.init(params), state)"
+MIGRATE_ADVICE = "carry the state over with optax_ema.migrate(tx.init(params), state)"
 
 
-def strings(keys: KeyPath) -> Path:
+def path_from_keys(keys: KeyPath) -> Path:
     return tuple([jax.tree_util.keystr((key,), simple=True) for key in keys])
 
 
-def without_value(path: Path) -> Path:
+def strip_value_keys(path: Path) -> Path:
     """A leaf's path, less the trailing `value` of an NNX Variable."""
     # All of them go, or a Variable that is itself named `value` would not match its bare array.
     while path[-1:] == ("value",):
@@ -31,7 +31,7 @@ def without_value(path: Path) -> Path:
     return path
 
 
-def show(path: Path) -> str:
+def format_path(path: Path) -> str:
     return repr("/".join(path)) if path else "the root"
 
 
@@ -64,7 +64,7 @@ def is_numeric(leaf: Leaf) -> bool:
     return is_array(leaf) or isinstance(leaf, int | float | complex)
 
 
-class Spelling(NamedTuple):
+class LeafKeys(NamedTuple):
     """The keys that lead to a leaf: all of them, and those that a user would name it by."""
 
     full: Path
@@ -80,27 +80,27 @@ class Leaves(dict[Path, Leaf]):
     # Where the tree ends, the leaf in such a node, and a node like it that holds another leaf.
     ends_at = staticmethod(is_absent)
     leaf_in = staticmethod(value_of)
-    holding = staticmethod(rewrapped)
+    holding = staticmethod(wrap_like)
 
     def __init__(self, tree: PyTree, *, open_ended: bool = False) -> None:
         nodes, self._structure = jax.tree.flatten(tree, is_leaf=self.ends_at)
-        self.spellings = _spellings_of(self._structure)
-        if not self.spellings:
-            self.spellings.update(_spell(tree, self.ends_at))
-        self._nodes = dict(zip(self.spellings, nodes, strict=True))
+        self.leaf_keys = _spellings_of(self._structure)
+        if not self.leaf_keys:
+            self.leaf_keys.update(_spell(tree, self.ends_at))
+        self._nodes = dict(zip(self.leaf_keys, nodes, strict=True))
         self.absent = {path: node for path, node in self._nodes.items() if is_absent(node)}
         present = (item for item in self._nodes.items() if item[0] not in self.absent)
         super().__init__({path: self.leaf_in(node) for path, node in present})
         self.open_ended = open_ended
-        self._absent_branches = {self.spellings[path].full for path in self.absent}
+        self._absent_branches = {self.leaf_keys[path].full for path in self.absent}
 
     def name(self, path: Path) -> str:
-        return "/".join(self.spellings[path].name)
+        return "/".join(self.leaf_keys[path].name)
 
-    def show(self, path: Path) -> str:
-        return show(self.spellings[path].name)
+    def quoted_name(self, path: Path) -> str:
+        return format_path(self.leaf_keys[path].name)
 
-    def leaves_out(self, path: Path) -> bool:
+    def is_left_out(self, path: Path) -> bool:
         """Whether a path that is not a leaf's is absent on purpose."""
         return self.open_ended or path in self.absent or is_under(path, self._absent_branches)
 
@@ -120,34 +120,34 @@ class Leaves(dict[Path, Leaf]):
         Those absent from the state are left out. If `optional`, some may be absent from `other`.
         If `allow_extra`, `other` may have leaves that the state never had.
         """
-        remedy = f"Pass a tree like the one that the state was made from, or {MIGRATE}."
-        lacking = [p for p in self if p not in other and not (optional and other.leaves_out(p))]
-        extra = [path for path in other if path not in self and not self.leaves_out(path)]
+        remedy = f"Pass a tree like the one that the state was made from, or {MIGRATE_ADVICE}."
+        lacking = [p for p in self if p not in other and not (optional and other.is_left_out(p))]
+        extra = [path for path in other if path not in self and not self.is_left_out(path)]
         if lacking or (extra and not allow_extra):
-            faults = [f"no leaf at {self.show(path)}" for path in lacking[:5]]
-            faults += [f"an unexpected leaf at {other.show(path)}" for path in extra[:5]]
+            faults = [f"no leaf at {self.quoted_name(path)}" for path in lacking[:5]]
+            faults += [f"an unexpected leaf at {other.quoted_name(path)}" for path in extra[:5]]
             raise ValueError(f"{name} has {', '.join(faults)}. {remedy}")
         matched = {path: other[path] for path in self if path in other}
         for path, leaf in matched.items():
             if np.shape(leaf) != np.shape(self[path]):
                 raise ValueError(
-                    f"{name} has shape {np.shape(leaf)} at {other.show(path)}, where "
+                    f"{name} has shape {np.shape(leaf)} at {other.quoted_name(path)}, where "
                     f"{np.shape(self[path])} is expected. {remedy}"
                 )
         return matched
 
 
 @functools.lru_cache(maxsize=64)  # An eager step asks for the same few, many times.
-def _spellings_of(structure: jax.tree_util.PyTreeDef) -> dict[Path, Spelling]:
+def _spellings_of(structure: jax.tree_util.PyTreeDef) -> dict[Path, LeafKeys]:
     """A dict for the first tree of this structure to fill: its nodes may refuse made-up leaves."""
     return {}
 
 
-def _spell(tree: PyTree, ends_at: Callable[[PyTree], bool]) -> dict[Path, Spelling]:
+def _spell(tree: PyTree, ends_at: Callable[[PyTree], bool]) -> dict[Path, LeafKeys]:
     key_paths = [keys for keys, _ in jax.tree.leaves_with_path(tree, is_leaf=ends_at)]
     texts = collections.defaultdict[KeyPath, dict[object, str]](dict)  # Of each node's children.
     for keys in key_paths:
-        for depth, text in enumerate(strings(keys)):
+        for depth, text in enumerate(path_from_keys(keys)):
             texts[keys[:depth]][keys[depth]] = text
     for children in texts.values():
         uses = collections.Counter(children.values())
@@ -155,13 +155,13 @@ def _spell(tree: PyTree, ends_at: Callable[[PyTree], bool]) -> dict[Path, Spelli
             if uses[text] > 1 and not isinstance(raw := getattr(key, "key", text), str):
                 children[key] = f"{text} ({type(raw).__name__})"
 
-    def spelling(keys: KeyPath) -> Spelling:
+    def spelling(keys: KeyPath) -> LeafKeys:
         full = tuple(texts[keys[:depth]][key] for depth, key in enumerate(keys))
         # A Variable has one child, and so has the dict that a checkpoint makes of it.
         is_variable = len(full) > 1 and full[-1] == "value" and len(texts[keys[:-1]]) == 1
-        return Spelling(full, full[:-1] if is_variable else full)
+        return LeafKeys(full, full[:-1] if is_variable else full)
 
-    return {without_value(each.full): each for each in map(spelling, key_paths)}
+    return {strip_value_keys(each.full): each for each in map(spelling, key_paths)}
 
 
 def empty_nodes(tree: PyTree) -> dict[Path, PyTree]:
@@ -171,10 +171,10 @@ def empty_nodes(tree: PyTree) -> dict[Path, PyTree]:
         return node is None or (isinstance(node, Mapping | tuple | list) and not node)
 
     pairs = jax.tree.leaves_with_path(tree, is_leaf=is_empty)
-    return {without_value(strings(keys)): node for keys, node in pairs if is_empty(node)}
+    return {strip_value_keys(path_from_keys(keys)): node for keys, node in pairs if is_empty(node)}
 
 
-def contents(tree: PyTree) -> str:
+def describe_contents(tree: PyTree) -> str:
     """What a state is made of: its classes or, where it has none, its first paths."""
     classes: dict[str, None] = {}
 
@@ -184,5 +184,5 @@ def contents(tree: PyTree) -> str:
         return False
 
     pairs = jax.tree.leaves_with_path(tree, is_leaf=note)
-    paths = dict.fromkeys(show(strings(keys[:3])) for keys, _ in pairs)
+    paths = dict.fromkeys(format_path(path_from_keys(keys[:3])) for keys, _ in pairs)
     return ", ".join(classes or list(paths)[:12]) or "nothing"

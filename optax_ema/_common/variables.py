@@ -27,7 +27,7 @@ def value_of(leaf: Leaf) -> Leaf:
     return leaf.get_value() if hasattr(leaf, "get_value") else leaf
 
 
-def rewrapped(value: Leaf, leaf: Leaf) -> Leaf:
+def wrap_like(value: Leaf, leaf: Leaf) -> Leaf:
     """`value`, in a new wrapper like the one that `leaf` is, if it is one."""
     if not _may_wrap(leaf.__class__):
         return value
@@ -59,11 +59,11 @@ def update_if_nnx_object(tree: PyTree, changed: PyTree) -> PyTree:
         return changed
     is_tree_mode = getattr(tree, "graph", None) is False  # As in nnx.Optimizer(..., graph=False).
     state = nnx.state(changed, graph=False if is_tree_mode else None)
-    nnx.update(tree, unwrapped(state))
+    nnx.update(tree, strip_wrappers(state))
     return tree
 
 
-def unwrapped(tree: PyTree) -> PyTree:
+def strip_wrappers(tree: PyTree) -> PyTree:
     """The tree without NNX's Variables and Linen's boxes, whose metadata would shard a scalar."""
 
     def content(node: PyTree) -> PyTree:

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import optax
 
 from optax_ema._common.dtypes import cast, is_float
-from optax_ema._common.masks import known_flags
-from optax_ema._common.messages import OPTAX_EMA, or_migrate, warn
-from optax_ema._common.trees import Leaves, contents, is_array, is_masked, is_numeric
+from optax_ema._common.masks import known_mask_values
+from optax_ema._common.messages import OPTAX_EMA_ADVICE, warn, with_migrate_advice
+from optax_ema._common.trees import Leaves, describe_contents, is_array, is_masked, is_numeric
 from optax_ema._common.types import Mask, Params, Path, Scalar, Unchecked
 from optax_ema._ema import ParamsEmaState
 
@@ -19,9 +19,11 @@ def check_is_classic_average(tx: Unchecked) -> None:
         raise TypeError(f"tx is {tx!r}, which is not a transformation. {remedy}")
     state = jax.eval_shape(tx.init, ())
     if isinstance(state, optax.EmaState):
-        raise TypeError(f"tx is no EMA of the weights. {OPTAX_EMA}")
+        raise TypeError(f"tx is no EMA of the weights. {OPTAX_EMA_ADVICE}")
     if not isinstance(state, ParamsEmaState):
-        raise TypeError(f"tx is not a bare average: its state holds {contents(state)}. {remedy}")
+        raise TypeError(
+            f"tx is not a bare average: its state holds {describe_contents(state)}. {remedy}"
+        )
     if state.ema_profile is not None:
         raise ValueError(
             "tx is a power average, which is there to record a run without steering it. " + remedy
@@ -37,9 +39,13 @@ def check_options(state: ParamsEmaState, debias: bool, compensated: bool, power:
         has = getattr(state, field) is not None
         # An average of no leaves has no residual to show.
         if asked and not has and state.ema_params is not None:
-            raise ValueError(or_migrate(f"The state has no {field}, which {option} needs."))
+            raise ValueError(
+                with_migrate_advice(f"The state has no {field}, which {option} needs.")
+            )
         if has and not asked:
-            warn(or_migrate(f"The state was made with {option}, which this average lacks."))
+            warn(
+                with_migrate_advice(f"The state was made with {option}, which this average lacks.")
+            )
 
 
 def check_leaves(averages: Leaves, params: Params, steps: Leaves | None, mask: Mask) -> list[Path]:
@@ -54,13 +60,15 @@ def check_leaves(averages: Leaves, params: Params, steps: Leaves | None, mask: M
         return is_weight and is_numeric(live[path]) and is_float(live[path])
 
     holes = [path for path in live if path not in averages and needs_state(path)]
-    flags = known_flags(mask, params, asked=holes)
+    flags = known_mask_values(mask, params, asked=holes)
     if lacking := [path for path in holes if flags.get(path)]:
         fault = "has no place in the state to be averaged in, though mask does not leave it out"
-        raise ValueError(or_migrate(f"The parameter at {live.show(lacking[0])} {fault}."))
+        raise ValueError(
+            with_migrate_advice(f"The parameter at {live.quoted_name(lacking[0])} {fault}.")
+        )
     if unwanted := [path for path in averages if not flags.get(path, True)]:
         fault = "is in the state, though mask leaves it out, so a copy of it takes memory there"
-        warn(or_migrate(f"The parameter at {live.show(unwanted[0])} {fault}."))
+        warn(with_migrate_advice(f"The parameter at {live.quoted_name(unwanted[0])} {fault}."))
     return unwanted
 
 

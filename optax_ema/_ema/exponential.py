@@ -7,7 +7,13 @@ import optax
 from optax_ema._common import checks
 from optax_ema._common.types import Count, DType, Mask, Scalar, Schedule
 from optax_ema._ema.step import averaging
-from optax_ema._schedules.decay_pair import COPY, Decay, DecaySchedule, as_decays, choose
+from optax_ema._schedules.decay_pair import (
+    COPY,
+    Decay,
+    DecaySchedule,
+    as_decay_function,
+    select_decay,
+)
 from optax_ema._schedules.ema_decay import ema_warmup_schedule
 
 
@@ -61,10 +67,10 @@ def ema(
         -4.0 -2.25
     """
     decay = ema_warmup_schedule() if decay is None else decay
-    decay_at = as_decays(decay)
-    start = checks.whole("update_after_step", update_after_step, 0)
-    every = checks.whole("update_every", update_every, 1)
-    if checks.flag("debias", debias) and isinstance(start, int) and start > 0:
+    decay_at = as_decay_function(decay)
+    start = checks.whole_number("update_after_step", update_after_step, 0)
+    every = checks.whole_number("update_every", update_every, 1)
+    if checks.boolean("debias", debias) and isinstance(start, int) and start > 0:
         raise ValueError(
             f"debias=True does nothing with update_after_step={start}, whose copies already "
             "forget the initial parameters. Drop one of the two."
@@ -72,7 +78,7 @@ def ema(
 
     def on_call(n: jax.Array) -> tuple[jax.Array, Decay]:
         k, due, copies = _clock(n, start, every)
-        return due, choose(copies, COPY, decay_at(k))
+        return due, select_decay(copies, COPY, decay_at(k))
 
     return averaging(
         on_call,

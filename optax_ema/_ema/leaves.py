@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import optax
 
 from optax_ema._common import storage
-from optax_ema._common.dtypes import NEGATIVE_ZERO, cast, dtype_of, is_float, is_key, widen
-from optax_ema._common.sharding.placing import following, sharded_like
+from optax_ema._common.dtypes import NEGATIVE_ZERO, cast, dtype_of, is_float, is_key, upcast
+from optax_ema._common.sharding.placing import follow_sharding, sharded_like
 from optax_ema._common.storage import ByPath, Noise, Stream
 from optax_ema._common.types import Leaf, OptState, Params, Updates
 from optax_ema._ema import ParamsEmaState, formulas
@@ -66,7 +66,7 @@ class TowardUpdated(NamedTuple):
             path: updated(params[path], rounded.get(path, updates.get(path))) for path in held
         }
         move = functools.partial(move_leaf, rate=pace.rate)
-        return storage.move_leaves(move, held, pace.seed, targets, pace.due), rounded
+        return storage.update_leaves(move, held, pace.seed, targets, pace.due), rounded
 
 
 class TowardParams(TowardUpdated):
@@ -77,9 +77,11 @@ class TowardParams(TowardUpdated):
 def move_leaf(held: Averaged, noise: Noise, target: Leaf, rate: Rate) -> Averaged:
     a, residual = storage.read(held.average), held.residual
     if not is_float(a):
-        return Averaged(following(target if is_key(a) else cast(target, a.dtype), a), residual)
+        return Averaged(
+            follow_sharding(target if is_key(a) else cast(target, a.dtype), a), residual
+        )
     copies, keeps = rate.value == 1, rate.value == 0
-    x, share = widen(sharded_like(target, a), a.dtype), rate.value.astype(a.dtype)
+    x, share = upcast(sharded_like(target, a), a.dtype), rate.value.astype(a.dtype)
 
     if residual is None:
         moved = formulas.move_average(a, x, share, rate.dither)
@@ -116,18 +118,18 @@ def rule_of(state: OptState) -> Rule:
     return getattr(state, "rule", TowardUpdated())
 
 
-def update_by(
+def update_toward(
     rule: Rule, tx: Any, updates: Updates, state: OptState, params: Params, **extra_args: Any
 ) -> tuple[Updates, OptState]:
     """`tx.update`, with every average in it under `rule`."""
-    ruled = each_average(lambda x: _RuledState(*x[: len(_FIELDS)], rule), state)  # type: ignore[call-arg]
+    ruled = map_ema_states(lambda x: _RuledState(*x[: len(_FIELDS)], rule), state)  # type: ignore[call-arg]
     updates, new = optax.with_extra_args_support(tx).update(updates, ruled, params, **extra_args)
     if isinstance(state, _RuledState):  # It goes back to its caller as it came.
         return updates, new
-    return updates, each_average(lambda x: ParamsEmaState(*x[: len(_FIELDS)]), new)
+    return updates, map_ema_states(lambda x: ParamsEmaState(*x[: len(_FIELDS)]), new)
 
 
-def each_average(remake: Callable[[Any], OptState], state: OptState) -> OptState:
+def map_ema_states(remake: Callable[[Any], OptState], state: OptState) -> OptState:
     def is_average(node: OptState) -> bool:
         return isinstance(node, ParamsEmaState)
 

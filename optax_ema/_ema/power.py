@@ -14,7 +14,7 @@ from optax_ema._common.checks import is_traced
 from optax_ema._common.elementary import log1p
 from optax_ema._common.types import Count, DType, Leaf, Mask, Scalar, Unchecked
 from optax_ema._ema.step import averaging
-from optax_ema._schedules.decay_pair import COPY, Decay, choose, from_log
+from optax_ema._schedules.decay_pair import COPY, Decay, from_log, select_decay
 from optax_ema._schedules.ramp import as_float
 
 
@@ -62,7 +62,7 @@ def power_ema(
         3.00
     """
     sigma_rel = check_sigma_rel(sigma_rel)
-    every = checks.whole("update_every", update_every, 1)
+    every = checks.whole_number("update_every", update_every, 1)
     g = exponent(sigma_rel) if checks.is_traced(sigma_rel) else float(exponent(sigma_rel))
     on_call = functools.partial(_on_call, every=every, g=g)
     return averaging(
@@ -82,7 +82,7 @@ def _on_call(n: jax.Array, every: Count, g: Scalar) -> tuple[jax.Array, Decay]:
     first = n < every
     # The first decay is 0, and its logarithm would make derivatives NaN.
     share = jnp.where(first, 0, as_float(every) / (as_float(n) + 1))
-    return n % every == every - 1, choose(first, COPY, from_log(log_decay(g, share)))
+    return n % every == every - 1, select_decay(first, COPY, from_log(log_decay(g, share)))
 
 
 def exponent(sigma_rel: Leaf) -> Leaf:

@@ -12,12 +12,12 @@ from optax_ema._common import checks, storage
 from optax_ema._common.dtypes import (
     NEGATIVE_ZERO,
     cast,
+    compute_dtype,
     dtype_of,
     is_float,
     is_half,
-    widen,
+    upcast,
     with_negative_zero,
-    working_dtype,
 )
 from optax_ema._common.sharding.placing import sharded_like
 from optax_ema._common.storage import ByPath, Noise, Stream
@@ -33,7 +33,7 @@ from optax_ema._ema.leaves import (
     TowardParams,
     TowardUpdated,
     rule_of,
-    update_by,
+    update_toward,
 )
 from optax_ema._ema.start import started_if
 from optax_ema._rounding import rounded_updates
@@ -78,7 +78,7 @@ def primal_averaging(
         if isinstance(outer, TowardIterate):
             raise TypeError("tx is itself a primal_averaging. Wrap the average only once.")
         chosen = outer if isinstance(outer, TowardParams) else rule
-        return update_by(chosen, tx, updates, state, params, **extra_args)
+        return update_toward(chosen, tx, updates, state, params, **extra_args)
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
 
@@ -106,7 +106,7 @@ class TowardIterate(NamedTuple):
 
         def steer(pairs: ByPath, rate: Rate, due: jax.Array | None) -> Moved:
             step = functools.partial(_steer_leaf, rate=rate, shares=self, is_first=is_first)
-            new = storage.move_leaves(step, pairs, seed, params, due)
+            new = storage.update_leaves(step, pairs, seed, params, due)
             return {p: leaf for p, (leaf, _) in new.items()}, {p: u for p, (_, u) in new.items()}
 
         steered, new = steer(pairs, rate, due)
@@ -130,9 +130,9 @@ def _steer_leaf(
     # A gap to the weights that `init` saw would count as a way that is still to go.
     held = started_if(is_first, held, param)
     a = storage.read(held.average)
-    dtype = jnp.promote_types(a.dtype, working_dtype(dtype_of(param)))
+    dtype = jnp.promote_types(a.dtype, compute_dtype(dtype_of(param)))
     param = sharded_like(param, a)
-    a, y, u = (widen(x, dtype) for x in (held.average, param, sharded_like(update, a)))
+    a, y, u = (upcast(x, dtype) for x in (held.average, param, sharded_like(update, a)))
     c, one_minus_c, odds = map(with_negative_zero, cast(shares, dtype))
 
     z = primal_target(a, y, u, odds)
@@ -145,7 +145,7 @@ def _steer_leaf(
     # With no update, the gap between y and a closes. Rounding y to nearest can keep it open, and
     # then both would walk on for ever.
     if not is_half(param):
-        new_y = widen(moving.updated(param, new.astype(dtype_of(update))), dtype)
+        new_y = upcast(moving.updated(param, new.astype(dtype_of(update))), dtype)
         rests = steers & (u == NEGATIVE_ZERO) & (new_y != y) & (abs(new_y - new_a) >= abs(y - a))
         moved, new = jax.tree.map(functools.partial(jnp.where, rests), (held, u), (moved, new))
     return moved, sharded_like(storage.write(new, update, noise, Stream.UPDATE), update)

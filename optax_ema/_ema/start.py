@@ -31,7 +31,7 @@ def is_fresh(count: Leaf, decay: Leaf) -> Leaf:
     return (count == 0) & (decay < 0)
 
 
-def without_mark(decay: Leaf) -> jax.Array:
+def without_fresh_mark(decay: Leaf) -> jax.Array:
     """Returns `ema_decay`, with 0 in the place of the mark."""
     return jnp.where(decay < 0, 0, decay)
 
@@ -73,7 +73,7 @@ def _start_in_a_branch(fresh: jax.Array, held: ByPath, params: ByPath, updates: 
 
     # Under `vmap`, JAX turns a branch into a select, which it cannot do in the host's memory.
     any_fresh = _any_in_batch(fresh) if storage.is_offloaded(held) else fresh
-    branch = functools.partial(storage.only_if, any_fresh, start)
+    branch = functools.partial(storage.run_if, any_fresh, start)
     # A GPU's compiler copies leaves that pass this branch and a stride's, unless this one has its
     # sides swapped. A CPU's copies them if it has.
     swapped = functools.partial(branch, negated=True)
@@ -105,7 +105,7 @@ def _select(fresh: jax.Array, held: ByPath, params: ByPath) -> ByPath:
     def select_leaf(leaf: Averaged, _: storage.Noise, param: Leaf) -> Averaged:
         return started_if(fresh, leaf, param)
 
-    return storage.move_leaves(select_leaf, held, jnp.uint32(0), params, due=None)
+    return storage.update_leaves(select_leaf, held, jnp.uint32(0), params, due=None)
 
 
 @jax.jit  # Leaves of one shape are traced once.

@@ -11,8 +11,8 @@ import optax
 
 from optax_ema._common import checks, storage
 from optax_ema._common.dtypes import cast, is_half
-from optax_ema._common.masks import check_mask, selected
-from optax_ema._common.sharding.placing import copy_of, scalars_beside, zeros_like
+from optax_ema._common.masks import check_mask, selected_leaves
+from optax_ema._common.sharding.placing import copy_of, scalar_factory, zeros_like
 from optax_ema._common.storage import ByPath, Storage
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import Count, DType, Mask, Params, Scalar, Updates
@@ -27,7 +27,7 @@ from optax_ema._ema.leaves import (
     rule_of,
     updated,
 )
-from optax_ema._ema.start import FRESH_MARK, is_fresh, start_if_fresh, without_mark
+from optax_ema._ema.start import FRESH_MARK, is_fresh, start_if_fresh, without_fresh_mark
 from optax_ema._schedules.decay_pair import Decay
 
 # From the count of a call: whether that call updates the average, and with which decay.
@@ -67,7 +67,7 @@ def averaging(
     """
     check_mask(mask)
     holding = Storage(state_dtype, offload)
-    if checks.flag("compensated", compensated) and holding.is_rounded:
+    if checks.boolean("compensated", compensated) and holding.is_low_precision:
         raise ValueError(
             "compensated=True with state_dtype=bfloat16 takes the memory of float32 and is less "
             "exact. Drop one of the two."
@@ -77,9 +77,9 @@ def averaging(
 
     def init(params: Params) -> ParamsEmaState:
         leaves = Leaves(params)
-        kept = selected(mask, params)
+        kept = selected_leaves(mask, params)
         checks.check_numeric(leaves, kept)
-        scalar = scalars_beside(leaves.values())
+        scalar = scalar_factory(leaves.values())
         return ParamsEmaState(
             ema_count=scalar(0, jnp.int32),
             ema_decay=scalar(FRESH_MARK, float),
@@ -94,7 +94,7 @@ def averaging(
     def update(
         updates: Updates, state: ParamsEmaState, params: Params = None, **extra_args: object
     ) -> tuple[Updates, ParamsEmaState]:
-        checks.check_class(state, params, ParamsEmaState._fields, "an average")
+        checks.check_state_class(state, params, ParamsEmaState._fields, "an average")
         check_options(state, debias, compensated, profile is not None)
         averages, residuals = Leaves(state.ema_params), Leaves(state.ema_residual)
         rule, live = rule_of(state), Leaves(params)
@@ -104,21 +104,21 @@ def averaging(
         weights, changes = averages.match(live, "params"), ByPath()
         if steps is not None:
             averages.match(steps, "updates", optional=True)
-            checks.refuse_float8_updates(steps, live)
+            checks.check_no_float8_updates(steps, live)
             # A weight in half precision has its step rounded, whether or not it is averaged.
             weights |= {path: leaf for path, leaf in live.items() if is_half(leaf)}
             changes = {path: steps[path] for path in weights if path in steps}
         unwanted = check_leaves(averages, params, steps, mask)
-        holding.check(averages, weights)
+        holding.warn_of_other_dtypes(averages, weights)
 
         due, decay = on_call(state.ema_count)
         without_leaves = state._replace(ema_params=None, ema_residual=None)
-        is_narrow = any(map(storage.is_rounded, averages.values()))
+        is_narrow = any(map(storage.is_low_precision, averages.values()))
         new, rate, seed = _step_scalars(without_leaves, due, decay, profile, is_narrow)
         held = {path: Averaged(leaf, residuals.get(path)) for path, leaf in averages.items()}
         copied = {path: held.pop(path) for path in unwanted}
         pace = Pace(state.ema_count, rate, seed, due if strided else None)
-        held, replaced = holding.placed(held), ByPath()
+        held, replaced = holding.offload_if_asked(held), ByPath()
         # `update_ema` never sees the weights before a step, and `primal_averaging` starts itself.
         if type(rule) is TowardUpdated and not starts_with_copy:
             fresh = is_fresh(state.ema_count, state.ema_decay)
@@ -127,13 +127,13 @@ def averaging(
         replaced |= rounded
         for path, (average, residual) in copied.items():
             weight = updated(weights[path], replaced.get(path, changes.get(path)))
-            moved[path] = Averaged(storage.placed_like(weight, average), residual)
+            moved[path] = Averaged(storage.store_like(weight, average), residual)
         return steps.rebuild(replaced) if steps and replaced else updates, new._replace(
             ema_params=averages.rebuild({path: leaf.average for path, leaf in moved.items()}),
             ema_residual=residuals.rebuild({path: leaf.residual for path, leaf in moved.items()}),
         )
 
-    fetching = storage.fetching_state(update, except_for=("ema_params", "ema_residual"))
+    fetching = storage.with_state_on_device(update, except_for=("ema_params", "ema_residual"))
     return optax.GradientTransformationExtraArgs(AverageInit(init, on_call, debias), fetching)
 
 
@@ -147,13 +147,13 @@ def _step_scalars(
 ) -> tuple[ParamsEmaState, Rate, jax.Array]:
     """The state's scalars after this call, and the rate and the seed that its leaves move by."""
     value, rate = cast(decay, state.ema_decay.dtype)
-    weight, r = state.ema_weight, storage.centred(storage.seed_for(state.ema_count))
+    weight, r = state.ema_weight, storage.centered_uniform(storage.seed_for(state.ema_count))
     if weight is not None:
         total, rate = formulas.debias(weight, rate, formulas.dither_for(rate, r))
         value, weight = 1 - rate, jnp.where(due, total, weight)
     new = state._replace(
         ema_count=optax.safe_increment(state.ema_count),
-        ema_decay=jnp.where(due, value, without_mark(state.ema_decay)),
+        ema_decay=jnp.where(due, value, without_fresh_mark(state.ema_decay)),
         ema_weight=weight,
         ema_profile=next_profile(state, profile),
     )

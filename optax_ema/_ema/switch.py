@@ -39,7 +39,7 @@ def switch_ema(
         >>> print(4.0 + tx.update(0.0, state, 4.0)[0])  # Both meet at 3.
         3.0
     """
-    every, keep = checks.whole("every", every, 1), checks.fraction("keep", keep)
+    every, keep = checks.whole_number("every", every, 1), checks.fraction("keep", keep)
     check_is_classic_average(tx)
     inner = optax.with_extra_args_support(tx)
 
@@ -70,7 +70,7 @@ def _switch(leaves: ByPath, n: jax.Array, every: Count, keep: Scalar) -> ByPath:
 
     steps = {path: step for path, (_, step, _) in leaves.items()}
     if storage.is_offloaded(leaves):  # Between switches, such an average is not fetched.
-        return storage.only_if(due, switch_all, steps)
+        return storage.run_if(due, switch_all, steps)
     return switch_all(steps)
 
 

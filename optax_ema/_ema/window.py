@@ -7,7 +7,7 @@ import numpy as np
 import optax
 
 from optax_ema._common import checks
-from optax_ema._common.messages import OPTAX_EMA
+from optax_ema._common.messages import OPTAX_EMA_ADVICE
 from optax_ema._common.types import Unchecked
 from optax_ema._ema.step import AverageInit, OnCall
 
@@ -49,7 +49,7 @@ def ema_window(average: optax.GradientTransformation, steps: int) -> EmaWindow:
         2123
     """
     init = _init_of(average)
-    steps = int(checks.whole("steps", steps, 1))
+    steps = int(checks.whole_number("steps", steps, 1))
     decays, complements = _decays(init.on_call, steps)
 
     later_decays = np.cumprod(decays[::-1])[::-1]
@@ -86,7 +86,7 @@ def _init_of(average: Unchecked) -> AverageInit:
             "ema(0.999), ema(schedule) or presets.swa()."
         )
     if isinstance(jax.eval_shape(average.init, ()), optax.EmaState):
-        raise TypeError(f"average is no EMA of the weights. {OPTAX_EMA}")
+        raise TypeError(f"average is no EMA of the weights. {OPTAX_EMA_ADVICE}")
     raise TypeError(
         "average is a chain or another transformation. Pass the average alone, such as "
         "ema(0.999), without the optimizer or a wrapper of Optax's."

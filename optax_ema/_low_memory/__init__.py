@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import optax
 
 from optax_ema._common.masks import check_mask
-from optax_ema._common.storage import Coded, MomentFormat, fetching_state
+from optax_ema._common.storage import Coded, MomentFormat, with_state_on_device
 from optax_ema._common.types import DType, Mask, Params, Updates
 from optax_ema._low_memory import fresh, step
 from optax_ema._low_memory.moments import Narrowing, checked_fields
@@ -69,4 +69,4 @@ def low_memory(
     ) -> tuple[Updates, LowMemoryState]:
         return step.update(inner, narrowing, updates, state, params, extra_args)
 
-    return optax.GradientTransformationExtraArgs(init, fetching_state(update))
+    return optax.GradientTransformationExtraArgs(init, with_state_on_device(update))

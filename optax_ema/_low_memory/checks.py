@@ -5,9 +5,9 @@ from collections.abc import Collection, Container, Mapping
 import numpy as np
 
 from optax_ema._common import storage
-from optax_ema._common.dtypes import dtype_of, is_half, is_real
-from optax_ema._common.messages import or_migrate, warn
-from optax_ema._common.trees import Leaves, is_vector, show
+from optax_ema._common.dtypes import dtype_of, is_half, is_real_float
+from optax_ema._common.messages import warn, with_migrate_advice
+from optax_ema._common.trees import Leaves, format_path, is_vector
 from optax_ema._common.types import Leaf, Path
 from optax_ema._low_memory.moments import IS_SIGNED, Narrowing
 from optax_ema._state.classes import Role
@@ -31,10 +31,10 @@ def check_nesting(inventory: Inventory) -> None:
 
 def check_unrounded(moments: Collection[StateLeaf], wide: Leaves) -> None:
     """`wide` is the state as the optimizer inside has made it."""
-    if leaf := next((leaf for leaf in moments if is_half(wide[leaf.place])), None):
+    if leaf := next((leaf for leaf in moments if is_half(wide[leaf.tree_path])), None):
         raise ValueError(
-            f"The optimizer inside low_memory rounds {show(leaf.place[1:])} to "
-            f"{wide[leaf.place].dtype} itself, which stalls it or rounds it twice. Leave out its "
+            f"The optimizer inside low_memory rounds {format_path(leaf.tree_path[1:])} to "
+            f"{wide[leaf.tree_path].dtype} itself, which stalls it or rounds it twice. Leave out its "
             "mu_dtype, accumulator_dtype or state_dtype, and give it to low_memory alone."
         )
 
@@ -44,7 +44,7 @@ def check_unharmed(inventory: Inventory, params: Mapping[Path, Leaf]) -> None:
     halves = {path for path, param in params.items() if is_half(param)}
     for leaf in inventory.leaves:
         name = leaf.state.kind.name
-        if name == "ScaleByBeliefState" and storage.is_coded(leaf.value):
+        if name == "ScaleByBeliefState" and storage.is_quantized(leaf.value):
             raise ValueError(
                 "AdaBelief would take the noise of 8 bits for that of the gradients, and shorten "
                 'its steps. Pass low_memory "bfloat16", and migrate a stored state to that.'
@@ -60,7 +60,7 @@ def check_unharmed(inventory: Inventory, params: Mapping[Path, Leaf]) -> None:
 
 def check_fields(inventory: Inventory, fields: Mapping[str, bool]) -> None:
     states = [state for state in inventory.states if state.path]
-    names = {field for s in states for field in s.kind.fields if field not in s.nesting}
+    names = {field for s in states for field in s.kind.fields if field not in s.inner_fields}
     if unknown := sorted(fields.keys() - names):
         raise ValueError(
             f"fields names {unknown}, but no NamedTuple in tx's state has such a field of arrays. "
@@ -71,7 +71,7 @@ def check_fields(inventory: Inventory, fields: Mapping[str, bool]) -> None:
 def check_maskable(moments: Collection[StateLeaf], params: Container[Path]) -> None:
     if leaf := next((leaf for leaf in moments if leaf.path not in params), None):
         raise ValueError(
-            f"The moment at {show(leaf.place[1:])} belongs to no one parameter, as under "
+            f"The moment at {format_path(leaf.tree_path[1:])} belongs to no one parameter, as under "
             "optax.flatten, so mask cannot choose it. Leave mask out."
         )
 
@@ -79,7 +79,7 @@ def check_maskable(moments: Collection[StateLeaf], params: Container[Path]) -> N
 def warn_of_no_saving(inventory: Inventory, params: Collection[Leaf]) -> None:
     """For a state with no moment to narrow, if it holds something as large."""
     shapes = {*map(np.shape, params), (sum(map(np.size, params)),)}
-    for leaf in (x for x in inventory.leaves if x.is_per_parameter and is_real(x.value)):
+    for leaf in (x for x in inventory.leaves if x.is_per_parameter and is_real_float(x.value)):
         kind = leaf.state.kind
         is_moment = leaf.role in (*IS_SIGNED, None) and not kind.with_role(Role.FACTOR)
         if is_moment and np.shape(leaf.value) in shapes:
@@ -90,19 +90,19 @@ def warn_of_no_saving(inventory: Inventory, params: Collection[Leaf]) -> None:
             )
             warn(
                 f"low_memory saves no memory: it does not narrow the arrays of {kind.name}, such "
-                f"as {show(leaf.place[1:])}. {remedy}"
+                f"as {format_path(leaf.tree_path[1:])}. {remedy}"
             )
             return
 
 
 def warn_of_other_formats(moments: Collection[StateLeaf], narrowing: Narrowing) -> None:
     for leaf in moments:
-        may_be_masked = narrowing.mask is not None and not storage.is_rounded(leaf.value)
+        may_be_masked = narrowing.mask is not None and not storage.is_low_precision(leaf.value)
         if not may_be_masked and not narrowing.format.may_have_made(leaf.value):
-            name = "in 8 bits" if storage.is_coded(leaf.value) else dtype_of(leaf.value)
+            name = "in 8 bits" if storage.is_quantized(leaf.value) else dtype_of(leaf.value)
             asked = f"low_memory has state_dtype={narrowing.format.dtype}"
-            fault = f"The state is {name} at {show(leaf.place[1:])}, and stays so, but {asked}."
-            warn(or_migrate(fault))
+            fault = f"The state is {name} at {format_path(leaf.tree_path[1:])}, and stays so, but {asked}."
+            warn(with_migrate_advice(fault))
             return
 
 
@@ -110,6 +110,6 @@ def check_fit(moments: Collection[StateLeaf], grads: Leaves, params: Leaves) -> 
     """Names the leaf at which a step has failed or broadcast, if the cause is a misfit."""
     for state, field in dict.fromkeys((leaf.state, leaf.field) for leaf in moments):
         if not is_vector(tree := state.field(field)):  # As optax.flatten makes.
-            stored = storage.HeldLeaves(tree)
+            stored = storage.StoredLeaves(tree)
             stored.match(grads, "updates", optional=True)
             stored.match(params, "params", optional=True)

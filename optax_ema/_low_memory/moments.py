@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from optax_ema._common import storage
-from optax_ema._common.dtypes import is_real
+from optax_ema._common.dtypes import is_real_float
 from optax_ema._common.trees import is_numeric
 from optax_ema._common.types import Leaf, Mask, PyTree, Unchecked
 from optax_ema._common.variables import value_of
@@ -26,7 +26,7 @@ _NARROWED = {
     "ScaleByRmsWithCountState",
     "TraceState",
 }
-IS_SIGNED = {Role.MOMENT: True, Role.SQUARES: False}
+IS_SIGNED = {Role.MOMENT: True, Role.SECOND_MOMENT: False}
 
 
 class Narrowing(NamedTuple):
@@ -38,12 +38,12 @@ class Narrowing(NamedTuple):
 
     def moments_in(self, inventory: Inventory) -> dict[StateLeaf, bool]:
         """The leaves that `state_dtype` and `mask` are for, and whether each is signed."""
-        signs = {leaf: self._sign(leaf) for leaf in inventory.leaves if is_real(leaf.value)}
+        signs = {leaf: self._sign(leaf) for leaf in inventory.leaves if is_real_float(leaf.value)}
         return {leaf: sign for leaf, sign in signs.items() if sign is not None}
 
     def _sign(self, leaf: StateLeaf) -> bool | None:
         kind = leaf.state.kind
-        if storage.is_coded(leaf.value):
+        if storage.is_quantized(leaf.value):
             return leaf.value.codes.dtype == np.int8
         if kind.is_known and kind.name in _NARROWED and leaf.role in IS_SIGNED:
             return IS_SIGNED[leaf.role]
@@ -64,6 +64,6 @@ def widened(tree: PyTree) -> PyTree:
     """Parameters or gradients, with their floats in float32 at least."""
 
     def wide(leaf: Leaf) -> Leaf:
-        return storage.read(leaf) if is_numeric(leaf) and is_real(leaf) else leaf
+        return storage.read(leaf) if is_numeric(leaf) and is_real_float(leaf) else leaf
 
     return jax.tree.map(lambda leaf: wide(value_of(leaf)), tree)

@@ -10,10 +10,10 @@ import numpy as np
 import optax
 
 from optax_ema._common import storage
-from optax_ema._common.checks import check_class, refuse_float8_updates
-from optax_ema._common.dtypes import dtype_of, is_float, is_real, working_dtype
+from optax_ema._common.checks import check_no_float8_updates, check_state_class
+from optax_ema._common.dtypes import compute_dtype, dtype_of, is_float, is_real_float
 from optax_ema._common.sharding.placing import sharded_like
-from optax_ema._common.storage import ByPath, HeldLeaves, Noise, Stream
+from optax_ema._common.storage import ByPath, Noise, StoredLeaves, Stream
 from optax_ema._common.trees import Leaves, is_numeric
 from optax_ema._common.types import DType, Leaf, Params, Path, PyTree, Updates
 from optax_ema._low_memory import checks
@@ -30,14 +30,14 @@ def update(
     params: Params,
     extra_args: Mapping[str, object],
 ) -> tuple[Updates, LowMemoryState]:
-    check_class(state, params, LowMemoryState._fields, "low_memory")
+    check_state_class(state, params, LowMemoryState._fields, "low_memory")
     old, grads, weights = Inventory(state), Leaves(updates), Leaves(params)
     moments = narrowing.moments_in(old)
     checks.check_unharmed(old, {**grads, **weights})
     checks.warn_of_other_formats(moments, narrowing)
-    refuse_float8_updates(grads, weights)
+    check_no_float8_updates(grads, weights)
 
-    narrow = {leaf: sign for leaf, sign in moments.items() if storage.is_rounded(leaf.value)}
+    narrow = {leaf: sign for leaf, sign in moments.items() if storage.is_low_precision(leaf.value)}
     wide = old.tree.rebuild(_read_moments(narrow, {**grads, **weights})).inner_state
     try:
         updates, wide = tx.update(widened(updates), wide, widened(params), **extra_args)
@@ -45,7 +45,7 @@ def update(
         checks.check_fit(moments, grads, weights)
         raise
     steps = Leaves(updates)
-    new = HeldLeaves(LowMemoryState(optax.safe_increment(state.storage_count), wide))
+    new = StoredLeaves(LowMemoryState(optax.safe_increment(state.storage_count), wide))
     if any(_broadcasts(moments, new, steps, grads, weights)):
         checks.check_fit(moments, grads, weights)
     checks.check_unrounded(moments, new)
@@ -57,10 +57,10 @@ def update(
 
 def _read_moments(moments: Collection[StateLeaf], models: Mapping[Path, Leaf]) -> ByPath:
     """Each in the dtype that the optimizer computes its parameter in, or else the widest."""
-    reals = {path: x for path, x in models.items() if is_numeric(x) and is_real(x)}
-    dtypes = {path: working_dtype(dtype_of(x)) for path, x in reals.items()}
+    reals = {path: x for path, x in models.items() if is_numeric(x) and is_real_float(x)}
+    dtypes = {path: compute_dtype(dtype_of(x)) for path, x in reals.items()}
     widest = max(dtypes.values(), default=np.dtype(np.float32))
-    return {leaf.place: _read(leaf.value, dtypes.get(leaf.path, widest)) for leaf in moments}
+    return {leaf.tree_path: _read(leaf.value, dtypes.get(leaf.path, widest)) for leaf in moments}
 
 
 @functools.partial(jax.jit, static_argnums=1)  # Leaves of one shape are traced once.
@@ -72,7 +72,7 @@ def _broadcasts(
     moments: Collection[StateLeaf], new: Leaves, steps: Leaves, grads: Leaves, weights: Leaves
 ) -> Iterator[bool]:
     """Optax's own transformations broadcast where shapes differ."""
-    yield from (np.shape(new[leaf.place]) != np.shape(leaf.value) for leaf in moments)
+    yield from (np.shape(new[leaf.tree_path]) != np.shape(leaf.value) for leaf in moments)
     for path, step in steps.items():
         for given in (side[path] for side in (grads, weights) if path in side):
             # Gradients may have a further axis, with one for each example.
@@ -83,9 +83,10 @@ def _in_old_dtypes(old: Inventory, moments: Collection[StateLeaf], new: Leaves) 
     """Optax makes floats of an integer's moments, and narrows those that have a `mu_dtype`."""
     kept = (x for x in old.leaves if x in moments or x.role in IS_SIGNED)
     return {
-        leaf.place: new[leaf.place].astype(dtype_of(leaf.value))
+        leaf.tree_path: new[leaf.tree_path].astype(dtype_of(leaf.value))
         for leaf in kept
-        if not storage.is_rounded(leaf.value) and dtype_of(new[leaf.place]) != dtype_of(leaf.value)
+        if not storage.is_low_precision(leaf.value)
+        and dtype_of(new[leaf.tree_path]) != dtype_of(leaf.value)
     }
 
 
@@ -97,10 +98,13 @@ def _written_moments(
         by_parameter[leaf.path, np.shape(leaf.value)].append(leaf)
     written = ByPath()
     for key, leaves in by_parameter.items():
-        pairs, signs = [(new[x.place], x.value) for x in leaves], tuple(map(moments.get, leaves))
+        pairs, signs = (
+            [(new[x.tree_path], x.value) for x in leaves],
+            tuple(map(moments.get, leaves)),
+        )
         is_named = any(leaf.field in narrowing.fields for leaf in leaves)
-        held = _write(pairs, storage.noise_of(*key, seed), signs, is_named)
-        written |= {leaf.place: value for leaf, value in zip(leaves, held, strict=True)}
+        held = _write(pairs, storage.leaf_noise(*key, seed), signs, is_named)
+        written |= {leaf.tree_path: value for leaf, value in zip(leaves, held, strict=True)}
     return written
 
 
@@ -115,7 +119,7 @@ def _write(
         stream = Stream.FIRST_MOMENT if is_signed else Stream.SECOND_MOMENT
         value = sharded_like(storage.read(value), jax.tree.leaves(like)[0])
         each.append((value, like, own, stream))
-    return storage.write_together(each, is_divided=is_named)
+    return storage.write_moments(each, is_divided=is_named)
 
 
 def _written_updates(
@@ -130,7 +134,7 @@ def _written_updates(
         if not is_float(param):
             step = jnp.zeros_like(param)
         elif is_float(grad) and dtype_of(step) != dtype_of(grad):
-            step = _narrowed(step, dtype_of(grad), storage.noise_of(path, np.shape(step), seed))
+            step = _narrowed(step, dtype_of(grad), storage.leaf_noise(path, np.shape(step), seed))
         yield path, sharded_like(step, grad) if np.shape(step) == np.shape(grad) else step
 
 

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import jax
 
 from optax_ema._common import checks
-from optax_ema._common.trees import contents
+from optax_ema._common.trees import describe_contents
 from optax_ema._common.types import OptState
 from optax_ema._migrate import refusals, weights
 from optax_ema._migrate.matching import Matching, Sources
@@ -102,11 +102,11 @@ def migrate(
     is_meant = matching.droppable and matching.droppable >= {x for x in old.leaves if x.name}
     if not sources and not is_meant and (new.leaves or old.leaves):
         raise ValueError(
-            f"Nothing in old_state fits opt_state. The old one holds {contents(old_state)}, and "
-            f"the new one {contents(opt_state)}. If paths have changed, pass rename= or stacked=, "
+            f"Nothing in old_state fits opt_state. The old one holds {describe_contents(old_state)}, and "
+            f"the new one {describe_contents(opt_state)}. If paths have changed, pass rename= or stacked=, "
             "and if shapes have, resize=. To start afresh, use opt_state as it is."
         )
-    restarts = restart_average is not None and checks.flag("restart_average", restart_average)
+    restarts = restart_average is not None and checks.boolean("restart_average", restart_average)
     restarted = _restarted(pairing, sources, restarts)
     sources = {leaf: source for leaf, source in sources.items() if leaf.state not in restarted}
 
@@ -151,9 +151,9 @@ def _restarted(pairing: Pairing, sources: Sources, restarts: bool) -> set[Listed
     found = {
         s for parts in averages if any(refusals.joining(p, sources) for p in parts) for s in parts
     }
-    powers = {state for state in pairing.new if state.is_power and state.per_parameter}
+    powers = {state for state in pairing.new if state.is_power_ema and state.per_parameter}
     if any(state in found or sources.keys().isdisjoint(state.per_parameter) for state in powers):
-        return found | {state for state in pairing.new if state.is_power}  # They share a clock.
+        return found | {state for state in pairing.new if state.is_power_ema}  # They share a clock.
     return found
 
 

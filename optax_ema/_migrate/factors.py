@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from optax_ema._common.trees import show
+from optax_ema._common.trees import format_path
 from optax_ema._common.types import Path, Shape
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, StateLeaf
@@ -35,7 +35,7 @@ def are_swapped(new: StateLeaf, old: StateLeaf, sides: Iterable[Shapes]) -> bool
     straight, crossed = (np.not_equal(ours, each).sum() for each in (theirs, theirs[::-1]))
     if straight and (straight == crossed or (all(shapes) and crossed)):
         raise ValueError(
-            f"Adafactor's state does not show which axis of {show(new.name)} each factor is of. "
+            f"Adafactor's state does not show which axis of {format_path(new.name)} each factor is of. "
             "Change one axis at a time, and pass the weights too, as "
             '{"params": params, "opt_state": opt_state} on both sides.'
         )

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ema._common import checks
-from optax_ema._common.dtypes import bare, dtype_of, is_float, is_key
-from optax_ema._common.names import Rename, Run, Stacks, check_axes
+from optax_ema._common.dtypes import dtype_of, is_float, is_key, key_data_or_leaf
+from optax_ema._common.names import LayerGroup, Rename, Stacks, check_stack_axes
 from optax_ema._common.sharding.tiles import Layer, with_axes, without_axes
-from optax_ema._common.trees import show, without_value
+from optax_ema._common.trees import format_path, strip_value_keys
 from optax_ema._common.types import Path, Shape, Unchecked
 from optax_ema._migrate import arguments, factors
 from optax_ema._state.classes import Role
@@ -60,7 +60,9 @@ class Matching:
         self._resized = arguments.resized(news, resize)
         # The path by which each leaf pairs. One that `rename` drops has none.
         paths = {x: self.renamed.get(x, arguments.split_keys(x.path)) for x in (*news, *olds)}
-        self.keys = {leaf: without_value(path) for leaf, path in paths.items() if path is not None}
+        self.keys = {
+            leaf: strip_value_keys(path) for leaf, path in paths.items() if path is not None
+        }
         sides = ({self.keys[x] for x in side if x in self.keys} for side in (news, olds))
         arguments.check_stacks(self._stacks, *sides)
 
@@ -69,7 +71,7 @@ class Matching:
         self.may_reorder = any(moves) or (callable(rename) and not moves)
         resized = {self.keys[leaf] for leaf in self._resized}
         # The old leaves that may be left behind, and those of which a part may be.
-        named = (arguments.matched(olds, pattern) for pattern in checks.patterns("drop", drop))
+        named = (arguments.matched(olds, pattern) for pattern in checks.glob_patterns("drop", drop))
         self.droppable = {x for x in olds if x not in self.keys}.union(*named)
         self.excused = self.droppable | {x for x in olds if self.keys.get(x) in resized}
         is_odd = any(x.role in (Role.FACTOR, Role.HISTORY) for x in (*news, *olds))
@@ -85,7 +87,7 @@ class Matching:
         kept = {leaf: self.keys[leaf] for leaf in leaves if leaf in self.keys}
         if self._has_same_shapes:
             return {(keys, shape_of(leaf)) for leaf, keys in kept.items()}
-        return set(map(self._stacks.whole, kept.values()))
+        return set(map(self._stacks.stacked_path, kept.values()))
 
     def sources(self, parts: list[ListedState], old_parts: list[ListedState]) -> Sources:
         by_field = collections.defaultdict[str, tuple[_Listed, _Listed]](lambda: ([], []))
@@ -126,19 +128,19 @@ class Matching:
         )
 
     def _through_stacks(self, news: _ByKeys, olds: _ByKeys) -> Iterator[tuple[StateLeaf, Source]]:
-        for run in self._stacks.runs(olds.items()):
+        for run in self._stacks.layer_groups(olds.items()):
             if (stack := news.get(run.keys)) and _are_placeholders(stack, *run.layers):
                 yield stack, Source(run.layers)
             elif stack and (axes := self._axes(stack, run)):
                 yield stack, Source(run.layers, axes, run.counts)
-        for run in self._stacks.runs(news.items()):
+        for run in self._stacks.layer_groups(news.items()):
             if (stack := olds.get(run.keys)) and _are_placeholders(stack, *run.layers):
                 yield from ((new, Source([stack])) for new in run.layers)
             elif stack and (axes := self._axes(stack, run)):
                 for new, numbers in zip(run.layers, np.ndindex(run.counts), strict=True):
                     yield new, Source([stack], axes, numbers=numbers)
 
-    def _axes(self, stack: StateLeaf, run: Run[StateLeaf]) -> tuple[int, ...]:
+    def _axes(self, stack: StateLeaf, run: LayerGroup[StateLeaf]) -> tuple[int, ...]:
         """There are none for a statistic that spans its leaf, and so is no stack of the layers'."""
         shape, first = shape_of(stack), run.layers[0]
         axes = self._given_axes(stack, first, run)
@@ -146,15 +148,15 @@ class Matching:
             return ()
         if len(shapes := set(map(shape_of, run.layers))) > 1 or run.is_ragged:
             raise ValueError(
-                f"The {len(run.layers)} layers of {show(run.keys)} have the shapes "
+                f"The {len(run.layers)} layers of {format_path(run.keys)} have the shapes "
                 f"{sorted(shapes)}, and make no whole stack. Use rename to move the odd ones from "
                 "under the path in stacked."
             )
-        check_axes(run.keys, shape, axes, run.counts, _OTHER_LAYERS)
+        check_stack_axes(run.keys, shape, axes, run.counts, _OTHER_LAYERS)
         return axes
 
     def _given_axes(
-        self, stack: StateLeaf, other: StateLeaf, run: Run[StateLeaf]
+        self, stack: StateLeaf, other: StateLeaf, run: LayerGroup[StateLeaf]
     ) -> tuple[int, ...]:
         # A history has a further axis in front, and a key's data have one at the end.
         shift, is_keys = stack.role is Role.HISTORY, is_key(stack.value) or is_key(other.value)
@@ -162,7 +164,7 @@ class Matching:
         axes = tuple(axis + shift for axis in given if axis is not None)
         # A factor's shape does not show which axis it has lost, unless the stacks come first.
         is_first = all(
-            0 <= self._stacks.axes[s] < len(self._stacks.above(run.keys))
+            0 <= self._stacks.axes[s] < len(self._stacks.containing(run.keys))
             for s in run.stacks
             if s is not None
         )
@@ -174,12 +176,12 @@ class Matching:
         if not self._stacks.axes or new in self._resized or len(shape) != len(other):
             return
         apart = tuple(s for s in self._stacks.numbered(keys).values() if s is not None)
-        run = Run[StateLeaf](
-            keys, tuple(s for s in self._stacks.above(keys) if s not in apart), apart, {}
+        run = LayerGroup[StateLeaf](
+            keys, tuple(s for s in self._stacks.containing(keys) if s not in apart), apart, {}
         )
         axes = [axis for axis in self._given_axes(new, old, run) if 0 <= axis < len(shape)]
         remedy = "To keep the first layers, pass this path in resize."
-        check_axes(keys, shape, axes, tuple(other[axis] for axis in axes), remedy)
+        check_stack_axes(keys, shape, axes, tuple(other[axis] for axis in axes), remedy)
 
     def _fitted(self, new: StateLeaf, source: Source) -> Source | None:
         if not all(are_alike(old, new) for old in source.leaves):
@@ -198,7 +200,7 @@ class Matching:
 
 
 def shape_of(leaf: StateLeaf) -> Shape:
-    return np.shape(bare(leaf.value))  # A checkpoint may hold a key's bare data.
+    return np.shape(key_data_or_leaf(leaf.value))  # A checkpoint may hold a key's bare data.
 
 
 def are_alike(old: StateLeaf, new: StateLeaf) -> bool:

@@ -5,7 +5,7 @@ import numpy as np
 
 from optax_ema._common.checks import is_traced
 from optax_ema._common.dtypes import dtype_of, is_float
-from optax_ema._common.trees import show
+from optax_ema._common.trees import format_path
 from optax_ema._migrate.matching import Source, Sources, are_alike, shape_of
 from optax_ema._state.classes import COUNTERS, SHARED_FORM, Role
 from optax_ema._state.inventory import ListedState, StateLeaf
@@ -22,7 +22,7 @@ def shared_sources(state: ListedState, old_parts: list[ListedState], sources: So
     donors = sorted(donors, key=lambda donor: donor.labels != state.labels)
     found = _leafwise(state, carried)
     for (field, path), new in state.leaves.items():
-        if not new.is_per_parameter and new.role not in (Role.LEAFWISE, Role.OPTION):
+        if not new.is_per_parameter and new.role not in (Role.PER_LEAF_SCALAR, Role.OPTION):
             olds = [x for donor in donors if (x := donor.get(field, path)) and _fits(x, new)]
             found[new] = olds + found.get(new, [])
     return {new: Source(_agreeing(new, olds)) for new, olds in found.items() if olds}
@@ -32,7 +32,7 @@ def count_of(leaf: StateLeaf) -> int:
     """Under `vmap` or `pmap`, the largest."""
     if is_traced(leaf.value):
         raise TypeError(
-            f"This migration depends on the count at {show(leaf.place)}, whose value jit hides. "
+            f"This migration depends on the count at {format_path(leaf.tree_path)}, whose value jit hides. "
             "Call migrate outside jit."
         )
     return int(np.max(np.asarray(leaf.value)))
@@ -62,20 +62,20 @@ def _leafwise(
 
 def _agreeing(new: StateLeaf, olds: list[StateLeaf]) -> list[StateLeaf]:
     """The old leaves, led by the one that gives the value. Unequal counts do not make one."""
-    is_count = new.role in {*COUNTERS, Role.LEAFWISE} or not np.ndim(new.value)
+    is_count = new.role in {*COUNTERS, Role.PER_LEAF_SCALAR} or not np.ndim(new.value)
     if len(olds) < 2 or not is_count or not jnp.issubdtype(dtype_of(new.value), jnp.integer):
         return olds
     latest_first = sorted(olds, key=lambda old: -count_of(old))
-    is_by_leaf = new.role is Role.COUNTER and new.state.kind.with_role(Role.LEAFWISE)
+    is_by_leaf = new.role is Role.COUNTER and new.state.kind.with_role(Role.PER_LEAF_SCALAR)
     if is_by_leaf or new.role is Role.STEP:  # It corrects no bias.
         return latest_first
     counts = {str(np.asarray(old.value).tolist()): old for old in olds}
     if len(counts) == 1:
         return olds
-    listed = ", ".join(f"{count} at {show(old.place)}" for count, old in counts.items())
-    if new.role is Role.LEAFWISE:
+    listed = ", ".join(f"{count} at {format_path(old.tree_path)}" for count, old in counts.items())
+    if new.role is Role.PER_LEAF_SCALAR:
         raise ValueError(
-            f"The stack {show(new.name)} has one count, but its layers have several: {listed}. "
+            f"The stack {format_path(new.name)} has one count, but its layers have several: {listed}. "
             "Keep the layers that started late in a stack of their own, or start the stack afresh."
         )
     remedy = ", or use per_leaf_count=True" * new.state.kind.name.startswith("NAdam")

@@ -8,12 +8,12 @@ from typing import TypeAlias
 import numpy as np
 
 from optax_ema._common.checks import is_traced
-from optax_ema._common.trees import empty_nodes, is_under, show
+from optax_ema._common.trees import empty_nodes, format_path, is_under
 from optax_ema._common.types import Path
 from optax_ema._migrate.matching import Sources
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, ListedState
-from optax_ema._state.walk import are_parts_of_one, fork
+from optax_ema._state.walk import are_in_one_partition, common_prefix_length
 
 # One state or, under `optax.partition`, its parts.
 Parts: TypeAlias = list[ListedState]
@@ -34,14 +34,14 @@ class Pairing:
         by_class = all(state.is_live for state in states)
         # Once restored, AdaBelief's state is Adam's, and so cannot be told from it.
         unclear = {_kind(s, by_class) for s in states if s.is_live and not s.kind.family}
-        profiles = {s: sorted(s.with_role(Role.PROFILE), key=str) for s in states if s.is_power}
+        profiles = {s: sorted(s.with_role(Role.PROFILE), key=str) for s in states if s.is_power_ema}
         by_profile = not any(is_traced(x.value) for each in profiles.values() for x in each)
         self._kind_of: dict[ListedState, Hashable] = {}
         for state in states:
             profile = (np.float32(x.value).tobytes() for x in profiles.get(state, ()) if by_profile)
             fields = False, frozenset(state.kind.fields)
             kind = fields if fields in unclear else _kind(state, by_class)
-            self._kind_of[state] = kind, state.is_power, *profile
+            self._kind_of[state] = kind, state.is_power_ema, *profile
 
     def with_leaves(self) -> Pairs:
         for news, olds in self._by_kind(have_leaves=True):
@@ -66,7 +66,7 @@ class Pairing:
                 try:
                     yield from self._pair(_joined(ours), _joined(found))
                 except ValueError:  # A lone clock needs no partner to go on.
-                    if len(ours[0].clocks) < len(ours[0].leaves):
+                    if len(ours[0].schedule_counts) < len(ours[0].leaves):
                         raise
 
     def are_apart(self, new: ListedState, old: ListedState) -> bool:
@@ -120,7 +120,9 @@ class Pairing:
             return
         is_crossed |= any(a.moments and self.are_apart(a, b) for a, b in pairs)
         if is_crossed or len(new) != len(old) or not (_is_in_order(new) and _is_in_order(old)):
-            places = (", ".join(show(parts[0].path) for parts in side) for side in (new, old))
+            places = (
+                ", ".join(format_path(parts[0].path) for parts in side) for side in (new, old)
+            )
             raise ValueError(
                 "opt_state has states of one kind at {}, and old_state at {}, so it is not clear "
                 "which belong together. Build the new chain with optax.named_chain, and name the "
@@ -138,12 +140,12 @@ def name_among(state: ListedState, states: Parts) -> Path:
         for other in states
         if other is not state
         and _kind(other, by_class=False) == _kind(state, by_class=False)
-        and not are_parts_of_one(state, other)
+        and not are_in_one_partition(state, other)
     ]
     names = [name for name in state.keys_of("key") if not any(name in path for path in others)]
     if others and names:
         return (names[-1],)
-    forks = {fork(state.path, path) for path in others}
+    forks = {common_prefix_length(state.path, path) for path in others}
     return tuple(key for depth, key in enumerate(state.path) if depth in forks)
 
 
@@ -160,7 +162,7 @@ def _names_in(side: Inventory) -> set[str]:
     states = {state.path for state in side.states if state.leaves and state.is_optimizer}
     others = (
         *empty_nodes(side.tree.rebuild({})),
-        *(x.place for x in side.states[-1].leaves.values()),
+        *(x.tree_path for x in side.states[-1].leaves.values()),
     )
     names = {name for state in side.states for name in state.names}
     return names.union(*(path for path in others if not is_under(path, states)))
@@ -177,13 +179,13 @@ def _marks(state: ListedState) -> dict[Path, int]:
 
 def _is_in_order(states: list[Parts]) -> bool:
     pairs = itertools.pairwise(parts[0] for parts in states)
-    return all(b.route[fork(a.path, b.path)].keeps_order for a, b in pairs)
+    return all(b.route[common_prefix_length(a.path, b.path)].keeps_order for a, b in pairs)
 
 
 def _joined(states: Parts) -> list[Parts]:
     joined: list[Parts] = []
     for state in states:
-        fitting = [p for p in joined if all(are_parts_of_one(state, other) for other in p)]
+        fitting = [p for p in joined if all(are_in_one_partition(state, other) for other in p)]
         if fitting:
             next((p for p in fitting if p[0].names == state.names), fitting[0]).append(state)
         else:

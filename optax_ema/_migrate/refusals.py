@@ -1,6 +1,6 @@
 """What a migration refuses, since the optimizer or the average would go on wrongly."""
 
-from optax_ema._common.trees import empty_nodes, is_masked, is_under, show
+from optax_ema._common.trees import empty_nodes, format_path, is_masked, is_under
 from optax_ema._migrate.arguments import is_flattened
 from optax_ema._migrate.matching import Matching, Sources, shape_of
 from optax_ema._migrate.numbers import count_of
@@ -16,21 +16,25 @@ def check_order(matching: Matching, sources: Sources) -> None:
     vectors = [leaf for leaf in sources if leaf.is_per_parameter and is_flattened(leaf)]
     if vectors and (matching.may_reorder or any(source.axes for source in sources.values())):
         raise ValueError(
-            f"The state at {show(vectors[0].place)} is one vector, as optax.flatten makes, in "
+            f"The state at {format_path(vectors[0].tree_path)} is one vector, as optax.flatten makes, in "
             "which rename and stacked cannot move the leaves. Leave it out of old_state, so that "
             "it starts afresh."
         )
 
 
 def check_moments(state: ListedState, sources: Sources) -> None:
-    squares = state.with_role(Role.SQUARES, Role.FACTOR)
+    squares = state.with_role(Role.SECOND_MOMENT, Role.FACTOR)
     fresh = [leaf for leaf in squares if leaf not in sources and leaf.has_floats]
-    if fresh and not state.kind.with_role(Role.LEAFWISE) and (steps := _steps(state, sources)):
+    if (
+        fresh
+        and not state.kind.with_role(Role.PER_LEAF_SCALAR)
+        and (steps := _steps(state, sources))
+    ):
         other = "give the new parameters a label of their own in optax.partition"
         if sources.keys().isdisjoint(state.per_parameter):
             other = "start the schedule again, by leaving the old optimizer out of old_state"
         raise ValueError(
-            f"The moments of {show(fresh[0].name)} would start at zero under a count of {steps}, "
+            f"The moments of {format_path(fresh[0].name)} would start at zero under a count of {steps}, "
             "which corrects no bias, so their first steps would overshoot. Use optax_ema.nadam "
             f"with per_leaf_count=True, or {other}."
         )
@@ -62,7 +66,7 @@ def check_average(parts: Parts, old_parts: Parts, matching: Matching, sources: S
         was_masked = is_under(keys, holes) or (keys, shape_of(leaf)) in trained
         if (leaf in sources or not was_masked) and _steps(leaf.state, sources) > _OLD_COUNT:
             raise ValueError(
-                f"What is new of {show(leaf.name)} would join an average of "
+                f"What is new of {format_path(leaf.name)} would join an average of "
                 f"{_steps(leaf.state, sources)} steps, and stay near its initial value for long. "
                 "Pass restart_average=True to start that average again, as a new head needs, or "
                 "False to let it join, as is right for weights that were only frozen."
@@ -70,5 +74,5 @@ def check_average(parts: Parts, old_parts: Parts, matching: Matching, sources: S
 
 
 def _steps(state: ListedState, sources: Sources) -> int:
-    leaf = state.beside(Role.COUNTER)
+    leaf = state.leaf_with_role(Role.COUNTER)
     return count_of(sources[leaf].leaves[0]) if leaf in sources else 0

@@ -4,26 +4,26 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from optax_ema._common.trees import show
+from optax_ema._common.trees import format_path
 from optax_ema._migrate.matching import Matching, Source, Sources
 from optax_ema._migrate.numbers import count_of
 from optax_ema._migrate.pairing import Pairing, Parts, are_nested, under
 from optax_ema._state.classes import MOMENTS, Role
 from optax_ema._state.inventory import ListedState, StateLeaf
-from optax_ema._state.walk import are_in_one_chain, fork
+from optax_ema._state.walk import are_in_one_chain, common_prefix_length
 
 
 class Clocks:
     def __init__(self, pairing: Pairing, matching: Matching, sources: Sources) -> None:
         self._pairing, self._matching, self._sources = pairing, matching, sources
-        self._served = {s: _served(s, pairing.old) for s in pairing.old if s.clocks}
-        self._paired = [x for x in sources if x.is_clock and not x.state.is_for_parameters]
+        self._served = {s: _served(s, pairing.old) for s in pairing.old if s.schedule_counts}
+        self._paired = [x for x in sources if x.is_schedule_count and not x.state.is_for_parameters]
 
     def sources(self) -> Sources:
         """All the sources, with those that the clocks should have."""
         found = dict(self._sources)
         for state in self._pairing.new:
-            for leaf in state.clocks + state.with_role(Role.STEP):
+            for leaf in state.schedule_counts + state.with_role(Role.STEP):
                 partners = found.pop(leaf).leaves if leaf in found else []
                 if olds := self._olds(leaf, partners):
                     found[leaf] = Source(olds)
@@ -34,15 +34,19 @@ class Clocks:
         state, served = leaf.state, _served(leaf.state, self._pairing.new)
         if (served and not _leaves(served)) or (partners and leaf.role is Role.STEP):
             return partners
-        clocks = [x for old in self._earlier(state, served, leaf.is_clock) for x in old.clocks]
+        clocks = [
+            x
+            for old in self._earlier(state, served, leaf.is_schedule_count)
+            for x in old.schedule_counts
+        ]
         if leaf.role is Role.STEP:
             return sorted(clocks, key=count_of)[-1:] if clocks[1:] else clocks
         if state.is_for_parameters:  # It may have taken over a schedule that had its own count.
             beside = (x for x in self._paired if are_nested(x.state.labels, state.labels))
             taken = {old for x in beside for old in self._sources[x].leaves}
             spare = [x for x in clocks if not (x.state.is_for_parameters or x in taken)]
-            is_free = bool(state.kind.with_role(Role.LEAFWISE))
-            timers = [x for x in partners if x.is_clock or not is_free] + spare
+            is_free = bool(state.kind.with_role(Role.PER_LEAF_SCALAR))
+            timers = [x for x in partners if x.is_schedule_count or not is_free] + spare
             return _agreeing(leaf, timers, partners)
         labels = [x.state.labels for x in partners if x in clocks or not state.labels]
         if labels and all(any(are_nested(x.state.labels, own) for own in labels) for x in clocks):
@@ -76,9 +80,9 @@ class Clocks:
         around = (s for s in self._pairing.new if are_nested(s.labels, state.labels))
         if any(x in sources for s in around for x in s.moments):
             return doubtful
-        if must_know and any(count_of(x) for old in doubtful for x in old.clocks):
+        if must_know and any(count_of(x) for old in doubtful for x in old.schedule_counts):
             raise ValueError(
-                f"The new label {show(state.labels)} has a schedule but no moments, so it is not "
+                f"The new label {format_path(state.labels)} has a schedule but no moments, so it is not "
                 "clear whether its parameters have trained. Put a state under that label in "
                 "old_state's inner_states: that of the label they come from, or the fresh one."
             )
@@ -92,7 +96,7 @@ def _served(state: ListedState, states: Parts) -> Parts:
     near = [s for s in under(state.labels, states) if s.is_optimizer and s.is_for_parameters]
     near = [s for s in near if are_in_one_chain(s, state)]
     near = [s for s in near if s.kind.with_role(*MOMENTS)] or near
-    depths = {s: fork(s.path, state.path) for s in near}
+    depths = {s: common_prefix_length(s.path, state.path) for s in near}
     return [s for s in near if depths[s] == max(depths.values())]
 
 
@@ -113,9 +117,11 @@ def _agreeing(
     if olds[1:] and len(counts := {count_of(old): old for old in olds}) > 1:
         if count_of(new):
             return []
-        listed = " and ".join(f"{n} at {show(x.place)}" for n, x in list(counts.items())[:2])
+        listed = " and ".join(
+            f"{n} at {format_path(x.tree_path)}" for n, x in list(counts.items())[:2]
+        )
         raise ValueError(
-            f"The count at {show(new.place)} could go on from several old ones: {listed}. Keep a "
+            f"The count at {format_path(new.tree_path)} could go on from several old ones: {listed}. Keep a "
             "label for each, or first set this count in opt_state to the step that you mean."
         )
     return [*olds, *others]

@@ -2,8 +2,8 @@
 
 import glob
 
-from optax_ema._common.messages import few
-from optax_ema._common.trees import show
+from optax_ema._common.messages import short_list
+from optax_ema._common.trees import format_path
 from optax_ema._migrate.arguments import is_flattened
 from optax_ema._migrate.matching import Matching, Sources, shape_of
 from optax_ema._state.classes import Role
@@ -17,7 +17,7 @@ def check_kept(new: Inventory, old: Inventory, matching: Matching, sources: Sour
     lost = [str(leaf) for leaf in old.weights if leaf not in kept]
     if lost:
         raise ValueError(
-            f"These weights of old_state would be lost: {few(map(repr, lost))}. If their shapes "
+            f"These weights of old_state would be lost: {short_list(map(repr, lost))}. If their shapes "
             "have changed, pass resize=, and if their paths have, rename= or stacked=. To leave "
             f"them behind, name them, as in drop={glob.escape(lost[0])!r}."
         )
@@ -25,7 +25,7 @@ def check_kept(new: Inventory, old: Inventory, matching: Matching, sources: Sour
 
 def starts(new: Inventory, sources: Sources) -> Sources:
     """A fresh copy of the weights is of those that `init` saw, which the old ones now replace."""
-    weights, found = {leaf.place: leaf for leaf in new.weights}, Sources()
+    weights, found = {leaf.tree_path: leaf for leaf in new.weights}, Sources()
     if sources.keys().isdisjoint(weights.values()):
         return found
     for state in new.states:
@@ -41,7 +41,7 @@ def starts(new: Inventory, sources: Sources) -> Sources:
         best = [root for root in ranks if ranks[root] == max(ranks.values())]
         if best[1:] or (not best and is_flattened(fresh[0])):
             raise ValueError(
-                f"The state at {show(state.path)} must start from the weights, but its paths do "
+                f"The state at {format_path(state.path)} must start from the weights, but its paths do "
                 "not show which those are. Migrate them first, make the optimizer's state from "
                 "the result, and migrate that in a call of its own."
             )

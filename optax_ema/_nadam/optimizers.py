@@ -63,10 +63,10 @@ def nadam(
         >>> print(f"{optax.apply_updates(params, updates):.6f}")
         0.894355
     """
-    learning_rate_at = checks.rate_schedule("learning_rate", learning_rate)
-    weight_decay_at = checks.rate_schedule("weight_decay", weight_decay)
-    decoupled = checks.flag("decoupled_weight_decay", decoupled_weight_decay)
-    cautious = checks.flag("cautious_weight_decay", cautious_weight_decay)
+    learning_rate_at = checks.as_schedule("learning_rate", learning_rate)
+    weight_decay_at = checks.as_schedule("weight_decay", weight_decay)
+    decoupled = checks.boolean("decoupled_weight_decay", decoupled_weight_decay)
+    cautious = checks.boolean("cautious_weight_decay", cautious_weight_decay)
     if cautious and not decoupled:
         raise ValueError(
             "cautious_weight_decay=True compares the decay with the update, which coupled decay is "

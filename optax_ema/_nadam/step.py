@@ -9,9 +9,9 @@ from jax.tree_util import Partial
 
 from optax_ema._common import checks, storage
 from optax_ema._common.dtypes import BFLOAT16, cast, dtype_of, is_float
-from optax_ema._common.masks import check_fit, selected
-from optax_ema._common.messages import or_migrate
-from optax_ema._common.sharding.placing import scalars_beside, sharded_like, zeros_like
+from optax_ema._common.masks import check_mask_fits, selected_leaves
+from optax_ema._common.messages import with_migrate_advice
+from optax_ema._common.sharding.placing import scalar_factory, sharded_like, zeros_like
 from optax_ema._common.storage import Noise, Storage, Stream
 from optax_ema._common.trees import Leaves, is_numeric
 from optax_ema._common.types import (
@@ -25,7 +25,7 @@ from optax_ema._common.types import (
     Schedule,
     Updates,
 )
-from optax_ema._common.variables import unwrapped
+from optax_ema._common.variables import strip_wrappers
 from optax_ema._nadam import NAdamLeafState, NAdamState, formulas
 from optax_ema._weight_decay import coupled_decay
 
@@ -46,13 +46,13 @@ def transformation(
     per_leaf_count: bool,
 ) -> optax.GradientTransformationExtraArgs:
     moments = Storage(state_dtype)
-    kind = NAdamLeafState if checks.flag("per_leaf_count", per_leaf_count) else NAdamState
+    kind = NAdamLeafState if checks.boolean("per_leaf_count", per_leaf_count) else NAdamState
 
     def init(params: Params) -> PyTree:
         leaves = Leaves(params)
         checks.check_numeric(leaves, leaves)
-        check_fit(decay.mask, params)
-        scalar = scalars_beside(leaves.values())
+        check_mask_fits(decay.mask, params)
+        scalar = scalar_factory(leaves.values())
         count = scalar(0, jnp.int32)
         mu, nu = (moments.init(zeros_like, params, leaves) for _ in range(2))
         if not per_leaf_count:
@@ -60,9 +60,9 @@ def transformation(
 
         def scalars(value: int, dtype: DType) -> PyTree:
             # optax.tree_map_params takes for parameters whatever mirrors its leafless placeholder.
-            if not leaves.spellings:
+            if not leaves.leaf_keys:
                 return scalar(value, dtype)
-            return jax.tree.map(lambda _: scalar(value, dtype), unwrapped(params))
+            return jax.tree.map(lambda _: scalar(value, dtype), strip_wrappers(params))
 
         return NAdamLeafState(count, scalars(0, jnp.int32), scalars(1, float), mu, nu)
 
@@ -70,18 +70,21 @@ def transformation(
         updates: Updates, state: PyTree, params: Params = None, **extra_args: object
     ) -> tuple[Updates, PyTree]:
         needed_by = f"nadam with per_leaf_count={per_leaf_count}"
-        checks.check_class(state, params, kind._fields, needed_by)
+        checks.check_state_class(state, params, kind._fields, needed_by)
         mu, nu, grads = Leaves(state.mu), Leaves(state.nu), Leaves(updates)
         matched = mu.match(grads, "updates", optional=True)
         weights = {} if params is None else mu.match(Leaves(params), "params")
         _check_has_moments(mu, grads, weights)
-        moments.check(mu, weights)
-        checks.refuse_float8_updates(grads, weights)
+        moments.warn_of_other_dtypes(mu, weights)
+        checks.check_no_float8_updates(grads, weights)
 
         decaying, weight_decay = dict[Path, Leaf](), 0.0
         if decay.schedule is not None:
             checks.require_params(params, "weight_decay")
-            decaying, weight_decay = selected(decay.mask, params), decay.schedule(state.count)
+            decaying, weight_decay = (
+                selected_leaves(decay.mask, params),
+                decay.schedule(state.count),
+            )
         counts = Leaves(getattr(state, "leaf_count", None))
         products = Leaves(getattr(state, "leaf_mu_product", None))
 
@@ -104,7 +107,7 @@ def transformation(
             return steps, NAdamLeafState(count, *clocks, m, v)
         return steps, NAdamState(count, product, m, v)
 
-    return optax.GradientTransformationExtraArgs(init, storage.fetching_state(update))
+    return optax.GradientTransformationExtraArgs(init, storage.with_state_on_device(update))
 
 
 def _check_has_moments(mu: Leaves, grads: Leaves, weights: dict[Path, Leaf]) -> None:
@@ -113,7 +116,11 @@ def _check_has_moments(mu: Leaves, grads: Leaves, weights: dict[Path, Leaf]) -> 
             continue
         if is_numeric(grad) and is_float(grad):
             fault = "for which the state has no moments: it was frozen when the state was made"
-            raise ValueError(or_migrate(f"updates has a gradient at {grads.show(path)}, {fault}."))
+            raise ValueError(
+                with_migrate_advice(
+                    f"updates has a gradient at {grads.quoted_name(path)}, {fault}."
+                )
+            )
 
 
 class _Leaf(NamedTuple):

@@ -26,7 +26,7 @@ class Decay(NamedTuple):
         return Decay(jnp.maximum(self.value, floor.value), jnp.minimum(self.rate, floor.rate))
 
 
-DecayAt: TypeAlias = Callable[[Count], Decay]
+DecayFunction: TypeAlias = Callable[[Count], Decay]
 
 COPY = Decay(0.0, 1.0)
 
@@ -41,7 +41,7 @@ class DecaySchedule:
         starts_at_zero: Whether the decay at a count of 0 is known to be 0.
     """
 
-    at: DecayAt
+    at: DecayFunction
     description: str = "<the decay schedule of a preset>"
     starts_at_zero: bool = False
 
@@ -60,11 +60,11 @@ def from_log(log_decay: jax.Array) -> Decay:
     return Decay(exp(log_decay), -expm1(log_decay))
 
 
-def choose(condition: bool | jax.Array, if_true: Decay, if_false: Decay) -> Decay:
+def select_decay(condition: bool | jax.Array, if_true: Decay, if_false: Decay) -> Decay:
     return Decay(*(jnp.where(condition, a, b) for a, b in zip(if_true, if_false, strict=True)))
 
 
-def as_decays(decay: Scalar | Schedule) -> DecayAt:
+def as_decay_function(decay: Scalar | Schedule) -> DecayFunction:
     """Checks a `decay` argument, and gives it as a function of the count."""
     if isinstance(decay, DecaySchedule):
         return decay.at

@@ -7,9 +7,16 @@ import jax.numpy as jnp
 
 from optax_ema._common import checks
 from optax_ema._common.elementary import log1p
-from optax_ema._common.messages import describe
+from optax_ema._common.messages import format_call
 from optax_ema._common.types import Count, Scalar, Schedule
-from optax_ema._schedules.decay_pair import COPY, Decay, DecaySchedule, choose, constant, from_log
+from optax_ema._schedules.decay_pair import (
+    COPY,
+    Decay,
+    DecaySchedule,
+    constant,
+    from_log,
+    select_decay,
+)
 from optax_ema._schedules.ramp import as_float, check_steps, ramp
 
 
@@ -43,7 +50,7 @@ def ema_warmup_schedule(
     def at(count: Count) -> Decay:
         return _warmup(as_float(count), stretch, exponent, floor, cap)
 
-    description = describe(
+    description = format_call(
         "ema_warmup_schedule",
         max_decay=max_decay,
         inv_gamma=inv_gamma,
@@ -56,7 +63,7 @@ def ema_warmup_schedule(
 @jax.jit
 def _warmup(k: jax.Array, inv_gamma: Scalar, power: Scalar, floor: Decay, cap: Decay) -> Decay:
     rate, value = from_log(-power * log1p(jnp.maximum(k, 0) / inv_gamma))
-    return choose(k > 0, Decay(value, rate).at_least(floor).at_most(cap), COPY)
+    return select_decay(k > 0, Decay(value, rate).at_least(floor).at_most(cap), COPY)
 
 
 def ema_num_updates_schedule(max_decay: Scalar) -> Schedule:
@@ -76,7 +83,7 @@ def ema_num_updates_schedule(max_decay: Scalar) -> Schedule:
         k = as_float(count)
         return Decay((k + 2) / (k + 11), 9 / (k + 11)).at_most(cap)
 
-    return DecaySchedule(at, describe("ema_num_updates_schedule", max_decay=max_decay))
+    return DecaySchedule(at, format_call("ema_num_updates_schedule", max_decay=max_decay))
 
 
 def ema_linear_schedule(init_decay: Scalar, end_decay: Scalar, total_steps: Count) -> Schedule:
@@ -121,7 +128,7 @@ def _decay_ramp(init_decay: Scalar, end_decay: Scalar, steps: Count, *, cosine: 
         return Decay(*(ramp(a, b, total, k, cosine=cosine) for a, b in zip(init, end, strict=True)))
 
     name = "ema_cosine_schedule" if cosine else "ema_linear_schedule"
-    description = describe(name, init_decay=init_decay, end_decay=end_decay, total_steps=steps)
+    description = format_call(name, init_decay=init_decay, end_decay=end_decay, total_steps=steps)
     return DecaySchedule(at, description)
 
 
@@ -174,7 +181,7 @@ def ema_half_life_schedule(
         values = (x(count) if callable(x) else x for x in (half_life, per_update))
         return _half_life(*(jnp.broadcast_to(as_float(x), jnp.shape(count)) for x in values))
 
-    description = describe("ema_half_life_schedule", half_life=half_life, per_update=per_update)
+    description = format_call("ema_half_life_schedule", half_life=half_life, per_update=per_update)
     return DecaySchedule(at, description)
 
 
@@ -182,7 +189,7 @@ def ema_half_life_schedule(
 def _half_life(half_life: jax.Array, per_update: jax.Array) -> Decay:
     copies = half_life <= 0
     halvings = jnp.maximum(per_update, 0) / jnp.where(copies, 1, half_life)
-    return choose(copies, COPY, _halved(halvings))
+    return select_decay(copies, COPY, _halved(halvings))
 
 
 def _halved(times: jax.Array) -> Decay:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_ema._common import checks
-from optax_ema._common.messages import describe
+from optax_ema._common.messages import format_call
 from optax_ema._common.types import Count, Scalar, Schedule
 from optax_ema._schedules.ramp import as_float, check_steps, ramp
 
@@ -63,7 +63,7 @@ def warmup_cosine_schedule(
         value = jnp.where(k < warmup, ramp(init, peak, warmup, k, cosine=False), descent)
         return jnp.where(k > total, end, value)
 
-    description = describe(
+    description = format_call(
         "warmup_cosine_schedule",
         init_value=init_value,
         peak_value=peak_value,
@@ -96,7 +96,7 @@ def cosine_weight_decay_schedule(
     def schedule(count: Count) -> jax.Array:
         return ramp(init, end, total, as_float(count), cosine=True)
 
-    description = describe(
+    description = format_call(
         "cosine_weight_decay_schedule",
         init_value=init_value,
         end_value=end_value,

@@ -16,7 +16,7 @@ def as_float(count: Leaf) -> jax.Array:
 
 def check_steps(name: str, steps: Count, least: int = 1) -> Scalar:
     """A length of time, as a float: it may lie beyond what an int32 counter reaches."""
-    steps = checks.whole(name, steps, least, math.inf)
+    steps = checks.whole_number(name, steps, least, math.inf)
     return float(steps) if isinstance(steps, int) else as_float(steps)
 
 

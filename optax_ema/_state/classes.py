@@ -36,7 +36,7 @@ LowMemoryState.__module__ = "optax_ema._low_memory"  # Which is where users' pic
 class Role(enum.Enum):
     # Trees with a leaf for each parameter.
     MOMENT = enum.auto()  # A running statistic of the gradients or the updates.
-    SQUARES = enum.auto()  # A moment that is never negative, and that a step is divided by.
+    SECOND_MOMENT = enum.auto()  # A moment that is never negative, and that a step is divided by.
     FACTOR = enum.auto()  # The same, reduced over an axis of the parameter.
     HISTORY = enum.auto()  # The last few values, along a leading axis of its own.
     SCRATCH = enum.auto()  # What is kept only until the optimizer's next step.
@@ -45,28 +45,30 @@ class Role(enum.Enum):
     RESIDUAL = enum.auto()  # What rounding has left out of the average.
     # Numbers that belong to the state as a whole.
     COUNTER = enum.auto()  # The steps so far.
-    CLOCK = enum.auto()  # A counter that is there for a schedule to read.
+    SCHEDULE_COUNT = enum.auto()  # A counter that is there for a schedule to read.
     STEP = enum.auto()  # A wrapper's count of the run's steps, which does not set the rate.
     SCHEDULES = enum.auto()  # The states of injected schedules, by option. Each `count` is a clock.
     OPTION = enum.auto()  # An argument of the transformation, unless it has a schedule.
     PROFILE = enum.auto()  # Options that make it another average, if they change.
-    SHARE = enum.auto()  # The total weight of the updates in a debiased average.
+    DEBIAS_WEIGHT = enum.auto()  # The total weight of the updates in a debiased average.
     SHARED = enum.auto()  # Any other.
     # The rest.
-    LEAFWISE = enum.auto()  # A shared number, kept once for each parameter. See `SHARED_FORM`.
+    PER_LEAF_SCALAR = (
+        enum.auto()
+    )  # A shared number, kept once for each parameter. See `SHARED_FORM`.
     INNER = enum.auto()  # The state of the one transformation that this one wraps.
 
 
-MOMENTS = frozenset({Role.MOMENT, Role.SQUARES, Role.FACTOR, Role.HISTORY})
+MOMENTS = frozenset({Role.MOMENT, Role.SECOND_MOMENT, Role.FACTOR, Role.HISTORY})
 PER_PARAMETER = MOMENTS | {Role.SCRATCH, Role.WEIGHTS, Role.AVERAGE, Role.RESIDUAL}
-COUNTERS = frozenset({Role.COUNTER, Role.CLOCK})
+COUNTERS = frozenset({Role.COUNTER, Role.SCHEDULE_COUNT})
 
 
 def _row(**fields: str) -> dict[str, Role]:
     return {name: Role[role.upper()] for role, names in fields.items() for name in names.split()}
 
 
-_ADAM = _row(counter="count", moment="mu", squares="nu")
+_ADAM = _row(counter="count", moment="mu", second_moment="nu")
 _INJECTED = _row(step="count", option="hyperparams", inner="inner_state")
 _LINE_SEARCH = _row(shared="learning_rate value info", scratch="grad")
 # MoMo's `lb` may be an option or an estimate, and its state does not say which.
@@ -74,7 +76,7 @@ _MOMO = _row(counter="count", moment="exp_avg", shared="barf gamma lb")
 _D_ADAPT = _row(
     counter="count",
     moment="exp_avg grad_sum",
-    squares="exp_avg_sq",
+    second_moment="exp_avg_sq",
     shared="estim_lr numerator_weighted",
 )
 
@@ -82,15 +84,15 @@ _D_ADAPT = _row(
 _TABLE = {
     # Ours.
     "NAdamState": _ADAM | _row(shared="mu_product"),
-    "NAdamLeafState": _ADAM | _row(leafwise="leaf_count leaf_mu_product"),
-    "DecoupledWeightDecayState": _row(clock="decay_count"),
+    "NAdamLeafState": _ADAM | _row(per_leaf_scalar="leaf_count leaf_mu_product"),
+    "DecoupledWeightDecayState": _row(schedule_count="decay_count"),
     "StochasticRoundingState": _row(shared="rounding_count"),
     "LowMemoryState": _row(shared="storage_count", inner="inner_state"),
     "ParamsEmaState": _row(
         counter="ema_count",
         shared="ema_decay",
         average="ema_params",
-        share="ema_weight",
+        debias_weight="ema_weight",
         residual="ema_residual",
         profile="ema_profile",
     ),
@@ -99,19 +101,19 @@ _TABLE = {
     "ScaleByBeliefState": _ADAM,
     "ScaleByNovogradState": _ADAM,
     "ScaleByRStdDevWithCountState": _ADAM,
-    "ScaleByAmsgradState": _ADAM | _row(squares="nu_max"),
-    "ScaleByRStdDevState": _row(moment="mu", squares="nu"),
-    "ScaleByRmsState": _row(squares="nu"),
-    "ScaleByRmsWithCountState": _row(counter="count", squares="nu"),
-    "ScaleByRssState": _row(squares="sum_of_squares"),
+    "ScaleByAmsgradState": _ADAM | _row(second_moment="nu_max"),
+    "ScaleByRStdDevState": _row(moment="mu", second_moment="nu"),
+    "ScaleByRmsState": _row(second_moment="nu"),
+    "ScaleByRmsWithCountState": _row(counter="count", second_moment="nu"),
+    "ScaleByRssState": _row(second_moment="sum_of_squares"),
     "ScaleByLionState": _row(counter="count", moment="mu"),
-    "ScaleByAdaDeltaState": _row(moment="e_x", squares="e_g"),
-    "ScaleByAdanState": _row(counter="t", moment="m v g", squares="n"),
+    "ScaleByAdaDeltaState": _row(moment="e_x", second_moment="e_g"),
+    "ScaleByAdanState": _row(counter="t", moment="m v g", second_moment="n"),
     "ScaleByRpropState": _row(moment="step_sizes prev_updates"),
     "ScaleBySM3State": _row(factor="mu", moment="nu"),
     "TraceState": _row(moment="trace"),
     "EmaState": _row(counter="count", moment="ema"),
-    "FactoredState": _row(counter="count", factor="v_row v_col", squares="v"),
+    "FactoredState": _row(counter="count", factor="v_row v_col", second_moment="v"),
     "ScaleByLBFGSState": _row(
         counter="count",
         weights="params",
@@ -123,13 +125,13 @@ _TABLE = {
     "ScaleByZoomLinesearchState": _LINE_SEARCH,
     # Those of optax.contrib.
     "MuonState": _row(counter="count", moment="mu", option="ns_coeffs"),
-    "ScaleByAdemamixState": _row(counter="count count_m2", moment="m1 m2", squares="nu"),
-    "ScaleBySimplifiedAdEMAMixState": _row(counter="t", moment="m", squares="n"),
+    "ScaleByAdemamixState": _row(counter="count count_m2", moment="m1 m2", second_moment="nu"),
+    "ScaleBySimplifiedAdEMAMixState": _row(counter="t", moment="m", second_moment="n"),
     "DAdaptAdamWState": _D_ADAPT,
     "ProdigyState": _D_ADAPT | _row(weights="params0"),
     "MomoState": _MOMO,
-    "MomoAdamState": _MOMO | _row(squares="exp_avg_sq"),
-    "MadgradState": _row(counter="count", moment="s", squares="grad_sum_sq", weights="x0"),
+    "MomoAdamState": _MOMO | _row(second_moment="exp_avg_sq"),
+    "MadgradState": _row(counter="count", moment="s", second_moment="grad_sum_sq", weights="x0"),
     "DoGState": _row(weights="init_params", shared="is_init_step max_dist sum_sq_norm_grads"),
     "DoWGState": _row(weights="init_params", shared="weighted_sq_norm_grads estim_sq_dist"),
     "ScheduleFreeState": _row(
@@ -150,8 +152,8 @@ _TABLE = {
         shared="scale best_value plateau_count cooldown_count count avg_value"
     ),
     # Schedules and wrappers.
-    "ScaleByScheduleState": _row(clock="count"),
-    "WeightDecaySchedule": _row(clock="count"),
+    "ScaleByScheduleState": _row(schedule_count="count"),
+    "WeightDecaySchedule": _row(schedule_count="count"),
     "AddNoiseState": _row(counter="count", shared="rng_key"),
     "InjectHyperparamsState": _INJECTED,
     "InjectStatefulHyperparamsState": _INJECTED | _row(schedules="hyperparams_states"),
@@ -173,7 +175,7 @@ _TABLE = {
 _USUAL = _row(
     counter="count step",
     moment="mu trace",
-    squares="nu",
+    second_moment="nu",
     option="hyperparams",
     schedules="hyperparams_states",
     shared="skip_state",
@@ -221,11 +223,11 @@ class StateClass:
 
 
 @functools.cache
-def described(kind: type) -> StateClass:
+def state_class_of(kind: type) -> StateClass:
     """What is known of a NamedTuple's class."""
     listed = (x for x in kind.__mro__ if x.__name__ in _TABLE and x.__module__.startswith("optax"))
     if (base := next(listed, None)) and base is not kind:
-        return described(base)
+        return state_class_of(base)
     fields: tuple[str, ...] = kind._fields  # type: ignore[attr-defined]
     roles = _TABLE[kind.__name__] if base else _USUAL
     own_roles = {field: roles[field] for field in fields if field in roles}

@@ -17,11 +17,11 @@ _AMBIGUOUS = (
 
 def is_one_vector(leaves: Leaves) -> bool:
     """Returns whether a tree is a vector and nothing else, bare or in an NNX Variable."""
-    if len(leaves.spellings) != 1 or not is_vector(leaves.get(())):
+    if len(leaves.leaf_keys) != 1 or not is_vector(leaves.get(())):
         return False
     # A leaf that is named "value" has no path either. Only NNX's state, which is open-ended, or a
     # checkpoint of it, has that key for a Variable.
-    keys = leaves.spellings[()].full
+    keys = leaves.leaf_keys[()].full
     return not keys or (leaves.open_ended and keys == ("value",))
 
 
@@ -86,7 +86,7 @@ def _numeric_order(live: Leaves) -> list[Path] | None:
             for i, key in enumerate(path)
         ]
 
-    order = sorted(live, key=lambda path: rank(live.spellings[path].full))
+    order = sorted(live, key=lambda path: rank(live.leaf_keys[path].full))
     return None if order == list(live) else order
 
 

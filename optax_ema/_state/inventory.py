@@ -7,14 +7,14 @@ import jax
 import numpy as np
 
 from optax_ema._common.dtypes import is_float
-from optax_ema._common.storage import HeldLeaves, is_coded
+from optax_ema._common.storage import StoredLeaves, is_quantized
 from optax_ema._common.trees import (
     ancestors,
     is_array,
     is_numeric,
     is_under,
-    strings,
-    without_value,
+    path_from_keys,
+    strip_value_keys,
 )
 from optax_ema._common.types import Leaf, OptState, Path
 from optax_ema._common.variables import is_nnx_optimizer_variable, is_wrapper
@@ -37,7 +37,7 @@ class ListedState(FoundState):
     def with_role(self, *roles: Role) -> list["StateLeaf"]:
         return [leaf for leaf in self.leaves.values() if leaf.role in roles]
 
-    def beside(self, role: Role, path: Path = ()) -> "StateLeaf | None":
+    def leaf_with_role(self, role: Role, path: Path = ()) -> "StateLeaf | None":
         """The leaf at `path` in the first field that has this role."""
         return next((self.get(field, path) for field in self.kind.with_role(role)), None)
 
@@ -51,11 +51,11 @@ class ListedState(FoundState):
         return bool(self.per_parameter or self.kind.with_role(*PER_PARAMETER))
 
     @functools.cached_property
-    def clocks(self) -> list["StateLeaf"]:
+    def schedule_counts(self) -> list["StateLeaf"]:
         """The counts at which a schedule may be read."""
         is_timer = self.is_optimizer and not self.is_for_parameters
         reads = is_timer or self.kind.name.startswith(READ_SCHEDULES)
-        return self.with_role(Role.CLOCK, *[Role.COUNTER] * reads)
+        return self.with_role(Role.SCHEDULE_COUNT, *[Role.COUNTER] * reads)
 
     @functools.cached_property
     def moments(self) -> list["StateLeaf"]:
@@ -76,7 +76,7 @@ class StateLeaf:
     field: str
     path: Path  # Within the field.
     name: Path  # The same, as a user would write it.
-    place: Path  # Within the whole tree.
+    tree_path: Path  # Within the whole tree.
     value: Leaf
 
     @functools.cached_property
@@ -87,7 +87,7 @@ class StateLeaf:
     def role(self) -> Role | None:
         role = self.state.kind.roles.get(self.field)
         if role is Role.SCHEDULES:
-            return Role.CLOCK if self.path[1:] == ("count",) else Role.SHARED
+            return Role.SCHEDULE_COUNT if self.path[1:] == ("count",) else Role.SHARED
         if role is Role.OPTION and self.path[:1] in self.state.scheduled:
             return Role.SHARED
         return None if role is Role.COUNTER and self.is_per_parameter else role
@@ -97,8 +97,8 @@ class StateLeaf:
         return is_float(self.value) and 0 not in np.shape(self.value)
 
     @property
-    def is_clock(self) -> bool:
-        return self in self.state.clocks
+    def is_schedule_count(self) -> bool:
+        return self in self.state.schedule_counts
 
     def __str__(self) -> str:
         return "/".join((self.field, *self.name) if self.field else self.name)
@@ -111,7 +111,7 @@ class Inventory:
     states: list[ListedState]
 
     def __init__(self, tree: OptState, like: "Inventory | None" = None) -> None:
-        self.tree, self._like = HeldLeaves(tree), like
+        self.tree, self._like = StoredLeaves(tree), like
         if like is None:
             self.found = states_in(tree)
         else:
@@ -120,18 +120,18 @@ class Inventory:
         states = {}
         for state in [] if self.is_plain else self.found:
             states[state.path] = ListedState(
-                state.kind, state.node, state.route, state.nesting, state.is_optimizer
+                state.kind, state.node, state.route, state.inner_fields, state.is_optimizer
             )
         outside = ListedState(_OUTSIDE, (), is_optimizer=False)
         self.states = [*states.values(), outside]
         for place, value in self.tree.items():
-            if not (is_numeric(value) or is_coded(value)):  # Equinox also holds functions.
+            if not (is_numeric(value) or is_quantized(value)):  # Equinox also holds functions.
                 continue
-            full, name = self.tree.spellings[place]
+            full, name = self.tree.leaf_keys[place]
             depth = next((n for n in reversed(range(len(full))) if full[:n] in states), None)
             state, field = (outside, "") if depth is None else (states[full[:depth]], full[depth])
             start = 0 if depth is None else depth + 1
-            path = without_value(full[start:])
+            path = strip_value_keys(full[start:])
             state.leaves[field, path] = StateLeaf(state, field, path, name[start:], place, value)
         self.leaves = [leaf for state in self.states for leaf in state.leaves.values()]
 
@@ -142,7 +142,7 @@ class Inventory:
         optimizers |= self._optimizer_variables() | self._optimizer_subtrees()
         weights = []
         for leaf in self.leaves:
-            path = self.tree.spellings[leaf.place].full
+            path = self.tree.leaf_keys[leaf.tree_path].full
             if is_array(leaf.value) and leaf.has_floats and not is_under(path, optimizers):
                 weights.append(leaf)
         return weights
@@ -155,7 +155,7 @@ class Inventory:
             above_states.update(ancestors(state.path))
         subtrees = set()
         for leaf in self.weights:
-            prefixes = ancestors(self.tree.spellings[leaf.place].full)[1:]
+            prefixes = ancestors(self.tree.leaf_keys[leaf.tree_path].full)[1:]
             below_states = [prefix for prefix in prefixes if prefix not in above_states]
             subtrees.update(below_states[:1])
         return subtrees
@@ -163,7 +163,7 @@ class Inventory:
     def _optimizer_variables(self) -> set[Path]:
         """The paths of the Variables of an `nnx.Optimizer`, whose state has lost its classes."""
         variables = jax.tree.leaves_with_path(self.tree.rebuild({}), is_leaf=is_wrapper)
-        return {strings(keys) for keys, node in variables if is_nnx_optimizer_variable(node)}
+        return {path_from_keys(keys) for keys, node in variables if is_nnx_optimizer_variable(node)}
 
     def _optimizer_subtrees(self) -> set[Path]:
         """The paths, such as "opt_state", below which even a plain tree is an optimizer's.
@@ -174,7 +174,7 @@ class Inventory:
         if self._like is None:
             paths = [state.path for state in self.found]
         else:
-            paths = [spelling.full for spelling in self.tree.spellings.values()]
+            paths = [spelling.full for spelling in self.tree.leaf_keys.values()]
             paths = [path for path in paths if not is_under(path, self._like.weight_subtrees)]
         subtrees = set[Path]()
         for path in paths:

@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 
 from optax_ema._common import checks
-from optax_ema._common.dtypes import NEGATIVE_ZERO, is_float, widen
+from optax_ema._common.dtypes import NEGATIVE_ZERO, is_float, upcast
 from optax_ema._common.sharding.placing import sharded_like
-from optax_ema._common.storage import fetched, read
+from optax_ema._common.storage import read, to_device
 from optax_ema._common.trees import Leaves, is_array
 from optax_ema._common.types import Leaf, Name, OptState, Params
-from optax_ema._ema.start import without_mark
+from optax_ema._ema.start import without_fresh_mark
 from optax_ema._state.read import check_readable, stored_values
-from optax_ema._state.search import find_average, leaves_of
+from optax_ema._state.search import find_ema, leaves_of
 from optax_ema._state.walk import FoundState
 
 
@@ -37,7 +37,7 @@ def ema_metrics(opt_state: OptState, params: Params, *, name: Name = None) -> di
     """
     if params is None:
         raise ValueError("params is None. Pass the live parameters, to measure the distance from.")
-    parts = find_average(opt_state, name)
+    parts = find_ema(opt_state, name)
     check_readable(opt_state, parts)
     live = Leaves(params)
     averaged = stored_values(leaves_of(parts, "ema_params"), live)
@@ -60,15 +60,15 @@ def _count_and_decay(parts: list[FoundState]) -> tuple[jax.Array, jax.Array]:
         own_count = read(part.scalar("ema_count"))
         decay = jnp.where(own_count > count, read(part.scalar("ema_decay")), decay)
         count = jnp.maximum(own_count, count)
-    return count, without_mark(decay)
+    return count, without_fresh_mark(decay)
 
 
 @jax.jit  # Leaves of one shape are traced once.
 def _squared_gap_and_norm(stored: Leaf, weight: Leaf) -> jax.Array:
     # In a training step, XLA would otherwise have the optimizer's kernel write out the squares.
-    stored, weight = jax.lax.optimization_barrier((fetched(stored), fetched(weight)))
+    stored, weight = jax.lax.optimization_barrier((to_device(stored), to_device(weight)))
     average = read(stored)
-    live = sharded_like(widen(weight, average.dtype), average)
+    live = sharded_like(upcast(weight, average.dtype), average)
     # A constant such as an attention mask may be infinite, or too large to square.
     is_mask = (average == live) & jnp.isinf(abs(live) ** 2)
     return jnp.stack([_sum_of_squares(average - live, is_mask), _sum_of_squares(live, is_mask)])

@@ -21,8 +21,8 @@ import numpy as np
 import optax
 
 from optax_ema._common.dtypes import is_float, is_key
-from optax_ema._common.storage import HeldLeaves
-from optax_ema._common.trees import Leaves, is_numeric, is_under, show
+from optax_ema._common.storage import StoredLeaves
+from optax_ema._common.trees import Leaves, format_path, is_numeric, is_under
 from optax_ema._common.types import OptState, Path, PyTree
 from optax_ema._ema import ParamsEmaState
 from optax_ema._rounding import StochasticRoundingState
@@ -56,7 +56,7 @@ def order_fault(
     for part in parts:
         if {"fast_state", "base_optimizer_state"} & set(part.path):
             return (
-                f"The average at {show(part.path)} lies inside lookahead, schedule_free, mechanize "
+                f"The average at {format_path(part.path)} lies inside lookahead, schedule_free, mechanize "
                 "or the like, which change the updates after it, so it does not follow the "
                 "model's weights. Put it last in a chain around that wrapper."
             )
@@ -138,7 +138,7 @@ def _fault_before(ema: FoundState, chains: _Chains) -> str | None:
         if wrapper and chains.covers(state, Role.SCRATCH, Role.WEIGHTS):
             outer = "sam" if wrapper == "sam" else "MultiSteps"
             return (
-                f"The average comes after {wrapper}, at {show(state.path)}, so it moves on every "
+                f"The average comes after {wrapper}, at {format_path(state.path)}, so it moves on every "
                 f"call and not once for each step. Put it inside {outer}, after the optimizer."
             )
     return None
@@ -151,7 +151,7 @@ def _fault_after(state: FoundState, chains: _Chains) -> str | None:
             name = "The average" if state.is_a(ParamsEmaState) else "stochastic_rounding"
             return (
                 f"{name} comes before the optimizer or another transformation, at "
-                f"{show(link.path)}, so it does not see the weights' final steps. Put it last in "
+                f"{format_path(link.path)}, so it does not see the weights' final steps. Put it last in "
                 "the chain."
             )
     return None
@@ -164,7 +164,7 @@ def _fault_of_weight_decay(decay: FoundState, chains: _Chains) -> str | None:
     for state in _states_of(later):
         if chains.covers(state, *MOMENTS):
             return (
-                f"add_decoupled_weight_decay comes before the optimizer at {show(state.path)}, "
+                f"add_decoupled_weight_decay comes before the optimizer at {format_path(state.path)}, "
                 "which takes the decay for a gradient, so the weights grow. Put it after the "
                 "optimizer, and before the average."
             )
@@ -186,7 +186,7 @@ def _changes_updates(link: _Link, chains: _Chains) -> bool:
     for state in _states_of([link]):
         if _belongs_last(state):
             continue
-        own_fields = [field for field in state.kind.fields if field not in state.nesting]
+        own_fields = [field for field in state.kind.fields if field not in state.inner_fields]
         paths = _parameter_paths(state, own_fields)
         if is_under(state.path, masks):
             changes = chains.overlaps(paths)
@@ -211,7 +211,7 @@ def _parameter_paths(state: FoundState, fields: list[str]) -> list[Path]:
     """Returns the paths of the parameters for which these fields of a state hold floats."""
     paths = []
     for field in fields:
-        for path, leaf in HeldLeaves(state.field(field)).items():
+        for path, leaf in StoredLeaves(state.field(field)).items():
             if state.kind.is_per_parameter(field, path, leaf) and is_float(leaf):
                 paths.append(path)
     return paths

@@ -7,15 +7,15 @@ import jax
 from optax_ema._common import checks
 from optax_ema._common.dtypes import is_half
 from optax_ema._common.messages import warn
-from optax_ema._common.storage import copied, read, rounded_like
-from optax_ema._common.trees import Leaves, is_masked, is_under, show
+from optax_ema._common.storage import copy_tree, read, rounded_like
+from optax_ema._common.trees import Leaves, format_path, is_masked, is_under
 from optax_ema._common.types import Leaf, Name, OptState, Params, Path
 from optax_ema._ema import start
 from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._state import flattened
 from optax_ema._state.classes import LowMemoryState, Role
 from optax_ema._state.order import order_fault
-from optax_ema._state.search import find_average, leaves_of, merged
+from optax_ema._state.search import find_ema, leaves_of, merge_parts
 from optax_ema._state.walk import FoundState, are_in_one_chain, states_in
 
 _READ_ALONE = "To read it anyway, pass the average's state alone to ema_params."
@@ -49,21 +49,21 @@ def ema_params(
         >>> oe.ema_params(state, name="slow")
         {'w': Array(0.25, dtype=float32)}
     """
-    shares = checks.flag("share_frozen", share_frozen)
-    parts = find_average(opt_state, name)
+    shares = checks.boolean("share_frozen", share_frozen)
+    parts = find_ema(opt_state, name)
     check_readable(opt_state, parts)
     stored = leaves_of(parts, "ema_params")
     if params is None:
-        refuse_masked(stored)
-        return copied(merged(parts, "ema_params"))
+        check_none_masked(stored)
+        return copy_tree(merge_parts(parts, "ema_params"))
     live = Leaves(params)
     values = averaged_leaves(stored, live, fresh_paths(parts))
-    return live.rebuild(values) if shares else filled(live, values)
+    return live.rebuild(values) if shares else fill_from_live(live, values)
 
 
-def filled(live: Leaves, values: dict[Path, Leaf]) -> Params:
+def fill_from_live(live: Leaves, values: dict[Path, Leaf]) -> Params:
     """The tree of `live` with `values` in it, and copies of its own leaves in the gaps."""
-    return live.rebuild({p: values[p] if p in values else copied(x) for p, x in live.items()})
+    return live.rebuild({p: values[p] if p in values else copy_tree(x) for p, x in live.items()})
 
 
 def averaged_leaves(stored: Leaves, live: Leaves, fresh: Container[Path] = ()) -> dict[Path, Leaf]:
@@ -108,16 +108,16 @@ def has_values(leaf: Leaf) -> bool:
     return not (checks.is_traced(leaf) or isinstance(leaf, jax.ShapeDtypeStruct))
 
 
-def is_of_params(stored: Leaves, live: Leaves) -> bool:
+def averages_params_collection(stored: Leaves, live: Leaves) -> bool:
     """Whether `live` is all of Linen's variables, of which only the `params` are averaged."""
     return all(("params", *path) in live and path not in live for path in stored)
 
 
-def refuse_masked(stored: Leaves) -> None:
+def check_none_masked(stored: Leaves) -> None:
     for path, node in stored.absent.items():
         if is_masked(node):
             raise ValueError(
-                f"The average has no value at {stored.show(path)}, which is masked out. "
+                f"The average has no value at {stored.quoted_name(path)}, which is masked out. "
                 "Pass params, to fill it from the live parameters."
             )
 
@@ -127,7 +127,7 @@ def check_readable(opt_state: OptState, parts: list[FoundState], anyway: str = _
 
     That shows only after training, so the error ends with `anyway`, a way to read it all the same.
     """
-    refuse_empty(parts)
+    check_not_empty(parts)
     states = states_in(opt_state)
     fault = order_fault(opt_state, states, parts)
     if fault:
@@ -135,10 +135,10 @@ def check_readable(opt_state: OptState, parts: list[FoundState], anyway: str = _
     _warn_of_stalled_moments(states, parts[0])
 
 
-def refuse_empty(parts: list[FoundState]) -> None:
+def check_not_empty(parts: list[FoundState]) -> None:
     if not leaves_of(parts, "ema_params"):
         raise ValueError(
-            f"The average at {show(parts[0].path)} holds no leaf, so all that you would read are "
+            f"The average at {format_path(parts[0].path)} holds no leaf, so all that you would read are "
             "live weights. Its mask must be True for the parameters to average."
         )
 
@@ -149,12 +149,12 @@ def _warn_of_stalled_moments(states: list[FoundState], ema: FoundState) -> None:
     ours = (LowMemoryState, NAdamState, NAdamLeafState)  # These round stochastically.
     safe = {state.path for state in states if any(map(state.is_a, ours))}
     for state in states:
-        fields = state.kind.with_role(Role.SQUARES, Role.FACTOR)
+        fields = state.kind.with_role(Role.SECOND_MOMENT, Role.FACTOR)
         if not fields or is_under(state.path, safe) or not are_in_one_chain(ema, state):
             continue
         if any(map(is_half, jax.tree.leaves([state.field(field) for field in fields]))):
             warn(
-                f"The EMA is right, but the optimizer at {show(state.path)} keeps its second "
+                f"The EMA is right, but the optimizer at {format_path(state.path)} keeps its second "
                 "moments in half precision, where they stall, so its steps can be far too short. "
                 "Wrap it, as in optax.chain(low_memory(optax.adamw(...)), ema()), and resume "
                 "through migrate."

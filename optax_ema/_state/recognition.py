@@ -21,18 +21,18 @@ import jax.numpy as jnp
 import optax
 
 from optax_ema._common.dtypes import dtype_of
-from optax_ema._common.storage import is_coded
+from optax_ema._common.storage import is_quantized
 from optax_ema._common.trees import is_absent, is_numeric
 from optax_ema._common.types import PyTree
 from optax_ema._ema import ParamsEmaState
 from optax_ema._nadam import NAdamLeafState, NAdamState
 from optax_ema._rounding import StochasticRoundingState
-from optax_ema._state.classes import MOMENTS, LowMemoryState, Role, StateClass, described
+from optax_ema._state.classes import MOMENTS, LowMemoryState, Role, StateClass, state_class_of
 from optax_ema._weight_decay import DecoupledWeightDecayState
 
 OPTIMIZER_KEYS = {"opt_state", "optimizer", "optimizer_state"}
 _OURS = [
-    described(kind)
+    state_class_of(kind)
     for kind in (
         ParamsEmaState,
         NAdamState,
@@ -86,10 +86,10 @@ def class_of(node: PyTree, others: Sequence[StateClass] = ()) -> StateClass | No
 
     That is the first of `others` that fits, or else one of ours or of Optax's.
     """
-    if is_absent(node) or is_coded(node):
+    if is_absent(node) or is_quantized(node):
         return None
     if is_named_tuple(node):
-        return described(node.__class__)
+        return state_class_of(node.__class__)
     if not isinstance(node, Mapping) or not node:
         return None
     if isinstance(node, collections.OrderedDict):  # A named_chain has any keys.
@@ -168,4 +168,4 @@ def _is_close(kind: StateClass, keys: set[str]) -> bool:
 def _optax_classes() -> list[StateClass]:
     exported = [*vars(optax).values(), *vars(optax.contrib).values()]
     named_tuples = [x for x in exported if isinstance(x, type) and hasattr(x, "_fields")]
-    return [kind for kind in map(described, named_tuples) if kind.is_state]
+    return [kind for kind in map(state_class_of, named_tuples) if kind.is_state]

@@ -9,14 +9,14 @@ from typing import Literal, NamedTuple
 
 import jax
 
-from optax_ema._common.trees import Leaves, is_array, is_numeric, strings
+from optax_ema._common.trees import Leaves, is_array, is_numeric, path_from_keys
 from optax_ema._common.types import Leaf, OptState, Path, PyTree
 from optax_ema._state import recognition
-from optax_ema._state.classes import Role, StateClass, described
+from optax_ema._state.classes import Role, StateClass, state_class_of
 from optax_ema._state.recognition import OPTIMIZER_KEYS, Place, is_named_tuple
 
 
-class Turn(NamedTuple):
+class RouteKey(NamedTuple):
     """A key on the way to a state: a dict's or a `named_chain`'s, a NamedTuple's, and so on."""
 
     key: str
@@ -34,8 +34,8 @@ class FoundState:
 
     kind: StateClass
     node: PyTree
-    route: tuple[Turn, ...] = ()
-    nesting: Sequence[str] = ()  # The fields that hold states.
+    route: tuple[RouteKey, ...] = ()
+    inner_fields: Sequence[str] = ()  # The fields that hold states.
     is_optimizer: bool = True  # False for a user's NamedTuple around states, such as a TrainState.
 
     @functools.cached_property
@@ -66,7 +66,7 @@ class FoundState:
         return self.is_live and is_numeric(self.node[0])
 
     @functools.cached_property
-    def is_power(self) -> bool:
+    def is_power_ema(self) -> bool:
         return bool(jax.tree.leaves([self.field(f) for f in self.kind.with_role(Role.PROFILE)]))
 
     def keys_of(self, *sorts: str) -> Path:
@@ -74,7 +74,7 @@ class FoundState:
 
     def is_a(self, kind: type) -> bool:
         """Once restored, it is of any class that has its fields."""
-        other = described(kind)
+        other = state_class_of(kind)
         return self.kind is other if self.is_live else set(self.kind.fields) == set(other.fields)
 
     def field(self, name: str) -> PyTree:
@@ -110,10 +110,10 @@ class _Walk:
         self._like = {state.kind: state.is_optimizer for state in like}
         self._nesting = set[tuple[StateClass, str]]()
         for state in like:
-            self._nesting.update((state.kind, field) for field in state.nesting)
+            self._nesting.update((state.kind, field) for field in state.inner_fields)
 
     def states_below(
-        self, node: PyTree, route: tuple[Turn, ...], place: Place, region: Place
+        self, node: PyTree, route: tuple[RouteKey, ...], place: Place, region: Place
     ) -> Iterator[FoundState]:
         """Yields the states at and below a node. `region` holds for all of them, `place` for it."""
         if tuple(turn.key for turn in route) in self._weights_at:
@@ -155,12 +155,12 @@ class _Walk:
         return place is Place.BESIDE_A_STATE or recognition.has_counter(node)
 
     def _optimizer_state(
-        self, node: PyTree, kind: StateClass, route: tuple[Turn, ...]
+        self, node: PyTree, kind: StateClass, route: tuple[RouteKey, ...]
     ) -> Iterator[FoundState]:
         """Yields a state, and then those that it wraps."""
         state = FoundState(kind, node, route)
         wrapped = [(key, child) for key, child in children(node) if self._wraps(state, key, child)]
-        state.nesting = [key for key, _ in wrapped]
+        state.inner_fields = [key for key, _ in wrapped]
         yield state
         inside = Place.INSIDE_A_WRAPPER
         for key, child in wrapped:
@@ -188,25 +188,25 @@ def children(node: PyTree) -> list[tuple[str, PyTree]]:
     if is_array(node):
         return []
     pairs = jax.tree.leaves_with_path(node, is_leaf=lambda inner: inner is not node)
-    keyed = [(strings(keys)[0], child) for keys, child in pairs if keys]
+    keyed = [(path_from_keys(keys)[0], child) for keys, child in pairs if keys]
     # A checkpoint may have made a dict of a chain, in which "10" comes before "2".
     was_a_chain = all(key.isdecimal() for key, _ in keyed)
     return sorted(keyed, key=lambda child: int(child[0])) if was_a_chain else keyed
 
 
-def fork(a: Path, b: Path) -> int:
+def common_prefix_length(a: Path, b: Path) -> int:
     """The number of keys that two different paths start with alike."""
     return next(i for i, (x, y) in enumerate(itertools.zip_longest(a, b)) if x != y)
 
 
-def are_parts_of_one(a: FoundState, b: FoundState) -> bool:
+def are_in_one_partition(a: FoundState, b: FoundState) -> bool:
     """Whether their ways fork at the labels of an `optax.partition`."""
-    return a.path[: fork(a.path, b.path)][-1:] == ("inner_states",)
+    return a.path[: common_prefix_length(a.path, b.path)][-1:] == ("inner_states",)
 
 
 def are_in_one_chain(a: FoundState, b: FoundState) -> bool:
     """False for two optimizers in a dict or a NamedTuple, such as a policy's and its critic's."""
-    depth = fork(a.path, b.path)
+    depth = common_prefix_length(a.path, b.path)
     if depth in (len(a.path), len(b.path)):  # One wraps the other.
         return True
     turn = a.route[depth]
@@ -216,10 +216,10 @@ def are_in_one_chain(a: FoundState, b: FoundState) -> bool:
     return any(t.sort == "inner" or t.key == "opt_state" for t in a.route[:depth])
 
 
-def _turn(key: str, node: PyTree, kind: StateClass | None, route: tuple[Turn, ...]) -> Turn:
+def _turn(key: str, node: PyTree, kind: StateClass | None, route: tuple[RouteKey, ...]) -> RouteKey:
     is_ordered = isinstance(node, tuple | collections.OrderedDict)
     if kind:
-        return Turn(key, "inner" if kind.roles.get(key) is Role.INNER else "field", is_ordered)
+        return RouteKey(key, "inner" if kind.roles.get(key) is Role.INNER else "field", is_ordered)
     if route and route[-1].key == "inner_states":
-        return Turn(key, "label", True)
-    return Turn(key, "index", True) if key.isdecimal() else Turn(key, "key", is_ordered)
+        return RouteKey(key, "label", True)
+    return RouteKey(key, "index", True) if key.isdecimal() else RouteKey(key, "key", is_ordered)

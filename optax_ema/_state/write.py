@@ -9,17 +9,17 @@ import numpy as np
 import optax
 
 from optax_ema._common import checks
-from optax_ema._common.storage import placed_like, read, zeroed
+from optax_ema._common.storage import read, store_like, zeros_for
 from optax_ema._common.trees import Leaves, is_numeric
 from optax_ema._common.types import Count, Leaf, Name, OptState, Params, Path, PyTree
 from optax_ema._common.variables import update_if_nnx_object
-from optax_ema._ema.leaves import TowardParams, update_by
-from optax_ema._ema.start import without_mark
+from optax_ema._ema.leaves import TowardParams, update_toward
+from optax_ema._ema.start import without_fresh_mark
 from optax_ema._state import flattened
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, StateLeaf
 from optax_ema._state.read import has_values
-from optax_ema._state.search import find_average, find_averages, leaves_of
+from optax_ema._state.search import find_all_emas, find_ema, leaves_of
 from optax_ema._state.walk import FoundState
 
 
@@ -41,13 +41,15 @@ def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptS
         >>> oe.ema_params(oe.reset_ema(state, {"w": 5.0}))
         {'w': Array(5., dtype=float32)}
     """
-    parts = find_average(opt_state, name)
+    parts = find_ema(opt_state, name)
     leaves = as_stored(parts, params, "params")
 
     def fresh(leaf: StateLeaf) -> Leaf:
         if leaf.role is Role.PROFILE:
             return abs(read(leaf.value))
-        return leaves[leaf.path] if leaf.role is Role.AVERAGE else leaf.role and zeroed(leaf.value)
+        return (
+            leaves[leaf.path] if leaf.role is Role.AVERAGE else leaf.role and zeros_for(leaf.value)
+        )
 
     return rewrite(opt_state, fresh, parts)
 
@@ -75,15 +77,15 @@ def set_ema_params(
         >>> print(oe.ema_params(state)["w"], state.ema_count)
         2.0 1000
     """
-    parts = find_average(opt_state, name)
+    parts = find_ema(opt_state, name)
     leaves = as_stored(parts, values, "values")
-    return holding(opt_state, parts, leaves, ema_count=checked_step(parts, step))
+    return with_ema_values(opt_state, parts, leaves, ema_count=checked_step(parts, step))
 
 
 def checked_step(parts: list[FoundState], step: Count | None) -> Count | None:
     """The count for new values. None keeps the average's own, unless that is known to be 0."""
     if step is not None:
-        return checks.whole("step", step, 0)
+        return checks.whole_number("step", step, 0)
     for count in (part.scalar("ema_count") for part in parts):
         if has_values(count) and not np.any(np.asarray(count)):
             raise ValueError(
@@ -114,8 +116,8 @@ def update_ema(tx: optax.GradientTransformation, ema_state: OptState, tree: PyTr
         >>> oe.ema_params(state)
         {'mean': Array(0.5, dtype=float32), 'seen': Array(8, dtype=int32)}
     """
-    find_averages(ema_state)  # For its error.
-    passed, new_state = update_by(TowardParams(), tx, tree, ema_state, tree)
+    find_all_emas(ema_state)  # For its error.
+    passed, new_state = update_toward(TowardParams(), tx, tree, ema_state, tree)
     if _are_same(passed, tree):
         return new_state
     arrays = jax.tree.map(lambda leaf: leaf if is_numeric(leaf) else None, tree)
@@ -135,10 +137,10 @@ def _are_same(a: PyTree, b: PyTree) -> bool:
 def _passes_updates(tx: optax.GradientTransformation, state: OptState, tree: PyTree) -> bool | None:
     """True or None, which shows without running it. It sees through a `jit` around `tx.update`."""
     with jax.disable_jit():
-        return _are_same(update_by(TowardParams(), tx, tree, state, tree)[0], tree) or None
+        return _are_same(update_toward(TowardParams(), tx, tree, state, tree)[0], tree) or None
 
 
-def holding(
+def with_ema_values(
     opt_state: OptState, parts: list[FoundState], leaves: Mapping[Path, Leaf], **numbers: Leaf
 ) -> OptState:
     """`opt_state` with new values in an average, and new `numbers` in the fields of those names."""
@@ -147,17 +149,17 @@ def holding(
         if leaf.role is Role.AVERAGE:
             return leaves[leaf.path]
         if leaf.role is Role.RESIDUAL:
-            return zeroed(leaf.value)
+            return zeros_for(leaf.value)
         if leaf.field == "ema_decay" and numbers.get("ema_decay") is None:
-            return cleared_mark(leaf.value)
-        return 1.0 if leaf.role is Role.SHARE else numbers.get(leaf.field)
+            return clear_fresh_mark(leaf.value)
+        return 1.0 if leaf.role is Role.DEBIAS_WEIGHT else numbers.get(leaf.field)
 
     return rewrite(opt_state, value, parts)
 
 
-def cleared_mark(decay: Leaf) -> Leaf:
+def clear_fresh_mark(decay: Leaf) -> Leaf:
     """Returns the `ema_decay` of a state whose first update is to keep its values."""
-    return decay if isinstance(decay, jax.ShapeDtypeStruct) else without_mark(read(decay))
+    return decay if isinstance(decay, jax.ShapeDtypeStruct) else without_fresh_mark(read(decay))
 
 
 def as_stored(parts: list[FoundState], tree: Params, argument: str) -> dict[Path, Leaf]:
@@ -179,5 +181,5 @@ def rewrite(
         if (new := value(leaf)) is not None:
             has_axis = np.shape(new) != np.shape(leaf.value)  # As a number has under pmap.
             new = jnp.full(np.shape(leaf.value), new) if has_axis else new
-            values[leaf.place] = placed_like(new, leaf.value)
+            values[leaf.tree_path] = store_like(new, leaf.value)
     return update_if_nnx_object(opt_state, inventory.tree.rebuild(values))

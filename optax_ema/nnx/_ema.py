@@ -9,16 +9,16 @@ from flax import nnx
 from optax_ema._common import checks
 from optax_ema._common.messages import warn
 from optax_ema._common.sharding.placing import sharded_like
-from optax_ema._common.storage import fetched, is_offloaded
+from optax_ema._common.storage import is_offloaded, to_device
 from optax_ema._common.trees import Leaves, is_array, is_numeric
 from optax_ema._common.types import Name, OptState, PyTree, Scalar, Schedule
-from optax_ema._common.variables import unwrapped
+from optax_ema._common.variables import strip_wrappers
 from optax_ema._ema import ParamsEmaState
 from optax_ema._ema.exponential import ema
-from optax_ema._ema.leaves import each_average
+from optax_ema._ema.leaves import map_ema_states
 from optax_ema._state.read import check_readable
-from optax_ema._state.search import find_average, find_averages, merged
-from optax_ema._state.write import as_stored, cleared_mark, holding, update_ema
+from optax_ema._state.search import find_all_emas, find_ema, merge_parts
+from optax_ema._state.write import as_stored, clear_fresh_mark, update_ema, with_ema_values
 from optax_ema.nnx._streams import forked
 
 _Model = TypeVar("_Model", bound=nnx.Module)
@@ -91,15 +91,15 @@ class EMA(nnx.Pytree):
 
     def __setattr__(self, name: str, value: PyTree) -> None:
         if name == "params":  # NNX would take a property's setter for a new attribute.
-            parts = find_average(self.average)
-            self._assign(holding(self.average, parts, as_stored(parts, value, "values")))
+            parts = find_ema(self.average)
+            self._assign(with_ema_values(self.average, parts, as_stored(parts, value, "values")))
         else:
             super().__setattr__(name, value)
 
     def update(self, updates: PyTree) -> None:
         """Moves the average toward `updates`, which is the model or its state."""
-        target = unwrapped(self._tracked(updates))
-        self._assign(update_ema(self._tx, unwrapped(self.average), target))
+        target = strip_wrappers(self._tracked(updates))
+        self._assign(update_ema(self._tx, strip_wrappers(self.average), target))
 
     def apply_to(self, model: _Model, *, name: Name = None) -> _Model:
         """A model like `model` that shares the average's Variables, and so follows its updates.
@@ -110,7 +110,7 @@ class EMA(nnx.Pytree):
         `ema_params(ema, params)`. `name` is as in `ema_params`.
         """
         if nnx.state(model, nnx.Param, graph=self.graph):
-            check_readable(self.average, find_average(self.average, name))
+            check_readable(self.average, find_ema(self.average, name))
         variables = self._variables(name)
         structure, state = nnx.split(model, graph=self.graph)
         leaves = Leaves(variables)
@@ -120,7 +120,7 @@ class EMA(nnx.Pytree):
                 "updates. Call apply_to again after them, or use ema_params(ema, params)."
             )
             live = Leaves(state)  # An offloaded average has the optimizer's sharding, if any.
-            copies = {p: sharded_like(fetched(x), live.get(p, x)) for p, x in leaves.items()}
+            copies = {p: sharded_like(to_device(x), live.get(p, x)) for p, x in leaves.items()}
             variables = leaves.rebuild(copies)
         # An average that was made from the weights alone has seen no streams.
         streams = nnx.merge_state(forked(nnx.filter_state(state, nnx.RngState)), self.streams)
@@ -134,7 +134,7 @@ class EMA(nnx.Pytree):
         return nnx.state(model, nnx.All(self.filter, nnx.Not(nnx.RngState)), graph=self.graph)
 
     def _variables(self, name: Name) -> nnx.State:
-        pairs = nnx.to_flat_state(merged(find_average(self.average, name), "ema_params"))
+        pairs = nnx.to_flat_state(merge_parts(find_ema(self.average, name), "ema_params"))
         return nnx.from_flat_state([(path, node) for path, node in pairs if jax.tree.leaves(node)])
 
     def _assign(self, state: OptState) -> None:
@@ -149,9 +149,9 @@ def _in_variables(state: OptState) -> OptState:
 
     def prepared(average: ParamsEmaState) -> ParamsEmaState:
         # It never sees the weights before a step, so it starts from those that it was made from.
-        decay = cleared_mark(average.ema_decay)
-        return average._replace(ema_decay=decay, ema_residual=unwrapped(average.ema_residual))
+        decay = clear_fresh_mark(average.ema_decay)
+        return average._replace(ema_decay=decay, ema_residual=strip_wrappers(average.ema_residual))
 
-    find_averages(state)  # For its error.
-    state = each_average(prepared, state)
+    find_all_emas(state)  # For its error.
+    state = map_ema_states(prepared, state)
     return jax.tree.map(wrapped, state, is_leaf=lambda node: isinstance(node, nnx.Variable))

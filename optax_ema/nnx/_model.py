@@ -8,12 +8,12 @@ import jax
 from flax import nnx
 
 from optax_ema._common import checks
-from optax_ema._common.storage import copied
+from optax_ema._common.storage import copy_tree
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import Leaf, Name, Path
-from optax_ema._common.variables import unwrapped, value_of
+from optax_ema._common.variables import strip_wrappers, value_of
 from optax_ema._state.read import averaged_leaves, check_readable, fresh_paths
-from optax_ema._state.search import find_average, leaves_of
+from optax_ema._state.search import find_ema, leaves_of
 from optax_ema.nnx._ema import EMA
 from optax_ema.nnx._lock import locked
 from optax_ema.nnx._statistics import BatchStats, Forward, StatisticsSource
@@ -103,7 +103,7 @@ def copy_to(
     )
     overwritten = nnx.Any(optimizer.wrt, nnx.BatchStat)
     without_streams = nnx.All(overwritten, nnx.Not(nnx.RngState))
-    nnx.update(model, unwrapped(nnx.state(averaged, without_streams, graph=optimizer.graph)))
+    nnx.update(model, strip_wrappers(nnx.state(averaged, without_streams, graph=optimizer.graph)))
 
 
 @contextlib.contextmanager
@@ -137,7 +137,7 @@ def average_parameters(
     try:
         # The block gets copies, so that it may donate them.
         values = _other_values(model, averaged, graph, share_frozen) | averaged
-        nnx.update(model, Leaves(unwrapped(state)).rebuild(values))
+        nnx.update(model, Leaves(strip_wrappers(state)).rebuild(values))
         statistics.apply(model)
         with locked(optimizer):
             yield model
@@ -157,7 +157,7 @@ def _averaged_values(
         state, tracked = holder.average, holder.filter
     else:
         state, tracked = holder.opt_state, holder.wrt
-    parts = find_average(state, name)
+    parts = find_ema(state, name)
     live = _arrays(model, tracked, holder.graph)
     if live:
         check_readable(state, parts)
@@ -168,11 +168,13 @@ def _other_values(
     model: nnx.Module, averaged: dict[Path, Leaf], graph: bool | None, share_frozen: bool
 ) -> dict[Path, Leaf]:
     """Returns a copy of each of the model's arrays that is not averaged."""
-    shared = _arrays(model, nnx.Param, graph) if checks.flag("share_frozen", share_frozen) else {}
+    shared = (
+        _arrays(model, nnx.Param, graph) if checks.boolean("share_frozen", share_frozen) else {}
+    )
     values = {}
     for path, array in _arrays(model, ..., graph).items():
         if path not in averaged:
-            values[path] = array if path in shared else copied(array)
+            values[path] = array if path in shared else copy_tree(array)
     return values
 
 
@@ -188,7 +190,7 @@ def _second_model(
 
 
 def _arrays(model: nnx.Module, only: nnx.filterlib.Filter, graph: bool | None) -> Leaves:
-    return Leaves(unwrapped(nnx.state(model, only, graph=graph)))
+    return Leaves(strip_wrappers(nnx.state(model, only, graph=graph)))
 
 
 def _checked(optimizer: nnx.Optimizer) -> nnx.Optimizer:

@@ -6,10 +6,10 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from flax import nnx
 
 from optax_ema import _batch_stats
-from optax_ema._common.storage import copied
-from optax_ema._common.trees import Leaves, is_array, show
+from optax_ema._common.storage import copy_tree
+from optax_ema._common.trees import Leaves, format_path, is_array
 from optax_ema._common.types import Path, PyTree
-from optax_ema._common.variables import unwrapped
+from optax_ema._common.variables import strip_wrappers
 from optax_ema._state.inventory import Inventory
 
 _Model = TypeVar("_Model", bound=nnx.Module)
@@ -81,7 +81,7 @@ class StatisticsSource:
         trained = [layer for layer in layers if layer not in frozen]
         if trained and batch_stats is None:
             raise ValueError(
-                f"The batch statistics at {show(trained[0])} belong to the live weights, and can "
+                f"The batch statistics at {format_path(trained[0])} belong to the live weights, and can "
                 "ruin the averaged ones. Pass some training batches as batch_stats=, to recompute "
                 'them. batch_stats="live" keeps them, which is right if they are frozen.'
             )
@@ -138,7 +138,7 @@ def _recompute(
 ) -> None:
     """The `frozen` layers keep their mode, so those that use their running averages keep them."""
     structure, state = nnx.split(model)
-    scratch = nnx.merge(structure, copied(state))
+    scratch = nnx.merge(structure, copy_tree(state))
     for path, module in nnx.iter_modules(scratch):
         if isinstance(module, nnx.BatchNorm):
             module.momentum = _MOMENTUM
@@ -146,12 +146,12 @@ def _recompute(
                 module.use_running_average = False
 
     def step(stats: PyTree, batch: PyTree) -> PyTree:
-        nnx.update(scratch, copied(stats))
+        nnx.update(scratch, copy_tree(stats))
         (forward or _call)(scratch, batch)
-        return unwrapped(nnx.state(scratch, nnx.BatchStat))
+        return strip_wrappers(nnx.state(scratch, nnx.BatchStat))
 
     stats = nnx.state(model, nnx.BatchStat)
-    nnx.update(model, _batch_stats.recompute(step, unwrapped(stats), batches))
+    nnx.update(model, _batch_stats.recompute(step, strip_wrappers(stats), batches))
 
 
 def _call(model: PyTree, batch: PyTree) -> None:

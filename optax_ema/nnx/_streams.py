@@ -6,7 +6,7 @@ import numpy as np
 from flax import nnx
 
 from optax_ema._common.dtypes import is_key
-from optax_ema._common.storage import copied
+from optax_ema._common.storage import copy_tree
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import Leaf
 
@@ -17,7 +17,7 @@ _fold_in = jnp.vectorize(jax.random.fold_in)  # Stacked layers have arrays of ke
 
 def forked(streams: nnx.State) -> nnx.State:
     """New streams, independent of these and of those forked at other counts. These do not move."""
-    leaves = Leaves(copied(streams))
+    leaves = Leaves(copy_tree(streams))
     keys = Leaves(nnx.filter_state(streams, nnx.RngKey))
     return leaves.rebuild(
         {p: _fork(keys[p], leaves.get((*p[:-1], "count"), 0)) for p in keys if _is_made(keys[p])}

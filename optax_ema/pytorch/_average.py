@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from optax_ema._common.dtypes import is_float
-from optax_ema._common.messages import few
+from optax_ema._common.messages import short_list
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import Name, OptState, Params
 from optax_ema._io.convert import calling, states, tensors
@@ -15,14 +15,14 @@ from optax_ema._io.convert.calling import Convert
 from optax_ema._io.convert.tensors import Arrays, StateDict
 from optax_ema._io.convert.ties import share_memory, tied_names
 from optax_ema._state.read import (
+    averages_params_collection,
+    check_none_masked,
     check_readable,
     fresh_paths,
     has_values,
-    is_of_params,
-    refuse_masked,
 )
-from optax_ema._state.search import find_average, leaves_of
-from optax_ema._state.write import checked_step, cleared_mark, holding
+from optax_ema._state.search import find_ema, leaves_of
+from optax_ema._state.write import checked_step, clear_fresh_mark, with_ema_values
 from optax_ema.pytorch import _libraries
 
 
@@ -62,7 +62,7 @@ def load_ema(
         >>> print(oe.ema_params(state)["w"], state.ema_count)
         2.0 7
     """
-    parts = find_average(opt_state, name)
+    parts = find_ema(opt_state, name)
     param_names = None if param_names is None else list(param_names)
     layout = _libraries.recognise(state_dict, param_names, prefix, plain=step is not None)
     counted = state_dict[layout.counter] if layout.counter else None
@@ -71,7 +71,7 @@ def load_ema(
             "An AveragedModel counts its updates, which after a late start or with a stride are "
             "fewer than the steps. Pass step=, the number of training steps so far."
         )
-    if parts[0].is_power and layout.counter and not layout.may_be_karras:
+    if parts[0].is_power_ema and layout.counter and not layout.may_be_karras:
         raise ValueError(
             "state_dict holds a classic average, whose profile is not that of opt_state's power "
             "average. Load it into ema or a preset, and let the power average start afresh."
@@ -80,19 +80,22 @@ def load_ema(
     count = checked_step(parts, None if count is None else tensors.to_number(count))
     averages = tensors.named_arrays("state_dict", layout.averages)
     stored = leaves_of(parts, "ema_params")
-    with calling.readable("weights", weights) as live, calling.named_in(layout.order):
+    with (
+        calling.readable_arrays("weights", weights) as live,
+        calling.blame_name_order(layout.order),
+    ):
         ties = tied_names(live.keys() - averages.keys(), averages, live)
         arrays = live | {n: averages[other] for n, other in ties.items()} | averages
         traced = [*_parameters(averages, param_names), *ties]
         witnesses = live if layout.order else None
-        (loaded,), sent = states.loaded(convert, stored, [arrays], traced, witnesses)
-    states.refuse_copies({a: n for a, n in ties.items() if n in sent}, live, sent, stored)
+        (loaded,), sent = states.load_trees(convert, stored, [arrays], traced, witnesses)
+    states.check_ties_share_memory({a: n for a, n in ties.items() if n in sent}, live, sent, stored)
 
     online = {n: state_dict[key] for n, key in (layout.online or {}).items()}
     live = tensors.arrays_and_faults("state_dict", online)[0] | live
     # A path that NNX merely leaves out counts as masked only if no live value can show it frozen.
     stored.open_ended &= not live
-    arrived = [n for n in sent if any(p in stored or stored.leaves_out(p) for p in sent[n])]
+    arrived = [n for n in sent if any(p in stored or stored.is_left_out(p) for p in sent[n])]
     left = sent.keys() - arrived
     left -= tied_names(left, arrived, arrays).keys()
     if lost := [n for n in sorted(left) if not np.array_equal(arrays[n], live.get(n, ()))]:
@@ -103,7 +106,7 @@ def load_ema(
     values = {**stored, **loaded} | {p: stored[p] for p in calling.random_streams(stored)}
     # A mean of n updates has just applied the decay 1 - 1/n, from which `export_ema` reads n.
     decay = 1 - 1 / max(tensors.to_number(counted), 1) if layout.counts_updates else None
-    return holding(opt_state, parts, values, ema_count=count, ema_decay=decay)
+    return with_ema_values(opt_state, parts, values, ema_count=count, ema_decay=decay)
 
 
 def export_ema(
@@ -132,15 +135,15 @@ def export_ema(
         name: As in `ema_params`.
         prefix: As in `load_ema`. All other names are kept.
     """
-    parts = find_average(opt_state, name)
+    parts = find_ema(opt_state, name)
     param_names = None if param_names is None else list(param_names)
     check_readable(opt_state, parts)
     layout = _libraries.recognise(state_dict, param_names, prefix, plain=True)
     stored, live = leaves_of(parts, "ema_params"), Leaves(params)
     fresh = fresh_paths(parts)
     if params is None:
-        refuse_masked(stored)
-    elif is_of_params(stored, live):
+        check_none_masked(stored)
+    elif averages_params_collection(stored, live):
         stored = Leaves({"params": stored.rebuild({})}, open_ended=True)
         fresh = {("params", *path) for path in fresh}
     for path in fresh & live.keys():
@@ -151,7 +154,7 @@ def export_ema(
         tensors.named_arrays("state_dict", layout.averages),
     )
     each = [stored] + [live] * bool(live and layout.online)
-    (values, *online), sent = states.exported(convert, each, params, traced)
+    (values, *online), sent = states.export_trees(convert, each, params, traced)
     states.check_exported(sent, old)
 
     ties = tied_names(old.keys() - values.keys(), values, old)
@@ -167,7 +170,7 @@ def export_ema(
         )
     if count and (stale := [n for n in old if n in lacking and n.endswith(tensors.STATISTICS)]):
         raise ValueError(
-            f"The template's batch statistics would stay beside trained weights: {few(stale)}. "
+            f"The template's batch statistics would stay beside trained weights: {short_list(stale)}. "
             "Pass the model's whole state as params=, with a convert for all of it."
         )
 
@@ -181,15 +184,15 @@ def export_ema(
         (layout.places, layout.online or {}), (values, *online), strict=False
     ):
         for n in (n for n in places if ties.get(n, n) in arrays):
-            with calling.named_in(layout.order):
+            with calling.blame_name_order(layout.order):
                 calling.check_shape(repr(n), value := arrays[ties.get(n, n)], slots[places[n]])
-            slots[places[n]] = tensors.like(value, slots[places[n]])
-    decay = cleared_mark(parts[0].scalar("ema_decay"))
+            slots[places[n]] = tensors.copy_like(value, slots[places[n]])
+    decay = clear_fresh_mark(parts[0].scalar("ema_decay"))
     counted = _updates(count, tensors.to_numpy(decay)) if layout.counts_updates else count
     # While `initted` is False, ema-pytorch's next update overwrites the average.
     for key, number in ((layout.counter, counted), (layout.initted, count > 0)):
         if result.get(key) is not None:
-            result[key] = tensors.like(number, result[key])
+            result[key] = tensors.copy_like(number, result[key])
     return result
 
 
@@ -207,7 +210,7 @@ def _parameters(averages: Arrays, param_names: list[str] | None) -> list[str]:
         return [
             n for n, x in averages.items() if is_float(x) and not n.endswith(tensors.STATISTICS)
         ]
-    names = tensors.clean_all(param_names)
+    names = tensors.clean_names(param_names)
     if unknown := [n for n in names if n not in averages]:
         raise ValueError(f"param_names has {unknown}, which the checkpoint lacks. Check the names.")
     return names

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_ema._common.messages import few
+from optax_ema._common.messages import short_list
 from optax_ema._io.convert import tensors
 from optax_ema._io.convert.tensors import StateDict, Tensor
 
@@ -43,7 +43,7 @@ def recognise(
     tensors.check_mapping("state_dict", state_dict)
     keys = _under(prefix, {key: key for key in state_dict})
     if prefix and not keys:
-        found = few(map(repr, state_dict))
+        found = short_list(map(repr, state_dict))
         raise ValueError(f"No name in state_dict starts with prefix={prefix!r}. It has {found}.")
 
     def values(places: dict[str, str]) -> dict[str, Tensor]:
@@ -72,7 +72,7 @@ def recognise(
         places = {name: key for name, key in keys.items() if hasattr(state_dict[key], "shape")}
         return Layout(places, values(places))
     raise ValueError(
-        f"state_dict has an unknown layout, with the keys {few(map(repr, keys.values()))}. The "
+        f"state_dict has an unknown layout, with the keys {short_list(map(repr, keys.values()))}. The "
         f"known ones are {_KNOWN}. For a model's plain state dict, pass step=. For an average "
         "inside a trainer's, pass prefix=."
     )
@@ -86,10 +86,10 @@ def _under(prefix: str | None, keys: dict[str, str]) -> dict[str, str]:
         )
     given = f"{prefix.rstrip('.')}." if prefix else ""
     # With a prefix such as "module.", which cleaning removes, only the names as saved can tell.
-    spell = tensors.clean if tensors.clean(given) else str
+    spell = tensors.clean_name if tensors.clean_name(given) else str
     start = spell(given)
     spelled = ((spell(name), key) for name, key in keys.items())
     inner = [(name.removeprefix(start), key) for name, key in spelled if name.startswith(start)]
     return dict(
-        zip(tensors.clean_all(name for name, _ in inner), (key for _, key in inner), strict=True)
+        zip(tensors.clean_names(name for name, _ in inner), (key for _, key in inner), strict=True)
     )

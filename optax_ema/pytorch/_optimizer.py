@@ -10,8 +10,8 @@ import optax
 
 from optax_ema._common import checks
 from optax_ema._common.dtypes import dtype_of, is_float
-from optax_ema._common.storage import HeldLeaves, read, zeroed
-from optax_ema._common.trees import Leaves, show
+from optax_ema._common.storage import StoredLeaves, read, zeros_for
+from optax_ema._common.trees import Leaves, format_path
 from optax_ema._common.types import Leaf, OptState, Params, Path
 from optax_ema._io.convert import calling, states, tensors
 from optax_ema._io.convert.calling import Convert
@@ -112,7 +112,7 @@ def _parts(algorithm: Algorithm, opt_state: OptState) -> list[FoundState]:
     parts = choose_one(find_all(opt_state, optax.ScaleByAdamState), opt_state, "Adam")
     for path in (path for path, x in leaves_of(parts, "mu").items() if x.dtype.kind == "c"):
         raise ValueError(
-            f"The weight at {show(path)} is complex, for which Optax's Adam has one second moment "
+            f"The weight at {format_path(path)} is complex, for which Optax's Adam has one second moment "
             "and torch's has two. Hold its real and imaginary parts as two weights, or use NAdam."
         )
     return parts
@@ -133,28 +133,30 @@ def _load(
     moments, sources = dict[str, Mapping[Path, Leaf]](), dict[Path, list[str]]()
     if entries:  # Otherwise the optimizer has taken no step.
         stored, order = leaves_of(parts, "mu"), _state_dicts.order_of(state_dict)
-        with calling.readable("weights", weights) as live, calling.named_in(order):
+        with calling.readable_arrays("weights", weights) as live, calling.blame_name_order(order):
             ties = tied_names(live.keys() - keys.keys(), entries, live)
             moments, sent = _converted_moments(entries, live, ties, convert, stored, order is None)
-        states.refuse_copies(ties, live, sent, stored)
+        states.check_ties_share_memory(ties, live, sent, stored)
         for name, paths in sent.items():
             for path in paths:
                 sources.setdefault(path, []).append(ties.get(name, name))
 
-    advances, own = checks.flag("advance_counters", advance_counters), {p.path for p in parts}
-    new_labels = {p.labels for p in parts if sources.keys().isdisjoint(HeldLeaves(p.field("mu")))}
+    advances, own = checks.boolean("advance_counters", advance_counters), {p.path for p in parts}
+    new_labels = {p.labels for p in parts if sources.keys().isdisjoint(StoredLeaves(p.field("mu")))}
 
     def value(leaf: StateLeaf) -> Leaf:
         if leaf.state.path not in own:
             is_new = entries and leaf.state.labels in new_labels
             return step if advances and not is_new and _is_schedules(leaf, parts[0]) else None
         if leaf.field in MOMENTS:
-            return moments[leaf.field][leaf.path] if moments else zeroed(leaf.value)
+            return moments[leaf.field][leaf.path] if moments else zeros_for(leaf.value)
         if leaf.field == "count" and leaf.state.is_a(NAdamLeafState):
             return step
         key = _SCALARS.get(leaf.field)
         names = (
-            sources.get(leaf.path, ()) if leaf.role is Role.LEAFWISE else _sharing(leaf, sources)
+            sources.get(leaf.path, ())
+            if leaf.role is Role.PER_LEAF_SCALAR
+            else _sharing(leaf, sources)
         )
         return key and _common(entries, names, key)
 
@@ -163,7 +165,9 @@ def _load(
 
 def _is_schedules(leaf: StateLeaf, optimizer: FoundState) -> bool:
     """Torch keeps these counts in its schedulers, which have one for all the groups."""
-    is_clock = leaf.role is Role.STEP or (leaf.is_clock and not leaf.state.is_for_parameters)
+    is_clock = leaf.role is Role.STEP or (
+        leaf.is_schedule_count and not leaf.state.is_for_parameters
+    )
     return is_clock and (not optimizer.is_live or are_in_one_chain(optimizer, leaf.state))
 
 
@@ -173,7 +177,7 @@ def _sharing(scalar: StateLeaf, sources: Mapping[Path, list[str]]) -> list[str]:
     names = [name for leaf in moments for name in sources.get(leaf.path, ())]
     if names and (fresh := [x for x in moments if x.path not in sources and x.has_floats]):
         raise ValueError(
-            f"Torch has no moments for {show(fresh[0].name)}, so they would start at zero under an "
+            f"Torch has no moments for {format_path(fresh[0].name)}, so they would start at zero under an "
             "old count, and their first steps would overshoot. Freeze it here too, use nadam with "
             "per_leaf_count=True, or give it a label of its own in optax.partition."
         )
@@ -200,7 +204,7 @@ def _converted_moments(
 
     each, traced = list(map(arrays, MOMENTS.values())), [*entries, *ties]
     witnesses = None if is_named else live
-    (mu, nu), sent = states.loaded(convert, stored, each, traced, witnesses, are_moments=True)
+    (mu, nu), sent = states.load_trees(convert, stored, each, traced, witnesses, are_moments=True)
     arrived = {
         ties.get(name, name) for name, paths in sent.items() if any(p in stored for p in paths)
     }
@@ -237,7 +241,7 @@ def _export(
     parts, keys = _parts(algorithm, opt_state), _state_dicts.index(state_dict, param_names)
     old, stored = _state_dicts.entries(algorithm, state_dict, keys), leaves_of(parts, "mu")
     trained, squares = [p for p, x in stored.items() if is_float(x)], leaves_of(parts, "nu")
-    each, sent = states.exported(convert, [stored, squares], params, trained, are_moments=True)
+    each, sent = states.export_trees(convert, [stored, squares], params, trained, are_moments=True)
     moments = dict(zip(MOMENTS.values(), each, strict=True))
     astray = (path for path in trained if keys.keys().isdisjoint(sent[path]))
     states.check_exported({p: sent[p] for p in astray if read(squares[p]).any()}, keys)
@@ -261,9 +265,9 @@ def _export(
         if "mu_product" in values and values["step"] == 0:  # Torch would go on from a zeroed one.
             values["mu_product"] = np.ones_like(values["mu_product"])
         if name in old:
-            with calling.named_in(order):
+            with calling.blame_name_order(order):
                 calling.check_shape(repr(name), values["exp_avg"], old[name]["exp_avg"])
-            state[key] = {k: tensors.like(value, old[name][k]) for k, value in values.items()}
+            state[key] = {k: tensors.copy_like(value, old[name][k]) for k, value in values.items()}
         else:
             state[key] = {k: wrap(value) for k, value in values.items()}
     return {k: state if k == "state" else copy.deepcopy(value) for k, value in state_dict.items()}
@@ -275,7 +279,7 @@ def _scalars_by_name(parts: list[FoundState], sent: Mapping[Path, set[str]]) -> 
         if field == "count" and part.is_a(NAdamLeafState):
             continue
         key, values = _SCALARS[field], Leaves(part.field(field))
-        for path in HeldLeaves(part.field("mu")):
+        for path in StoredLeaves(part.field("mu")):
             value = tensors.to_numpy(values.get(path, values.get(()))).astype(dtype_of(0.0))
             for name in sent.get(path, ()):
                 if scalars[name].setdefault(key, value) != value:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from optax_ema._common.messages import few
+from optax_ema._common.messages import short_list
 from optax_ema._io.convert import tensors
 from optax_ema._io.convert.tensors import StateDict
 
@@ -41,7 +41,7 @@ def entries(
     if extras or odd:
         keys = {key: None for key in extras or odd[0] if key not in _USUAL} or odd[0]
         raise ValueError(
-            f"state_dict is another optimizer's, with {few(map(repr, keys))}. {remedy} To change "
+            f"state_dict is another optimizer's, with {short_list(map(repr, keys))}. {remedy} To change "
             "algorithms all the same, keep only 'params' and 'param_names' in its groups, and "
             f"{sorted(wanted)} in its state."
         )
@@ -87,7 +87,7 @@ def index(state_dict: StateDict, param_names: Iterable[str] | None) -> dict[str,
     own = _own_names(groups)
     given = own if param_names is None else param_names
     names = tensors.names_for(len(keys), given, _ORDER)
-    places = {tensors.clean(name): place for place, name in enumerate(own or ())}
+    places = {tensors.clean_name(name): place for place, name in enumerate(own or ())}
     if moved := [name for place, name in enumerate(names) if places.get(name, place) != place]:
         raise ValueError(
             f"param_names has {moved[:10]} in other places than the checkpoint's own names. Leave "

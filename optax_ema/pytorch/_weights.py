@@ -11,7 +11,12 @@ from optax_ema._common import checks
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import Params
 from optax_ema._io.convert import calling, tensors
-from optax_ema._io.convert.by_name import ByName, by_name, or_default, refuse_spare
+from optax_ema._io.convert.by_name import (
+    ByName,
+    by_name,
+    check_no_unused_tensors,
+    convert_or_default,
+)
 from optax_ema._io.convert.calling import Convert
 from optax_ema._io.convert.fitting import is_buffer
 from optax_ema._io.convert.probing import destinations
@@ -46,23 +51,23 @@ def load_weights(
         >>> oe.pytorch.load_weights(shapes, weights, ignore="head.*")["fc"]["kernel"].T
         Array([[1., 2.]], dtype=float32)
     """
-    leaves, ignore = Leaves(params), checks.patterns("ignore", ignore)
+    leaves, ignore = Leaves(params), checks.glob_patterns("ignore", ignore)
     if not calling.weights_in(leaves):
         raise ValueError(
             "params has no array to fill. Pass nnx.state(model), or Linen's variables."
         )
-    convert = or_default(convert)
+    convert = convert_or_default(convert)
     if isinstance(source, str | os.PathLike):
         from optax_ema._io.checkpoints.stored import read
-        from optax_ema._io.huggingface.model_folder import like_at
+        from optax_ema._io.huggingface.model_folder import open_model_folder
 
-        like = like_at(source, argument="source")
+        like = open_model_folder(source, argument="source")
         if isinstance(convert, ByName):
-            return convert.load(like, like.forms, leaves, ignore)
-        source = read(like.forms)
+            return convert.load(like, like.lazy_tensors, leaves, ignore)
+        source = read(like.lazy_tensors)
     if isinstance(convert, ByName):
         return convert.load_state_dict(source, leaves, ignore)
-    with calling.readable("source", source) as arrays:
+    with calling.readable_arrays("source", source) as arrays:
         made = _converted(convert, arrays, leaves, ignore)
     return by_name(None).load(made, made, leaves, ())
 
@@ -73,7 +78,9 @@ def _converted(convert: Convert, arrays: Arrays, leaves: Leaves, ignore: tuple[s
     made, (sent, _) = run(arrays), destinations(run, arrays, arrays)
     used = [name for name, paths in sent.items() if not paths.isdisjoint(leaves)]
     left = arrays.keys() - {*used, *(name for name in arrays if tensors.matches(name, ignore))}
-    refuse_spare([n for n in arrays if n in left and not is_buffer(n, arrays[n])], used, arrays)
+    check_no_unused_tensors(
+        [n for n in arrays if n in left and not is_buffer(n, arrays[n])], used, arrays
+    )
     return {
         leaves.name(p): tensors.to_numpy(x)
         for p, x in calling.weights_in(made).items()
@@ -115,8 +122,10 @@ def save_like(
             `like`, as for a new head or a grown vocabulary.
     """
     from optax_ema._io.checkpoints import output
-    from optax_ema._io.huggingface.export import Shipment, ship
-    from optax_ema._io.huggingface.model_folder import like_at
+    from optax_ema._io.huggingface.export import ExportRequest, export_model
+    from optax_ema._io.huggingface.model_folder import open_model_folder
 
-    out = output.check(directory, is_like=True)
-    ship(Shipment(out, like_at(like), convert, frozen, dtype, config), params)
+    out = output.check_destination(directory, is_like=True)
+    export_model(
+        ExportRequest(out, open_model_folder(like), convert, frozen, dtype, config), params
+    )

@@ -262,7 +262,7 @@ def test_three_checkpoints_take_few_questions_to_the_disk(tmp_path, monkeypatch)
     for name in ("stat", "lstat", "listdir", "scandir"):
         real = getattr(os, name)
         monkeypatch.setattr(os, name, lambda *a, real=real, **k: asked.append(a) or real(*a, **k))
-    assert len(finding.survey(listing.scan(run, "")).checkpoints) == 3
+    assert len(finding.find_series(listing.open_entry(run, "")).checkpoints) == 3
     assert len(asked) == 1 + 2 * 4  # Whether the run exists, and each folder's kind and entries.
 
 

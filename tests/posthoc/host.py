@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import optax_ema as oe
 from optax_ema._io.checkpoints import orbax, safetensors
-from optax_ema._io.huggingface.model_folder import Like
+from optax_ema._io.huggingface.model_folder import ModelFolder
 
 STEPS, STACK = 16, np.arange(4 * 8 * 12, dtype=np.float32).reshape(4, 8, 12)
 TX = optax.chain(oe.nadamw(0.1, state_dtype="bfloat16"), oe.power_ema(0.05), oe.power_ema(0.10))
@@ -92,11 +92,11 @@ def load_and_ship(folder):
     """A stack of four layers, in a file each. The first host alone cannot write the last folder."""
     mesh, mapped, gather = (
         Mesh(jax.devices("cpu"), "x"),
-        Like.__getitem__,
+        ModelFolder.__getitem__,
         multihost_utils.process_allgather,
     )
     read, gathered = set(), []
-    Like.__getitem__ = lambda like, name: read.add(name) or mapped(like, name)
+    ModelFolder.__getitem__ = lambda like, name: read.add(name) or mapped(like, name)
     multihost_utils.process_allgather = lambda x, **k: gathered.append(x.size) or gather(x, **k)
     for index, spec in enumerate([P("x"), P(None, "x"), P(None, None, "x")]):
         shape = jax.ShapeDtypeStruct(STACK.shape, np.float32, sharding=NamedSharding(mesh, spec))

@@ -9,24 +9,24 @@ from optax_ema._common.types import PyTree, Unchecked
 from optax_ema._common.variables import value_of
 
 
-def whole_along(sharding: Unchecked, axes: Container[int]) -> Unchecked:
+def replicated_along(sharding: Unchecked, axes: Container[int]) -> Unchecked:
     """A sharding, a `PartitionSpec` or a tuple of names, which no longer splits these axes."""
     if isinstance(sharding, NamedSharding):
-        return NamedSharding(sharding.mesh, whole_along(sharding.spec, axes))
+        return NamedSharding(sharding.mesh, replicated_along(sharding.spec, axes))
     if not isinstance(sharding, PartitionSpec | tuple | list):
         return sharding
     names = tuple(None if axis in axes else name for axis, name in enumerate(sharding))
     return PartitionSpec(*names) if isinstance(sharding, PartitionSpec) else names
 
 
-def unsharded_along(wrapper: PyTree, axes: Container[int]) -> PyTree:
+def wrapper_replicated_along(wrapper: PyTree, axes: Container[int]) -> PyTree:
     """An NNX Variable or a Linen box, with no annotation that would split these axes."""
     if not hasattr(wrapper, "get_metadata"):
         names = getattr(wrapper, "names", None)
-        return wrapper if names is None else wrapper.replace(names=whole_along(names, axes))
+        return wrapper if names is None else wrapper.replace(names=replicated_along(names, axes))
     metadata = wrapper.get_metadata()
     keys = metadata.keys() & {"out_sharding", "optimizer_sharding"}
-    changed = wrapper.replace(**{key: whole_along(metadata[key], axes) for key in keys})
+    changed = wrapper.replace(**{key: replicated_along(metadata[key], axes) for key in keys})
     return jax.tree.map(value_of, changed)  # `replace` may make a Ref, which `jit` cannot return.
 
 

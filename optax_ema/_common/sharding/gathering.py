@@ -7,27 +7,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from optax_ema._common.sharding.tiles import Layer, Tile, tiles_in, tiles_of, without_axes
+from optax_ema._common.sharding.tiles import Layer, Tile, tiles_of, tiles_of_layer, without_axes
 from optax_ema._common.types import Leaf
 
 
-def on_host(array: jax.Array) -> np.ndarray:
+def gather_to_host(array: jax.Array) -> np.ndarray:
     """If the array lies on several hosts, all of them must ask."""
     if array.is_fully_addressable:
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)
 
 
-def gathered(array: Leaf, layer: Layer) -> list[Tile]:
+def gather_layer(array: Leaf, layer: Layer) -> list[Tile]:
     """NumPy tiles that cover the layer. All hosts that hold a part of the array must ask."""
     if not isinstance(array, jax.Array) or (
         array.is_fully_addressable and all(d.platform == "cpu" for d in array.devices())
     ):
-        return tiles_in(array, layer)  # These are views.
+        return tiles_of_layer(array, layer)  # These are views.
     # JAX keeps the host's copy of an array for as long as the array lives, so this makes a new one.
     shard = array.sharding.shard_shape(array.shape)
     axes = tuple((axis, shard[axis] < array.shape[axis]) for axis in layer)
-    cut = on_host(_cut(array, axes, tuple(layer.values())))
+    cut = gather_to_host(_cut(array, axes, tuple(layer.values())))
     return tiles_of(cut.reshape(without_axes(array.shape, layer)))
 
 

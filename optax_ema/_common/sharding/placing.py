@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, Sharding
 
 from optax_ema._common.checks import is_traced
-from optax_ema._common.dtypes import is_key, saturated
+from optax_ema._common.dtypes import clip_to_range, is_key
 from optax_ema._common.types import DType, Leaf, Scalar
 
 _CAN_RESHARD = hasattr(jax.sharding, "reshard")
@@ -21,7 +21,7 @@ def zeros_like(leaf: Leaf, dtype: DType) -> Leaf:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return copy_of(leaf, dtype)
     zeros = jnp.zeros_like(leaf, None if is_key(leaf) else dtype)
-    return tied_to(zeros, leaf) if is_traced(leaf) else zeros
+    return with_dependency_on(zeros, leaf) if is_traced(leaf) else zeros
 
 
 def copy_of(leaf: Leaf, dtype: DType) -> Leaf:
@@ -30,13 +30,13 @@ def copy_of(leaf: Leaf, dtype: DType) -> Leaf:
         return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=leaf.sharding)
     if isinstance(leaf, np.ndarray):  # JAX reads it later, when its owner may have changed it.
         leaf = leaf.copy()
-    return jnp.copy(leaf) if is_key(leaf) else jnp.array(saturated(leaf, dtype), dtype)
+    return jnp.copy(leaf) if is_key(leaf) else jnp.array(clip_to_range(leaf, dtype), dtype)
 
 
-def scalars_beside(leaves: Iterable[Leaf]) -> Callable[[Scalar, DType], Leaf]:
+def scalar_factory(leaves: Iterable[Leaf]) -> Callable[[Scalar, DType], Leaf]:
     """A maker of scalars that are replicated over the devices of `leaves`."""
     leaves = list(leaves)
-    shardings = [bound_sharding(leaf) for leaf in leaves]
+    shardings = [committed_sharding(leaf) for leaf in leaves]
     meshes = (
         NamedSharding(s.mesh, PartitionSpec()) for s in shardings if isinstance(s, NamedSharding)
     )
@@ -53,14 +53,14 @@ def scalars_beside(leaves: Iterable[Leaf]) -> Callable[[Scalar, DType], Leaf]:
     return scalar
 
 
-def bound_sharding(leaf: Leaf) -> Sharding | None:
+def committed_sharding(leaf: Leaf) -> Sharding | None:
     """The sharding that a leaf is bound to, if any."""
     if is_traced(leaf) or not getattr(leaf, "committed", True):
         return None
     return getattr(leaf, "sharding", None)
 
 
-def on_devices(sharding: Sharding | None) -> Sharding | None:
+def concrete_sharding(sharding: Sharding | None) -> Sharding | None:
     """`eval_shape` shards over a mesh without devices, which stands for the current one."""
     if not (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh)):
         return sharding
@@ -87,7 +87,7 @@ def sharded_like(value: Leaf, leaf: Leaf) -> Leaf:
     return jax.sharding.reshard(value, NamedSharding(mesh, wanted.spec))
 
 
-def tied_to(value: Leaf, leaf: Leaf) -> Leaf:
+def with_dependency_on(value: Leaf, leaf: Leaf) -> Leaf:
     """`value`, seemingly computed from the traced `leaf`, whose automatic sharding then reaches it.
 
     XLA drops the choice once it has sharded the program. JAX's `shard_alike` is no substitute: it
@@ -96,14 +96,14 @@ def tied_to(value: Leaf, leaf: Leaf) -> Leaf:
     return jnp.where(False, leaf if is_key(leaf) else leaf.astype(value.dtype), value)
 
 
-def following(value: Leaf, leaf: Leaf) -> Leaf:
+def follow_sharding(value: Leaf, leaf: Leaf) -> Leaf:
     """`value`, sharded as `leaf` is, as far as a traced program can see to that."""
     own, mesh = (jax.typeof(x).sharding.mesh for x in (value, leaf))
     if mesh.empty or AxisType.Manual in mesh.axis_types or not (own.empty or own == mesh):
         return value
     is_explicit = AxisType.Explicit in mesh.axis_types
     if is_traced(leaf) and (_CAN_RESHARD or not is_explicit):
-        return tied_to(sharded_like(value, leaf), leaf)
+        return with_dependency_on(sharded_like(value, leaf), leaf)
     if own.empty:  # The program may run on other devices than those of `leaf`.
         return value
     if is_explicit:

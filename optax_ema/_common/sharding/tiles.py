@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from optax_ema._common.dtypes import is_key, saturated
+from optax_ema._common.dtypes import clip_to_range, is_key
 from optax_ema._common.types import DType, Leaf, Shape
 
 _Item = TypeVar("_Item")
@@ -35,7 +35,7 @@ def tiles_of(array: Leaf) -> list[Tile]:
     return [Tile(*piece) for piece in pieces.items()]
 
 
-def tiles_in(array: Leaf, layer: Layer) -> list[Tile]:
+def tiles_of_layer(array: Leaf, layer: Layer) -> list[Tile]:
     """The same for one layer of it."""
     tiles = []
     for box, data in tiles_of(array):
@@ -72,12 +72,12 @@ def local_bounds(shape: Shape, sharding: Sharding | None) -> list[Bounds]:
     return sorted({_bounds(index, shape) for index in indices})
 
 
-def empty(shape: Shape, dtype: DType) -> np.ndarray:
+def empty_array(shape: Shape, dtype: DType) -> np.ndarray:
     """np.empty asks for huge pages, which a virtual machine can be several times slower to give."""
     return np.ndarray(shape, dtype, bytearray(math.prod(shape) * np.dtype(dtype).itemsize))
 
 
-def block(box: Bounds, tiles: Iterable[Tile], dtype: DType) -> np.ndarray:
+def assemble_block(box: Bounds, tiles: Iterable[Tile], dtype: DType) -> np.ndarray:
     """The block within `box`, which the tiles must cover. A later tile lies over an earlier one."""
     result = np.empty([stop - start for start, stop in box], dtype)
     for tile in tiles:
@@ -96,14 +96,16 @@ def paste(tile: Tile, result: np.ndarray, box: Bounds) -> None:
         result[_within(box, both)].squeeze(),
     )
     if target.size < _STRIP**2 or (axis := np.argmin(target.strides)) == np.argmin(source.strides):
-        target[...] = saturated(source, result.dtype)
+        target[...] = clip_to_range(source, result.dtype)
         return
     for start in range(0, target.shape[axis], _STRIP):
         strip = (slice(None),) * axis + (slice(start, start + _STRIP),)
-        target[strip] = saturated(source[strip], result.dtype)
+        target[strip] = clip_to_range(source[strip], result.dtype)
 
 
-def distributed(blocks: dict[Bounds, np.ndarray], shape: Shape, sharding: Sharding) -> jax.Array:
+def distribute_blocks(
+    blocks: dict[Bounds, np.ndarray], shape: Shape, sharding: Sharding
+) -> jax.Array:
     """The array of the blocks at `local_bounds`. Each is given up as soon as a device has it."""
     indices = sharding.addressable_devices_indices_map(shape)
     boxes = {device: _bounds(index, shape) for device, index in indices.items()}
@@ -115,16 +117,18 @@ def distributed(blocks: dict[Bounds, np.ndarray], shape: Shape, sharding: Shardi
     return jax.make_array_from_single_device_arrays(shape, sharding, [shards[d] for d in boxes])
 
 
-def assembled(tiles: Sequence[Tile], shape: Shape, dtype: DType, sharding: Sharding | None) -> Leaf:
+def assemble_array(
+    tiles: Sequence[Tile], shape: Shape, dtype: DType, sharding: Sharding | None
+) -> Leaf:
     """The array that the tiles cover, of which this host makes only its own shards."""
     if sharding is None:
-        return block(local_bounds(shape, None)[0], tiles, dtype)
+        return assemble_block(local_bounds(shape, None)[0], tiles, dtype)
     return jax.make_array_from_callback(
-        shape, sharding, lambda index: block(_bounds(index, shape), tiles, dtype)
+        shape, sharding, lambda index: assemble_block(_bounds(index, shape), tiles, dtype)
     )
 
 
-def resharded(array: jax.Array, sharding: Sharding) -> jax.Array:
+def reshard(array: jax.Array, sharding: Sharding) -> jax.Array:
     """Unlike `jax.device_put`, it never gathers the array on the host to change its shards."""
     old = array.sharding
     whole = old.is_fully_replicated or old.is_equivalent_to(sharding, array.ndim)
@@ -132,7 +136,7 @@ def resharded(array: jax.Array, sharding: Sharding) -> jax.Array:
         return jax.device_put(array, sharding)
     if _devices(old) == _devices(sharding):
         return jax.jit(_same, out_shardings=sharding)(array)
-    return assembled(tiles_of(array), array.shape, array.dtype, sharding)
+    return assemble_array(tiles_of(array), array.shape, array.dtype, sharding)
 
 
 def _bounds(index: tuple[slice, ...] | None, shape: Shape) -> Bounds:

@@ -11,27 +11,27 @@ The rest of the package uses the names below, and none of the modules behind the
 """
 
 from optax_ema._common.storage.access import (
-    copied,
-    narrowed,
-    numbers_of,
-    placed_like,
+    copy_tree,
+    dequantized,
     read,
+    round_with_generator,
     rounded_by_position,
     rounded_like,
+    store_like,
     write,
-    write_together,
-    zeroed,
+    write_moments,
+    zeros_for,
 )
-from optax_ema._common.storage.int8 import Coded, is_coded
+from optax_ema._common.storage.int8 import Coded, is_quantized
 from optax_ema._common.storage.leafwise import (
     ByPath,
     branch_or_select,
     map_leaves,
-    move_leaves,
-    only_if,
+    run_if,
+    update_leaves,
 )
-from optax_ema._common.storage.memory import fetched, fetching_state, is_offloaded
-from optax_ema._common.storage.noise import Noise, is_rounded, noise_of
+from optax_ema._common.storage.memory import is_offloaded, to_device, with_state_on_device
+from optax_ema._common.storage.noise import Noise, is_low_precision, leaf_noise
 from optax_ema._common.storage.options import MomentFormat, Storage
-from optax_ema._common.storage.rounding import Stream, centred, seed_for
-from optax_ema._common.storage.tree import HeldLeaves
+from optax_ema._common.storage.rounding import Stream, centered_uniform, seed_for
+from optax_ema._common.storage.tree import StoredLeaves

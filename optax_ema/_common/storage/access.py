@@ -11,18 +11,23 @@ from optax_ema._common.checks import is_traced
 from optax_ema._common.dtypes import (
     BFLOAT16,
     as_float32,
+    compute_dtype,
     dtype_of,
     is_float,
     is_half,
     is_key,
-    is_real,
-    working_dtype,
+    is_real_float,
 )
-from optax_ema._common.sharding.placing import bound_sharding, copy_of, following, zeros_like
-from optax_ema._common.sharding.tiles import assembled, resharded, tiles_of
+from optax_ema._common.sharding.placing import (
+    committed_sharding,
+    copy_of,
+    follow_sharding,
+    zeros_like,
+)
+from optax_ema._common.sharding.tiles import assemble_array, reshard, tiles_of
 from optax_ema._common.storage import int8
-from optax_ema._common.storage.memory import fetched, in_memory_of, is_on_host
-from optax_ema._common.storage.noise import Noise, needs_noise, noise_of
+from optax_ema._common.storage.memory import in_memory_of, is_on_host, to_device
+from optax_ema._common.storage.noise import Noise, leaf_noise, needs_noise
 from optax_ema._common.storage.rounding import (
     Stream,
     noise_on_host,
@@ -39,10 +44,10 @@ _READING_SEED: Leaf = np.uint32(0)
 
 def read(held: PyTree) -> jax.Array:
     """A leaf's numbers, on the device. Floats are at least float32."""
-    held = jax.tree.map(fetched, held)
+    held = jax.tree.map(to_device, held)
     if int8.holds(held):
         return int8.decode(held)
-    return jnp.asarray(held, working_dtype(dtype_of(held))) if is_float(held) else held
+    return jnp.asarray(held, compute_dtype(dtype_of(held))) if is_float(held) else held
 
 
 def write(value: jax.Array, like: Leaf, noise: Noise, stream: Stream) -> jax.Array:
@@ -56,7 +61,7 @@ def write(value: jax.Array, like: Leaf, noise: Noise, stream: Stream) -> jax.Arr
     return in_memory_of(like, held)
 
 
-def write_together(
+def write_moments(
     each: Sequence[tuple[jax.Array, PyTree, Noise, Stream]], is_divided: bool
 ) -> list[PyTree]:
     """`write` for the moments of one parameter, which are on the device and may be in 8 bits.
@@ -69,7 +74,9 @@ def write_together(
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def narrowed(array: np.ndarray, dtype: DType, bits: np.random.BitGenerator) -> np.ndarray:
+def round_with_generator(
+    array: np.ndarray, dtype: DType, bits: np.random.BitGenerator
+) -> np.ndarray:
     """`write` on the host, where the noise comes from a seeded generator."""
     flat, result = array.reshape(-1), np.empty(array.size, dtype)
     noise = bits.random_raw(-(-flat.size // 4)).view(np.uint16)[: flat.size]
@@ -78,16 +85,16 @@ def narrowed(array: np.ndarray, dtype: DType, bits: np.random.BitGenerator) -> n
     return result.reshape(array.shape)
 
 
-def zeroed(held: PyTree) -> Leaf:
+def zeros_for(held: PyTree) -> Leaf:
     """Zeros on the device, with the shape and the sharding of a leaf."""
-    return zeros_like(fetched(numbers_of(held)), dtype_of(held))
+    return zeros_like(to_device(dequantized(held)), dtype_of(held))
 
 
-def copied(tree: PyTree) -> PyTree:
+def copy_tree(tree: PyTree) -> PyTree:
     """A tree that no later donation touches, nor NNX's writing into a restored NumPy array."""
 
     def copy(leaf: Leaf) -> Leaf:
-        return leaf.copy() if isinstance(leaf, np.ndarray) else jnp.copy(fetched(leaf))
+        return leaf.copy() if isinstance(leaf, np.ndarray) else jnp.copy(to_device(leaf))
 
     leaves = Leaves(tree)
     return leaves.rebuild(
@@ -95,16 +102,16 @@ def copied(tree: PyTree) -> PyTree:
     )
 
 
-def placed_like(value: Leaf, leaf: Leaf) -> Leaf:
+def store_like(value: Leaf, leaf: Leaf) -> Leaf:
     """A copy of `value` with the format and the memory of `leaf`, and its sharding if bound.
 
     A narrower format is reached by rounding to nearest, which happens only once.
     """
     if int8.holds(leaf) and not int8.has_same_format(value, leaf):
-        value = int8.nearest(_placed(numbers_of(value), leaf.codes, np.float32), leaf)
+        value = int8.nearest(_placed(dequantized(value), leaf.codes, np.float32), leaf)
     if int8.holds(leaf):
-        return jax.tree.map(placed_like, value, leaf)
-    return _placed(numbers_of(value), leaf, dtype_of(leaf))
+        return jax.tree.map(store_like, value, leaf)
+    return _placed(dequantized(value), leaf, dtype_of(leaf))
 
 
 def rounded_like(value: Leaf, leaf: Leaf) -> Leaf:
@@ -114,13 +121,13 @@ def rounded_like(value: Leaf, leaf: Leaf) -> Leaf:
     element's position and value, so it is the same on each call and for two tied weights.
     """
     if isinstance(value, jax.ShapeDtypeStruct) or not is_half(leaf):
-        return placed_like(value, leaf)
-    if dtype_of(value) == leaf.dtype or not is_real(value):
-        return placed_like(value, leaf)
+        return store_like(value, leaf)
+    if dtype_of(value) == leaf.dtype or not is_real_float(value):
+        return store_like(value, leaf)
     if not isinstance(value, jax.Array):
         value = _placed(value, leaf, np.float32)
-    noise = noise_of((), value.shape, _READING_SEED)
-    return placed_like(_rounded(fetched(value), noise, leaf.dtype), leaf)
+    noise = leaf_noise((), value.shape, _READING_SEED)
+    return store_like(_rounded(to_device(value), noise, leaf.dtype), leaf)
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
@@ -136,13 +143,13 @@ def rounded_by_position(block: np.ndarray, positions: np.ndarray, dtype: DType) 
     return round_on_host(block, dtype, noise_on_host(positions, block))
 
 
-def numbers_of(held: PyTree) -> Leaf:
+def dequantized(held: PyTree) -> Leaf:
     """A leaf as one array. Unlike `read`, it leaves an array as it is, and NumPy's on the host."""
     return read(held) if int8.holds(held) else held
 
 
 def _placed(value: Leaf, leaf: Leaf, dtype: DType) -> Leaf:
-    sharding, value = bound_sharding(leaf), fetched(value)
+    sharding, value = committed_sharding(leaf), to_device(value)
     if is_key(leaf) and not is_key(value):  # A checkpoint may hold a key's bare data.
         impl = jax.random.key_impl(jnp.zeros((), dtype))
         value = jax.random.wrap_key_data(jnp.asarray(value), impl=impl)
@@ -151,11 +158,11 @@ def _placed(value: Leaf, leaf: Leaf, dtype: DType) -> Leaf:
     if isinstance(value, jax.ShapeDtypeStruct):
         copy = copy_of(value, dtype)
     elif is_traced(value) or is_traced(leaf):
-        copy = following(copy_of(value, dtype), fetched(leaf))
+        copy = follow_sharding(copy_of(value, dtype), to_device(leaf))
     elif sharding is None:
         copy = copy_of(value, dtype)
     elif isinstance(value, jax.Array):
-        copy = jax.device_put(copy_of(resharded(value, sharding), dtype), sharding)
+        copy = jax.device_put(copy_of(reshard(value, sharding), dtype), sharding)
     else:  # Shard by shard, as it may not fit on one device.
-        copy = assembled(tiles_of(value), np.shape(value), dtype, sharding)
+        copy = assemble_array(tiles_of(value), np.shape(value), dtype, sharding)
     return in_memory_of(leaf, copy)

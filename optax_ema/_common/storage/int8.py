@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ema._common.dtypes import NEGATIVE_ZERO, as_float32
-from optax_ema._common.sharding.placing import tied_to
+from optax_ema._common.sharding.placing import with_dependency_on
 from optax_ema._common.storage import int8_formulas as formulas
 from optax_ema._common.types import Leaf, PyTree
 
@@ -49,7 +49,7 @@ class Coded(NamedTuple):
 Coded.__module__ = "optax_ema._low_memory"  # Which is where users' pickles look for it.
 
 
-def is_coded(node: PyTree) -> bool:
+def is_quantized(node: PyTree) -> bool:
     """Whether it is a `Coded`, or the mapping that a checkpoint makes of one."""
     if not isinstance(node, Mapping) or len(node) != 2 or set(node) != set(Coded._fields):
         return isinstance(node, Coded)
@@ -116,7 +116,9 @@ def nearest(value: jax.Array, like: Coded) -> Coded:
 def _nearest(value: jax.Array, like: Coded) -> Coded:
     x = jax.lax.stop_gradient(as_float32(value))
     # XLA takes a minute to fold the maxima of a fresh state, unless it cannot see their values.
-    x *= jax.lax.optimization_barrier(tied_to(jnp.float32(1), x.sum()))  # Tied for old shard_maps.
+    x *= jax.lax.optimization_barrier(
+        with_dependency_on(jnp.float32(1), x.sum())
+    )  # Tied for old shard_maps.
     # Unlike one reduction, two at once need no copy of their input on a CPU.
     least, most = jax.lax.reduce(
         (jnp.where(jnp.isfinite(x), x, 0),) * 2,

@@ -7,8 +7,8 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
-from optax_ema._common.sharding.placing import tied_to
-from optax_ema._common.storage.memory import fetched, in_memory_of, is_offloaded
+from optax_ema._common.sharding.placing import with_dependency_on
+from optax_ema._common.storage.memory import in_memory_of, is_offloaded, to_device
 from optax_ema._common.storage.noise import Noise, noise_for
 from optax_ema._common.types import Leaf, Path, PyTree
 
@@ -26,7 +26,7 @@ def map_leaves(step: Step, leaves: ByPath, seed: jax.Array, shared: PyTree = Non
     return {path: step(leaf, noise_for(path, leaf, seed), shared) for path, leaf in leaves.items()}
 
 
-def move_leaves(
+def update_leaves(
     step: Step, held: ByPath, seed: jax.Array, inputs: ByPath, due: jax.Array | None
 ) -> ByPath:
     """`step(held[p], its noise, inputs[p])` in the place of each `held[p]`, unless not `due`.
@@ -42,7 +42,7 @@ def move_leaves(
                 last = next(reversed(moved))
                 moved[last], leaf = jax.lax.optimization_barrier((moved[last], leaf))
             noise = noise_for(path, (leaf, inputs[path]), seed)
-            new = step(jax.tree.map(fetched, leaf), noise, inputs[path])
+            new = step(jax.tree.map(to_device, leaf), noise, inputs[path])
             moved[path] = jax.tree.map(in_memory_of, leaf, new)
         return moved
 
@@ -51,7 +51,7 @@ def move_leaves(
 
     if due is None:
         return work(held)
-    return branch_or_select(held, functools.partial(only_if, due, work), select)
+    return branch_or_select(held, functools.partial(run_if, due, work), select)
 
 
 def branch_or_select(held: ByPath, by_branch: Work, by_select: Work) -> PyTree:
@@ -61,7 +61,7 @@ def branch_or_select(held: ByPath, by_branch: Work, by_select: Work) -> PyTree:
     return jax.lax.platform_dependent(held, cpu=by_branch, tpu=by_branch, default=by_select)
 
 
-def only_if(due: jax.Array, work: Work, leaves: PyTree, *, negated: bool = False) -> PyTree:
+def run_if(due: jax.Array, work: Work, leaves: PyTree, *, negated: bool = False) -> PyTree:
     """`lax.cond`, also under `shard_map`, where only what `work` makes may differ by device.
 
     `negated` swaps the sides of the branch. The result is the same, but XLA's copies are not.
@@ -70,7 +70,7 @@ def only_if(due: jax.Array, work: Work, leaves: PyTree, *, negated: bool = False
     def typed_like(kept: Leaf, worked: Leaf) -> Leaf:
         if jax.typeof(kept) == jax.typeof(worked):
             return kept
-        return in_memory_of(kept, tied_to(fetched(kept), fetched(worked)))
+        return in_memory_of(kept, with_dependency_on(to_device(kept), to_device(worked)))
 
     def keep(leaves: PyTree) -> PyTree:
         if jax.sharding.AxisType.Manual not in jax.sharding.get_abstract_mesh().axis_types:

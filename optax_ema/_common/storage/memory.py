@@ -27,7 +27,7 @@ def to_host(leaf: Leaf) -> Leaf:
     return leaf if is_on_host(leaf) else _moved(leaf, "pinned_host")
 
 
-def fetched(leaf: Leaf) -> Leaf:
+def to_device(leaf: Leaf) -> Leaf:
     return _moved(leaf, "device") if is_on_host(leaf) else leaf
 
 
@@ -36,7 +36,7 @@ def in_memory_of(leaf: Leaf, value: Leaf) -> Leaf:
     return to_host(value) if is_on_host(leaf) else value
 
 
-def fetching_state(
+def with_state_on_device(
     update: Callable[..., tuple[Updates, OptState]], *, except_for: tuple[str, ...] = ()
 ) -> Callable[..., tuple[Updates, OptState]]:
     """An `update` that fetches what the user keeps of its state on the host, and sends it back."""
@@ -49,7 +49,7 @@ def fetching_state(
         away = {f: getattr(state, f) for f in fields if is_offloaded(getattr(state, f))}
         if not away:
             return update(updates, state, params, **extra_args)
-        on_device = state._replace(**jax.tree.map(fetched, away))
+        on_device = state._replace(**jax.tree.map(to_device, away))
         updates, new = update(updates, on_device, params, **extra_args)
         sent_back = jax.tree.map(in_memory_of, away, {f: getattr(new, f) for f in away})
         return updates, new._replace(**sent_back)

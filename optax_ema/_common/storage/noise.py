@@ -35,28 +35,28 @@ class Noise(NamedTuple):
         spread = (jax.lax.broadcast_in_dim(x, shape, axes) for axes, x in self.offsets.items())
         return rounding.noise(functools.reduce(jnp.add, spread), self.seed, stream, self.salt)
 
-    def varied_by(self, update: jax.Array) -> "Noise":
+    def salted_with(self, update: jax.Array) -> "Noise":
         """With this, a state that is made afresh does not repeat its noise."""
         return self._replace(salt=rounding.salt_of(update))
 
 
-def is_rounded(held: PyTree) -> bool:
+def is_low_precision(held: PyTree) -> bool:
     """True for the two narrow formats of a state: bfloat16, and 8 bits."""
     return int8.holds(held) or (hasattr(held, "dtype") and held.dtype == BFLOAT16)
 
 
 def needs_noise(held: PyTree) -> bool:
     """True for a narrow format, and for float16 and float8, which weights and updates may be."""
-    return is_rounded(held) or (is_array(held) and held.dtype.itemsize < 4 and is_float(held))
+    return is_low_precision(held) or (is_array(held) and held.dtype.itemsize < 4 and is_float(held))
 
 
 def noise_for(path: Path, arrays: PyTree, seed: jax.Array) -> Noise:
     """The noise for the arrays of one parameter. It is empty if none of them is rounded."""
-    rounded = list(filter(needs_noise, jax.tree.leaves(arrays, is_leaf=is_rounded)))
-    return noise_of(path, jax.tree.leaves(rounded)[0].shape, seed) if rounded else Noise(seed, {})
+    rounded = list(filter(needs_noise, jax.tree.leaves(arrays, is_leaf=is_low_precision)))
+    return leaf_noise(path, jax.tree.leaves(rounded)[0].shape, seed) if rounded else Noise(seed, {})
 
 
-def noise_of(path: Path, shape: tuple[int, ...], seed: jax.Array) -> Noise:
+def leaf_noise(path: Path, shape: tuple[int, ...], seed: jax.Array) -> Noise:
     own = zlib.crc32("/".join(path).encode())  # The same in any container and process.
 
     def along(axis: int, size: int) -> Leaf:

@@ -8,12 +8,12 @@ import numpy as np
 import optax
 
 from optax_ema._common import checks
-from optax_ema._common.dtypes import BFLOAT16, dtype_of, is_float, working_dtype
-from optax_ema._common.messages import or_migrate, warn
+from optax_ema._common.dtypes import BFLOAT16, compute_dtype, dtype_of, is_float
+from optax_ema._common.messages import warn, with_migrate_advice
 from optax_ema._common.sharding.annotations import sharded_for_optimizer
 from optax_ema._common.storage import int8
-from optax_ema._common.storage.memory import HAS_HOST_MEMORY, fetched, to_host
-from optax_ema._common.storage.noise import is_rounded
+from optax_ema._common.storage.memory import HAS_HOST_MEMORY, to_device, to_host
+from optax_ema._common.storage.noise import is_low_precision
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import DType, Leaf, Params, Path, PyTree, Unchecked
 
@@ -23,8 +23,8 @@ class Storage:
 
     def __init__(self, state_dtype: Unchecked, offload: Unchecked = False) -> None:
         self.dtype = None if state_dtype is None else _checked(state_dtype)
-        self.is_rounded = self.dtype == BFLOAT16
-        self.offload = checks.flag("offload", offload)
+        self.is_low_precision = self.dtype == BFLOAT16
+        self.offload = checks.boolean("offload", offload)
         if self.offload and not HAS_HOST_MEMORY:
             raise ValueError(
                 f"offload=True needs JAX 0.10 or later, and this is {jax.__version__}. Upgrade "
@@ -39,20 +39,20 @@ class Storage:
         leaves = Leaves(sharded_for_optimizer(params) if self.offload else params)
 
         def fresh(param: Leaf) -> Leaf:
-            return self.placed(make(fetched(param), self._dtype_for(param)))
+            return self.offload_if_asked(make(to_device(param), self._dtype_for(param)))
 
         return leaves.rebuild(
             {p: fresh(x) if p in paths else optax.MaskedNode() for p, x in leaves.items()}
         )
 
-    def placed(self, held: PyTree) -> PyTree:
+    def offload_if_asked(self, held: PyTree) -> PyTree:
         """Leaves in the memory that was asked for, which a restored state may have lost."""
         if not self.offload:
             return held
         # A scalar saves nothing on the host, and JAX confuses it with the step's other scalars.
         return jax.tree.map(lambda leaf: to_host(leaf) if np.ndim(leaf) else leaf, held)
 
-    def check(self, held: Leaves, params: Mapping[Path, Leaf]) -> None:
+    def warn_of_other_dtypes(self, held: Leaves, params: Mapping[Path, Leaf]) -> None:
         """Warns of leaves that other options made."""
         checked = set()
         for path, leaf in held.items():
@@ -66,22 +66,22 @@ class Storage:
             checked.add(dtypes)
             if is_float(leaf) and is_float(model) and dtype_of(leaf) != self._dtype_for(model):
                 asked = f"state_dtype={self.dtype} asks for {self._dtype_for(model)}"
-                fault = f"The state is {leaf.dtype} at {held.show(path)}, and stays so, but {asked}"
-                warn(or_migrate(f"{fault}."))
+                fault = f"The state is {leaf.dtype} at {held.quoted_name(path)}, and stays so, but {asked}"
+                warn(with_migrate_advice(f"{fault}."))
 
     def _dtype_for(self, param: Leaf) -> DType:
         dtype = dtype_of(param)
         if not is_float(param):
             return dtype
         if self.dtype is None:
-            return working_dtype(dtype)
+            return compute_dtype(dtype)
         if jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:
             raise ValueError(
                 f"state_dtype={self.dtype} needs 64-bit mode. "
                 'Call jax.config.update("jax_enable_x64", True), or pass state_dtype=None.'
             )
         if jnp.issubdtype(dtype, jnp.complexfloating):  # There is no complex bfloat16.
-            return np.promote_types(working_dtype(self.dtype), np.complex64)
+            return np.promote_types(compute_dtype(self.dtype), np.complex64)
         return self.dtype
 
 
@@ -99,10 +99,10 @@ class MomentFormat:
         """A real moment's first value, inside a program."""
         if self.dtype == np.int8 and (axis := int8.row_axis(moment.shape)) is not None:
             return int8.nearest(moment, int8.template(moment.shape, axis, is_signed))
-        return moment.astype(BFLOAT16 if self.is_narrow else working_dtype(moment.dtype))
+        return moment.astype(BFLOAT16 if self.is_narrow else compute_dtype(moment.dtype))
 
     def may_have_made(self, held: PyTree) -> bool:
-        if int8.holds(held) or not is_rounded(held):
+        if int8.holds(held) or not is_low_precision(held):
             return self.dtype == (np.int8 if int8.holds(held) else np.float32)
         is_known = all(isinstance(size, int) for size in held.shape)  # A size may be symbolic.
         is_small = not is_known or int8.row_axis(held.shape) is None

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_ema._common.dtypes import BFLOAT16, saturated
+from optax_ema._common.dtypes import BFLOAT16, clip_to_range
 from optax_ema._common.types import DType, Leaf, Scalar
 
 _GOLDEN_RATIO = 0x9E3779B9  # Its fractional part, in 32 bits.
@@ -50,7 +50,7 @@ def salt_of(update: Array) -> Array:
     return update.astype(BFLOAT16).view(jnp.uint16).astype(jnp.uint32) << 8
 
 
-def centred(seed: Array) -> Array:
+def centered_uniform(seed: Array) -> Array:
     """A number that is uniform in (-0.5, 0.5) if the seed is uniform."""
     return ((seed >> 9).astype(jnp.float32) + 0.5) * 2.0**-23 - 0.5
 
@@ -118,7 +118,7 @@ def round_on_host(x: np.ndarray, dtype: DType, noise: np.ndarray) -> np.ndarray:
         magnitude = (abs(x) * np.float32(2.0**-112)).view(np.uint32)
         sign = (x.view(np.uint32) >> 16) & 0x8000
         return (sign | ((magnitude + (noise >> 3)) >> 13)).astype(np.uint16).view(np.float16)
-    near = saturated(x, dtype).astype(dtype)
+    near = clip_to_range(x, dtype).astype(dtype)
     far = np.nextafter(near, np.copysign(np.inf, x - near.astype(x.dtype)).astype(dtype))
     gap, spacing = (abs(each.astype(np.float64) - near.astype(np.float64)) for each in (x, far))
     return np.where(gap > spacing * (noise + 0.5) * 2.0**-16, far, near)

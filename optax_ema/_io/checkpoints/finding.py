@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from optax_ema._common import checks
-from optax_ema._common.messages import few
+from optax_ema._common.messages import short_list
 from optax_ema._io.checkpoints import listing, models, orbax, safetensors, steps
-from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.listing import DiskEntry
 from optax_ema._io.checkpoints.stored import Location
 
-KINDS = (
+FORMATS_ADVICE = (
     "Pass an Orbax checkpoint, a .safetensors file, a Hugging Face checkpoint, or a folder of "
     "those. Pickles, such as .pt and .bin files, are never read."
 )
@@ -21,17 +21,17 @@ _LIST = "Pass a list of the checkpoints, oldest first."
 
 
 class Checkpoint(NamedTuple):
-    entry: Entry
+    entry: DiskEntry
     step: int | None
-    named: Entry  # What has the step in its name: the entry itself, or a folder above it.
+    named_entry: DiskEntry  # What has the step in its name: the entry itself, or a folder above it.
 
 
 class Series(NamedTuple):
     checkpoints: list[Checkpoint]  # Oldest first. Some may turn out not to be readable.
-    unfinished: list[Entry]
+    unfinished: list[DiskEntry]
 
 
-def survey(folder: Entry) -> Series:
+def find_series(folder: DiskEntry) -> Series:
     """The series in a folder. Without one, the folder or file is a checkpoint itself."""
     members = [] if folder.is_orbax else _members(folder)
     if not members:
@@ -47,7 +47,7 @@ def survey(folder: Entry) -> Series:
     numbers = _steps(members)
     if len(members) > 1 and not steps.of_series([x.name for x in members]):
         raise ValueError(
-            f"The names in {folder.path}, such as {few(x.name for x in members[:2])}, do not "
+            f"The names in {folder.path}, such as {short_list(x.name for x in members[:2])}, do not "
             f"differ in one whole number alone, so their steps are not clear. {_LIST}"
         )
     found = sorted(map(Checkpoint, members, numbers, members), key=lambda c: c.step or 0)
@@ -56,10 +56,12 @@ def survey(folder: Entry) -> Series:
 
 def in_list(locations: Iterable[Location], keep_order: bool, order_matters: bool) -> Series:
     """One folder's series is put in order if a glob has sorted it as text. Other lists stay."""
-    if not (found := _as_given([listing.scan(location, KINDS) for location in locations])):
-        raise ValueError(f"checkpoints is empty. {KINDS}")
-    names = [checkpoint.named.name for checkpoint in found]
-    if keep_order or len({checkpoint.named.path.parent for checkpoint in found}) > 1:
+    if not (
+        found := _as_given([listing.open_entry(location, FORMATS_ADVICE) for location in locations])
+    ):
+        raise ValueError(f"checkpoints is empty. {FORMATS_ADVICE}")
+    names = [checkpoint.named_entry.name for checkpoint in found]
+    if keep_order or len({checkpoint.named_entry.path.parent for checkpoint in found}) > 1:
         return _finished(found, may_pass=not keep_order)
     # In most locales, a shell sorts without regard to case and punctuation.
     is_glob = names in (sorted(names), sorted(names, key=lambda x: re.sub(r"\W|_", "", x.lower())))
@@ -72,12 +74,12 @@ def in_list(locations: Iterable[Location], keep_order: bool, order_matters: bool
         if any(a[0] == b[0] and a > b for a, b in itertools.pairwise(keys)):
             raise ValueError(
                 f"The checkpoints are taken as oldest first, but the numbers in their names fall: "
-                f"{few(names)}. List them oldest first, or pass a list of coefficients."
+                f"{short_list(names)}. List them oldest first, or pass a list of coefficients."
             )
     return _finished(found, may_pass=True)
 
 
-def at_step(folder: Entry, series: Series, step: int | None) -> Entry:
+def at_step(folder: DiskEntry, series: Series, step: int | None) -> DiskEntry:
     """The checkpoint of `step`, or else the latest."""
     by_step = {checkpoint.step: checkpoint.entry for checkpoint in series.checkpoints}
     if step is None:
@@ -87,14 +89,14 @@ def at_step(folder: Entry, series: Series, step: int | None) -> Entry:
 
 def latest_in(found: list[Checkpoint]) -> int:
     """A list that is kept in its order may be one folder's series in any order."""
-    numbers = steps.of_series([checkpoint.named.name for checkpoint in found])
-    is_one_folder = len({checkpoint.named.path.parent for checkpoint in found}) == 1
+    numbers = steps.of_series([checkpoint.named_entry.name for checkpoint in found])
+    is_one_folder = len({checkpoint.named_entry.path.parent for checkpoint in found}) == 1
     return numbers.index(max(numbers)) if numbers and is_one_folder else -1
 
 
 def counts_saves(found: list[Checkpoint]) -> bool:
     """Whether the numbers in the names may be other than training steps."""
-    named, numbers = found[-1].named, {checkpoint.step for checkpoint in found}
+    named, numbers = found[-1].named_entry, {checkpoint.step for checkpoint in found}
     if "step" in (name := named.name.lower()) or "epoch" in name:
         return "step" not in name
     if named.is_orbax or "checkpoint-" in name:
@@ -105,8 +107,8 @@ def counts_saves(found: list[Checkpoint]) -> bool:
     return is_accelerates or are_neighbours
 
 
-def checked_step(folder: Entry, step: int, known: Sequence[int | None]) -> int:
-    if (number := int(checks.whole("step", step, 0, float("inf")))) not in known:
+def checked_step(folder: DiskEntry, step: int, known: Sequence[int | None]) -> int:
+    if (number := int(checks.whole_number("step", step, 0, float("inf")))) not in known:
         raise ValueError(
             f"{folder.path} has no checkpoint of step {number} that can be used. Pass one of "
             f"{known}."
@@ -114,11 +116,11 @@ def checked_step(folder: Entry, step: int, known: Sequence[int | None]) -> int:
     return number
 
 
-def is_readable(entry: Entry) -> bool:
+def is_readable(entry: DiskEntry) -> bool:
     return entry.is_orbax or models.is_model(entry)
 
 
-def check_readable(entry: Entry) -> None:
+def check_readable(entry: DiskEntry) -> None:
     if is_readable(entry):
         return
     if entry.is_denied or any(x.is_denied for x in entry.entries.values()):
@@ -127,10 +129,10 @@ def check_readable(entry: Entry) -> None:
         raise ValueError(
             f"{entry.path} is a link to {os.readlink(entry.path)}, which is gone. {_LIST}"
         )
-    raise ValueError(f"{entry.path} holds no weights that can be read. {KINDS}")
+    raise ValueError(f"{entry.path} holds no weights that can be read. {FORMATS_ADVICE}")
 
 
-def is_unfinished(entry: Entry) -> bool:
+def is_unfinished(entry: DiskEntry) -> bool:
     if steps.is_temporary(entry.name):
         return True
     if entry.is_orbax:
@@ -143,7 +145,7 @@ def is_unfinished(entry: Entry) -> bool:
 def _finished(found: list[Checkpoint], may_pass: bool) -> Series:
     series, with_state = Series([], []), set()
     for checkpoint in found:
-        named = checkpoint.named
+        named = checkpoint.named_entry
         run = named.path.parent, steps.pattern(named.name)
         if has_state := "trainer_state.json" in named.entries:  # The Trainer writes it last.
             with_state.add(run)
@@ -153,11 +155,13 @@ def _finished(found: list[Checkpoint], may_pass: bool) -> Series:
         else:
             series.checkpoints.append(checkpoint)
     if series.unfinished and not (may_pass and series.checkpoints):
-        raise ValueError(f"{series.unfinished[-1].path} is empty, or an unfinished save. {KINDS}")
+        raise ValueError(
+            f"{series.unfinished[-1].path} is empty, or an unfinished save. {FORMATS_ADVICE}"
+        )
     return series
 
 
-def _members(folder: Entry) -> list[Entry]:
+def _members(folder: DiskEntry) -> list[DiskEntry]:
     """The entries whose names are those of the folder's series."""
     alike = collections.defaultdict(list)
     for entry in folder.entries.values():
@@ -176,19 +180,19 @@ def _members(folder: Entry) -> list[Entry]:
         groups = [] if is_model and len(strays) == len(groups) else groups
     if len(groups) > 1:
         raise ValueError(
-            f"{folder.path} holds several series, such as {few(g[0].name for g in groups)}, so "
+            f"{folder.path} holds several series, such as {short_list(g[0].name for g in groups)}, so "
             f"their steps are not clear. {_LIST}"
         )
     return groups[0] if groups else []
 
 
-def _is_trainers(entry: Entry) -> bool:
+def _is_trainers(entry: DiskEntry) -> bool:
     """A file of such a name counts only as safetensors: `step_5.pt` is often an optimizer's."""
     is_weights = entry.is_folder or safetensors.is_whole(entry.name) or not entry.path.exists()
     return steps.is_trainers(entry.name) and is_weights
 
 
-def _own_parts(folder: Entry) -> set[str]:
+def _own_parts(folder: DiskEntry) -> set[str]:
     """The entries whose numbers count the parts of one checkpoint."""
     tops = models.at_top(folder)[:1]
     own = {x.name for x in (*tops, *models.modules(folder))}
@@ -199,14 +203,14 @@ def _own_parts(folder: Entry) -> set[str]:
     return own
 
 
-def _has(folder: Entry, *starts: str) -> bool:
+def _has(folder: DiskEntry, *starts: str) -> bool:
     return any(name.startswith(starts) for name in folder.entries)
 
 
-def _as_given(entries: list[Entry]) -> list[Checkpoint]:
+def _as_given(entries: list[DiskEntry]) -> list[Checkpoint]:
     """Each with the step in the name of its trainer's folder, or else where the paths differ."""
 
-    def trainers(entry: Entry) -> Entry | None:
+    def trainers(entry: DiskEntry) -> DiskEntry | None:
         above = (entry, entry.parent, entry.parent.parent)
         return next((x for x in above if steps.is_trainers(x.name)), None)
 
@@ -218,7 +222,7 @@ def _as_given(entries: list[Entry]) -> list[Checkpoint]:
     return list(map(Checkpoint, entries, _steps(named), named))
 
 
-def _steps(entries: list[Entry]) -> Sequence[int | None]:
+def _steps(entries: list[DiskEntry]) -> Sequence[int | None]:
     return steps.of_series([x.name for x in entries]) or [
         steps.of_one(x.name, x.is_orbax) for x in entries
     ]

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import jax
 
-from optax_ema._common.names import split
-from optax_ema._common.storage import is_coded
+from optax_ema._common.names import split_path
+from optax_ema._common.storage import is_quantized
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import Path, PyTree
 from optax_ema._io.checkpoints import finding, models, orbax
-from optax_ema._io.checkpoints.listing import Entry
-from optax_ema._io.checkpoints.models import Model
+from optax_ema._io.checkpoints.listing import DiskEntry
+from optax_ema._io.checkpoints.models import ModelFiles
 from optax_ema._state.recognition import OPTIMIZER_KEYS, holds_state, is_surely_state
 from optax_ema._state.walk import children
 
@@ -19,7 +19,7 @@ from optax_ema._state.walk import children
 _UNNAMED = ("default", "state", "pytree")
 
 
-def model_in(checkpoint: Entry, item: str | None) -> Model | None:
+def model_in(checkpoint: DiskEntry, item: str | None) -> ModelFiles | None:
     """The safetensors that `item` chooses, or None in an Orbax checkpoint."""
     if not isinstance(item, str | None):
         raise TypeError(f'item is {item!r}. Pass a path such as "state/params".')
@@ -27,7 +27,7 @@ def model_in(checkpoint: Entry, item: str | None) -> Model | None:
     return None if checkpoint.is_orbax else models.choose(checkpoint, item)
 
 
-def whole(checkpoint: Entry) -> PyTree:
+def whole_tree(checkpoint: DiskEntry) -> PyTree:
     """All of a checkpoint, as a tree of `Stored` leaves."""
     if model := model_in(checkpoint, None):
         return model.tree
@@ -45,10 +45,10 @@ def whole(checkpoint: Entry) -> PyTree:
     return trees
 
 
-def weights(checkpoint: Entry, item: str | None, model: Model | None) -> PyTree:
+def weights(checkpoint: DiskEntry, item: str | None, model: ModelFiles | None) -> PyTree:
     """The tree at `item`. `model` is that of `model_in`."""
     tree = _at(checkpoint, item, model)
-    if any(map(is_coded, jax.tree.leaves(tree, is_leaf=is_coded))):
+    if any(map(is_quantized, jax.tree.leaves(tree, is_leaf=is_quantized))):
         raise ValueError(
             f"{checkpoint.path} holds moments in 8 bits at item={item!r}, whose codes are no "
             "numbers. Choose the weights with item (--item). To read the moments, restore them "
@@ -57,17 +57,17 @@ def weights(checkpoint: Entry, item: str | None, model: Model | None) -> PyTree:
     return tree
 
 
-def variables(checkpoint: Entry, item: str | None, model: Model | None) -> PyTree:
+def variables(checkpoint: DiskEntry, item: str | None, model: ModelFiles | None) -> PyTree:
     """`weights`, with the `batch_stats` that a Linen run keeps beside its `params`."""
-    tree, keys = weights(checkpoint, item, model), list(split(item or ""))
+    tree, keys = weights(checkpoint, item, model), list(split_path(item or ""))
     if model or keys[-1:] != ["params"]:
         return tree
     statistics = _in_orbax(checkpoint, [*keys[:-1], "batch_stats"])
     return {"params": tree, "batch_stats": statistics} if jax.tree.leaves(statistics) else tree
 
 
-def _at(checkpoint: Entry, item: str | None, model: Model | None) -> PyTree:
-    keys = list(split(item or ""))
+def _at(checkpoint: DiskEntry, item: str | None, model: ModelFiles | None) -> PyTree:
+    keys = list(split_path(item or ""))
     found = _descend(model.tree, model.keys) if model else _in_orbax(checkpoint, keys)
     if item is None and not model and _holds_optimizer(found):
         raise ValueError(
@@ -75,16 +75,16 @@ def _at(checkpoint: Entry, item: str | None, model: Model | None) -> PyTree:
             f"item (--item): {_listed(found, checkpoint)}."
         )
     if item is not None and not jax.tree.leaves(found):
-        known = _listed(model.tree if model else whole(checkpoint), checkpoint)
+        known = _listed(model.tree if model else whole_tree(checkpoint), checkpoint)
         raise ValueError(f"{checkpoint.path} has no arrays at item={item!r}. Choose from {known}.")
     return found
 
 
-def _in_orbax(checkpoint: Entry, keys: list[str]) -> PyTree:
+def _in_orbax(checkpoint: DiskEntry, keys: list[str]) -> PyTree:
     """If the first key names an item, the others are not opened."""
     named = _items(checkpoint).get(keys[0]) if keys and not checkpoint.is_item else None
     found = _descend(orbax.Item(named.path).tree, keys[1:]) if named and named.is_item else None
-    return _descend(whole(checkpoint), keys) if found is None else found
+    return _descend(whole_tree(checkpoint), keys) if found is None else found
 
 
 def choices(tree: PyTree, path: Path = ()) -> Iterator[tuple[str, PyTree]]:
@@ -99,12 +99,12 @@ def choices(tree: PyTree, path: Path = ()) -> Iterator[tuple[str, PyTree]]:
             yield "/".join((*path, key)), child
 
 
-def _listed(tree: PyTree, checkpoint: Entry) -> str:
+def _listed(tree: PyTree, checkpoint: DiskEntry) -> str:
     names = [*models.subfolders(checkpoint), *dict(choices(tree))]
     return ", ".join(map(repr, (names or [key for key, _ in children(tree)])[:12]))
 
 
-def _items(checkpoint: Entry) -> dict[str, Entry]:
+def _items(checkpoint: DiskEntry) -> dict[str, DiskEntry]:
     return {n: x for n, x in checkpoint.entries.items() if x.is_folder and n != "metrics"}
 
 
@@ -128,5 +128,5 @@ def _holds_optimizer(tree: PyTree) -> bool:
 
 
 def _has_optimizer_key(tree: PyTree) -> bool:
-    paths = [spelling.full for spelling in Leaves(tree).spellings.values()]
+    paths = [spelling.full for spelling in Leaves(tree).leaf_keys.values()]
     return any(OPTIMIZER_KEYS.intersection(path) for path in paths)

@@ -8,40 +8,40 @@ import pathlib
 from typing import Any
 
 from optax_ema._io.checkpoints.orbax import STEP_METADATA, epath, is_in_bucket
-from optax_ema._io.checkpoints.stored import Location, reading
+from optax_ema._io.checkpoints.stored import Location, reporting_read_errors
 
 # A parsed value takes some 70 bytes, however short its text. So the bytes alone bound nothing.
 MOST_BYTES, MOST_VALUES = 25_000_000, 1_000_000
 _LONGEST_PATH = 1000
 
 
-class Entry:
+class DiskEntry:
     """A file or a folder. What was once found out about it is kept."""
 
-    def __init__(self, path: epath.Path, parent: "Entry | None" = None) -> None:
+    def __init__(self, path: epath.Path, parent: "DiskEntry | None" = None) -> None:
         self.path, self.name, self._parent = path, path.name, parent
         self.is_denied = False  # Known once `entries` is.
 
     @functools.cached_property
-    def parent(self) -> "Entry":
-        return self._parent or Entry(self.path.parent)
+    def parent(self) -> "DiskEntry":
+        return self._parent or DiskEntry(self.path.parent)
 
     @functools.cached_property
     def is_folder(self) -> bool:
         return self.path.is_dir() if is_in_bucket(self.path) else os.path.isdir(self.path)
 
     @functools.cached_property
-    def entries(self) -> dict[str, "Entry"]:
+    def entries(self) -> dict[str, "DiskEntry"]:
         """Those that are not hidden, by name. A file has none."""
         try:
             paths = sorted(self.path.iterdir()) if self.is_folder else []
         except PermissionError:  # As for lost+found, which matters only if it is a step.
             paths, self.is_denied = [], True
-        return {path.name: Entry(path, self) for path in paths if not path.name.startswith(".")}
+        return {path.name: DiskEntry(path, self) for path in paths if not path.name.startswith(".")}
 
     @functools.cached_property
     def json(self) -> Any:
-        with reading(self.path), self.path.open("rb") as file:
+        with reporting_read_errors(self.path), self.path.open("rb") as file:
             return parsed(file.read(MOST_BYTES + 1))
 
     @property
@@ -56,7 +56,7 @@ class Entry:
         default = self.entries.get("default")
         return STEP_METADATA in self.entries or self.is_item or bool(default and default.is_item)
 
-    def at(self, relative: str) -> "Entry":
+    def at(self, relative: str) -> "DiskEntry":
         """What a file of this folder names by a path, which may not exist."""
         if len(relative) > _LONGEST_PATH:
             raise ValueError(f"it names a path of over {_LONGEST_PATH:,} characters")
@@ -64,7 +64,7 @@ class Entry:
         if path.anchor or ".." in path.parts:
             raise ValueError(f"it names {relative[:80]!r}, which leads outside its folder")
         for name in path.parts:
-            entry = entry.entries.get(name) or Entry(entry.path / name, entry)
+            entry = entry.entries.get(name) or DiskEntry(entry.path / name, entry)
         return entry
 
 
@@ -81,11 +81,11 @@ def locate(location: Location) -> epath.Path:
     return epath.Path(path)
 
 
-def scan(location: Location, remedy: str) -> Entry:
+def open_entry(location: Location, remedy: str) -> DiskEntry:
     path = locate(location)
     if not (os.path.lexists(path) or (is_in_bucket(path) and path.exists())):
         raise FileNotFoundError(f"{path} does not exist. {remedy}")
-    return Entry(path)
+    return DiskEntry(path)
 
 
 def parsed(text: bytes) -> Any:

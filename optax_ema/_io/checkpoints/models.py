@@ -5,12 +5,12 @@ import functools
 import re
 from typing import Any
 
-from optax_ema._common.messages import few
-from optax_ema._common.names import split
+from optax_ema._common.messages import short_list
+from optax_ema._common.names import split_path
 from optax_ema._io.checkpoints import safetensors, steps
-from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.listing import DiskEntry
 from optax_ema._io.checkpoints.orbax import is_in_bucket
-from optax_ema._io.checkpoints.stored import Stored, reading
+from optax_ema._io.checkpoints.stored import LazyArray, reporting_read_errors
 
 _DIFFUSERS = "diffusion_pytorch_model"
 # In the order of preference.
@@ -31,11 +31,13 @@ CONFIGS = ("config.json", "adapter_config.json", "modules.json")
 
 
 @dataclasses.dataclass
-class Model:
+class ModelFiles:
     """The weights that were chosen in a checkpoint."""
 
-    folder: Entry
-    files: dict[str, Entry]  # Safetensors files or indices, by the prefix of their tensors' names.
+    folder: DiskEntry
+    files: dict[
+        str, DiskEntry
+    ]  # Safetensors files or indices, by the prefix of their tensors' names.
     keys: list[str]  # What is left of the item, which is a prefix of the tensors' names too.
 
     @functools.cached_property
@@ -43,9 +45,9 @@ class Model:
         return {prefix: safetensors.files_of(file) for prefix, file in self.files.items()}
 
     @functools.cached_property
-    def tree(self) -> dict[str, Stored]:
+    def tree(self) -> dict[str, LazyArray]:
         """As in transformers, a tensor counts even if the index does not list it."""
-        tree = dict[str, Stored]()
+        tree = dict[str, LazyArray]()
         for prefix, shards in self.shards.items():
             listed = safetensors.weight_map(self.files[prefix])
             for shard, file in shards.items():
@@ -61,14 +63,14 @@ class Model:
         return is_own and not self.keys and any(name in self.folder.entries for name in CONFIGS)
 
 
-def config(folder: Entry, name: str = "config.json") -> dict[str, Any]:
+def config(folder: DiskEntry, name: str = "config.json") -> dict[str, Any]:
     if name not in folder.entries:
         return {}
-    with reading(folder.path / name):
+    with reporting_read_errors(folder.path / name):
         return {**folder.entries[name].json}
 
 
-def at_top(folder: Entry) -> list[Entry]:
+def at_top(folder: DiskEntry) -> list[DiskEntry]:
     """The preferred comes first. diffusers prefers an index to a single file, unlike the others."""
 
     def rank(name: re.Match[str]) -> tuple[int, ...]:
@@ -78,51 +80,53 @@ def at_top(folder: Entry) -> list[Entry]:
     wholes = list(filter(safetensors.is_whole, folder.entries))
     names = sorted(filter(None, map(_NAME.fullmatch, wholes)), key=rank)
     found = [folder.entries[name[0]] for name in names]
-    with reading(folder.path / "config.json"):  # There, transformers may be told of another name.
+    with reporting_read_errors(
+        folder.path / "config.json"
+    ):  # There, transformers may be told of another name.
         named = config(folder).get("transformers_weights") if wholes else None
         return [folder.at(named), *found] if named else found
 
 
-def has_weights(folder: Entry) -> bool:
+def has_weights(folder: DiskEntry) -> bool:
     """Whether it is one model, and not only a folder of models."""
     is_named = any(map(_NAME.fullmatch, filter(safetensors.is_whole, folder.entries)))
     return is_named or any(map(at_top, (folder, *modules(folder))))
 
 
-def modules(folder: Entry) -> list[Entry]:
+def modules(folder: DiskEntry) -> list[DiskEntry]:
     """The subfolders that a sentence-transformers model is made of."""
     if not (listing := folder.entries.get("modules.json")):
         return []
-    with reading(listing.path):
+    with reporting_read_errors(listing.path):
         found = [folder, *_listed(folder, {x.get("path"): x["type"] for x in listing.json})]
     for holder in found:  # A Router, at the top too, has modules of its own.
         name = "router_config.json" if "router_config.json" in holder.entries else "config.json"
         if {"types", "structure"} <= (routes := config(holder, name)).keys():
-            with reading(holder.path / name):
+            with reporting_read_errors(holder.path / name):
                 found += _listed(holder, routes["types"])
     return found[1:]
 
 
-def _listed(folder: Entry, types: dict[str, str]) -> list[Entry]:
+def _listed(folder: DiskEntry, types: dict[str, str]) -> list[DiskEntry]:
     """An older Normalize has no files, so git keeps no folder for it."""
     named = ((folder.at(path), kind.endswith(".Normalize")) for path, kind in types.items() if path)
     return [x for x, may_lack in named if x is not folder and (x.entries or not may_lack)]
 
 
-def subfolders(folder: Entry) -> dict[str, Entry]:
+def subfolders(folder: DiskEntry) -> dict[str, DiskEntry]:
     """A pipeline's components, or a model's named adapters."""
     own = modules(folder)
     others = (x for x in folder.entries.values() if x not in own and not steps.is_trainers(x.name))
     return {x.name: x for x in others if has_weights(x)}
 
 
-def is_model(entry: Entry) -> bool:
+def is_model(entry: DiskEntry) -> bool:
     if not entry.is_folder:
         return safetensors.is_whole(entry.name)
     return has_weights(entry) or bool(subfolders(entry))
 
 
-def refuse_bucket(entry: Entry) -> None:
+def refuse_bucket(entry: DiskEntry) -> None:
     if is_in_bucket(entry.path):
         raise ValueError(
             f"{entry.path} is in a bucket, where only Orbax checkpoints are read. Copy it to a "
@@ -130,13 +134,15 @@ def refuse_bucket(entry: Entry) -> None:
         )
 
 
-def choose(checkpoint: Entry, item: str | None = None) -> Model:
-    keys = list(split(item or ""))
+def choose(checkpoint: DiskEntry, item: str | None = None) -> ModelFiles:
+    keys = list(split_path(item or ""))
     refuse_bucket(checkpoint)
     if not checkpoint.is_folder:
         file = checkpoint.parent.entries.get(checkpoint.name, checkpoint)
         is_main = modules(file.parent) and at_top(file.parent)[:1] == [file]
-        return _in_folder(file.parent, keys) if is_main else Model(file.parent, {"": file}, keys)
+        return (
+            _in_folder(file.parent, keys) if is_main else ModelFiles(file.parent, {"": file}, keys)
+        )
     whole = _in_folder(checkpoint, keys) if has_weights(checkpoint) else None
     if whole and not keys:
         return whole
@@ -146,13 +152,13 @@ def choose(checkpoint: Entry, item: str | None = None) -> Model:
         return _in_folder(parts[keys[0]], keys[1:])
     if not whole and len(parts) > 1:
         raise ValueError(
-            f"{checkpoint.path} holds several models, in the subfolders {few(map(repr, parts))}. "
+            f"{checkpoint.path} holds several models, in the subfolders {short_list(map(repr, parts))}. "
             "Name one with item (--item), or pass its own path."
         )
     return whole or _in_folder(next(iter(parts.values())), keys)
 
 
-def others(model: Model) -> list[str]:
+def other_models(model: ModelFiles) -> list[str]:
     """The names of the models beside it, but for its own in another form."""
     files = [file for file in model.files.values() if file.parent is model.folder]
     own = {name for file in files for name in safetensors.weight_map(file).values()}
@@ -163,14 +169,14 @@ def others(model: Model) -> list[str]:
     )
 
 
-def _in_folder(folder: Entry, keys: list[str]) -> Model:
+def _in_folder(folder: DiskEntry, keys: list[str]) -> ModelFiles:
     files = {}
     for part in (folder, *modules(folder)):
         named = at_top(part)
         variants = [match["variant"] for x in named if (match := _NAME.fullmatch(x.name))]
         if variants and variants[0] and len(set(variants)) > 1:
             raise ValueError(
-                f"{part.path} holds several variants: {few(x.name for x in named)}. Pass the path "
+                f"{part.path} holds several variants: {short_list(x.name for x in named)}. Pass the path "
                 "of one such file, for each checkpoint."
             )
         if named:
@@ -180,4 +186,4 @@ def _in_folder(folder: Entry, keys: list[str]) -> Model:
                 f"{part.path} is a module of the model, but is missing or has its weights in a "
                 "pickle, which is never read. Save the model again, with safetensors."
             )
-    return Model(folder, files, keys)
+    return ModelFiles(folder, files, keys)

@@ -10,7 +10,7 @@ import numpy as np
 
 from optax_ema._common.dtypes import is_key
 from optax_ema._common.types import KeyPath, Leaf, PyTree
-from optax_ema._io.checkpoints.stored import Location, Part, Stored, reading
+from optax_ema._io.checkpoints.stored import LazyArray, Location, Part, reporting_read_errors
 
 try:
     import orbax.checkpoint as ocp
@@ -56,22 +56,22 @@ class Item:
 
     def __init__(self, path: epath.Path, named: epath.Path | None = None) -> None:
         self.path, self._folder = named or path, path
-        with reading(self.path), _handler(path) as handler:
+        with reporting_read_errors(self.path), _handler(path) as handler:
             self._metadata = handler.metadata(path).tree
 
-        def stored(keys: KeyPath, leaf: Leaf) -> Stored:
+        def stored(keys: KeyPath, leaf: Leaf) -> LazyArray:
             shape, dtype = getattr(leaf, "shape", ()), getattr(leaf, "dtype", str)
-            return Stored(shape, dtype, self, jax.tree_util.keystr(keys))
+            return LazyArray(shape, dtype, self, jax.tree_util.keystr(keys))
 
         self.tree = jax.tree.map_with_path(stored, self._metadata)
 
     def read(self, wanted: Mapping[str, Part]) -> dict[str, Leaf]:
-        def request(leaf: Stored, metadata: Leaf) -> Any:
+        def request(leaf: LazyArray, metadata: Leaf) -> Any:
             return _request(leaf, metadata, wanted[leaf.key]) if leaf.key in wanted else None
 
         requests = _trimmed(jax.tree.map(request, self.tree, self._metadata))
         item = jax.tree.map(lambda _: 0, requests)
-        with reading(self.path), _handler(self._folder) as handler:
+        with reporting_read_errors(self.path), _handler(self._folder) as handler:
             arguments = ocp.args.PyTreeRestore(item, requests, partial_restore=True)
             arrays = jax.tree.leaves(handler.restore(self._folder, args=arguments))
         keys = (leaf.key for leaf in jax.tree.leaves(self.tree) if leaf.key in wanted)
@@ -88,7 +88,7 @@ def _trimmed(tree: PyTree) -> PyTree:
     return type(tree)(map(_trimmed, tree)) if isinstance(tree, list | tuple) else tree
 
 
-def _request(leaf: Stored, metadata: Leaf, sharding: Part) -> Any:
+def _request(leaf: LazyArray, metadata: Leaf, sharding: Part) -> Any:
     # Only as a JAX array does a PRNG key, whose metadata says uint32, come back as one.
     if leaf.dtype == np.uint32 and getattr(metadata, "sharding", None) and not sharding:
         sharding = jax.numpy.zeros((), device=jax.local_devices()[0]).sharding

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from optax_ema._common.dtypes import bare
+from optax_ema._common.dtypes import key_data_or_leaf
 from optax_ema._common.trees import Leaves, is_numeric
 from optax_ema._common.types import Params
 from optax_ema._io.checkpoints import listing, orbax, safetensors
@@ -20,7 +20,7 @@ from optax_ema._io.checkpoints.stored import Location, failing_as
 _QUIET_SECONDS, _MOST_REMOVALS = 0.5, 60
 
 
-def check(out: Location, *, is_like: bool = False) -> epath.Path:
+def check_destination(out: Location, *, is_like: bool = False) -> epath.Path:
     """Refuses a place that could not be written, before any work is done."""
     path = listing.locate(out)
     if is_like and path.suffix == safetensors.SUFFIX:
@@ -112,8 +112,8 @@ def _write_orbax(path: epath.Path, leaves: Leaves) -> int:
 
 def _write_flat(path: epath.Path, leaves: Leaves, metadata: dict[str, str] | None) -> int:
     numeric = {place: leaf for place, leaf in leaves.items() if is_numeric(leaf)}
-    arrays = {leaves.name(place): bare(leaf) for place, leaf in numeric.items()}
+    arrays = {leaves.name(place): key_data_or_leaf(leaf) for place, leaf in numeric.items()}
     if len(arrays) < len(numeric):
         raise ValueError("two leaves have the same name once their keys are joined by '/'")
     safetensors.write(path, jax.device_get(arrays), metadata)
-    return len(leaves.spellings) - len(numeric)
+    return len(leaves.leaf_keys) - len(numeric)

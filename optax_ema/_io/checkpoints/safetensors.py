@@ -11,9 +11,9 @@ from typing import BinaryIO
 import numpy as np
 
 from optax_ema._io.checkpoints import listing
-from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.listing import DiskEntry
 from optax_ema._io.checkpoints.orbax import epath
-from optax_ema._io.checkpoints.stored import Part, Stored, reading
+from optax_ema._io.checkpoints.stored import LazyArray, Part, reporting_read_errors
 
 SUFFIX = ".safetensors"
 _INDEX = re.compile(r"\.safetensors\.index(\.[\w-]+)?\.json$")
@@ -41,14 +41,14 @@ def is_whole(name: str) -> bool:
     return bool(_INDEX.search(name)) or (name.endswith(SUFFIX) and not _SHARD.search(name))
 
 
-def files_of(whole: Entry) -> dict[str, "File"]:
+def files_of(whole: DiskEntry) -> dict[str, "File"]:
     """A file itself, or the shards of an index, by their names."""
     if not _INDEX.search(whole.name):
         return {whole.name: File(whole.path)}
     shards, files = weight_map(whole), dict[str, File]()
     for name, shard in shards.items():
         if shard not in files:
-            with reading(whole.path):
+            with reporting_read_errors(whole.path):
                 path = whole.parent.at(shard).path
             files[shard] = File(path)
         if name not in files[shard].tree:
@@ -59,11 +59,11 @@ def files_of(whole: Entry) -> dict[str, "File"]:
     return files
 
 
-def weight_map(index: Entry) -> dict[str, str]:
+def weight_map(index: DiskEntry) -> dict[str, str]:
     """The shard of each tensor that an index lists. A file that is no index lists none."""
     if not _INDEX.search(index.name):
         return {}
-    with reading(index.path):
+    with reporting_read_errors(index.path):
         shards = index.json["weight_map"]
         if not shards or not all(isinstance(shard, str) for shard in shards.values()):
             raise ValueError("its weight_map does not give a file for each tensor")
@@ -82,11 +82,11 @@ class File:
     def __init__(self, path: epath.Path) -> None:
         self.path, safetensors = path, _package()
         # The package says "no such file" of one that it may not read, and takes a larger header.
-        with reading(path), open(path, "rb") as raw:
+        with reporting_read_errors(path), open(path, "rb") as raw:
             length = int.from_bytes(raw.read(8), "little")
             if length < os.path.getsize(path):
                 listing.check_size(raw.read(min(length, listing.MOST_BYTES + 1)))
-        with reading(path), safetensors.safe_open(os.fspath(path), "numpy") as file:
+        with reporting_read_errors(path), safetensors.safe_open(os.fspath(path), "numpy") as file:
             self.metadata, self._size = file.metadata(), os.path.getsize(path)
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
             headers = {name: (x.get_shape(), x.get_dtype()) for name, x in slices.items()}
@@ -109,18 +109,18 @@ class File:
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
-        with reading(self.path), open(self.path, "rb", buffering=0) as file:
+        with reporting_read_errors(self.path), open(self.path, "rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_size != self._size:
                 raise ValueError("it has changed since it was opened")
             yield file
 
-    def _stored(self, name: str, shape: tuple[int, ...], code: str) -> Stored:
+    def _stored(self, name: str, shape: tuple[int, ...], code: str) -> LazyArray:
         if code not in _DTYPES:
             raise ValueError(
                 f"{self.path} holds {name!r} in the dtype {code}, which optax_ema cannot read. Use "
                 "the checkpoints from before they were quantised."
             )
-        return Stored(shape, _DTYPES[code], self, name)
+        return LazyArray(shape, _DTYPES[code], self, name)
 
     def _array(self, file: BinaryIO, name: str, rows: Part) -> np.ndarray:
         leaf, start = self.tree[name], self._starts[name]

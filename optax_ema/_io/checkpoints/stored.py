@@ -31,7 +31,7 @@ class Store(Protocol):
         """Each as a NumPy array or, if the format allows, with the sharding asked for."""
 
 
-class Stored(jax.ShapeDtypeStruct):
+class LazyArray(jax.ShapeDtypeStruct):
     """An array that has not been read."""
 
     store: Store
@@ -52,7 +52,7 @@ class Stored(jax.ShapeDtypeStruct):
 
 
 def read(
-    leaves: Mapping[_Key, Stored], parts: Mapping[_Key, Part] | None = None
+    leaves: Mapping[_Key, LazyArray], parts: Mapping[_Key, Part] | None = None
 ) -> dict[_Key, Leaf]:
     wanted = collections.defaultdict[Store, dict[str, Part]](dict)
     for name, leaf in leaves.items():
@@ -82,7 +82,7 @@ def failing_as(replacement: Callable[[str], Exception]) -> Iterator[None]:
         raise replacement(f"{type(error).__name__}: {cause}") from error
 
 
-def reading(path: Location) -> contextlib.AbstractContextManager[None]:
+def reporting_read_errors(path: Location) -> contextlib.AbstractContextManager[None]:
     def fault(why: str) -> ValueError:
         if "Permission denied" in why:
             return ValueError(f"{path} may not be read ({why}). Get the permission to read it.")

@@ -8,24 +8,24 @@ import numpy as np
 
 from optax_ema._common import checks
 from optax_ema._common.dtypes import dtype_of
-from optax_ema._common.messages import few
+from optax_ema._common.messages import short_list
 from optax_ema._common.names import Rename, Stacks
-from optax_ema._common.sharding.placing import bound_sharding, on_devices
-from optax_ema._common.sharding.tiles import distributed, local_bounds
-from optax_ema._common.storage import is_offloaded, placed_like
-from optax_ema._common.trees import Leaves, show
+from optax_ema._common.sharding.placing import committed_sharding, concrete_sharding
+from optax_ema._common.sharding.tiles import distribute_blocks, local_bounds
+from optax_ema._common.storage import is_offloaded, store_like
+from optax_ema._common.trees import Leaves, format_path
 from optax_ema._common.types import Leaf, Params, Path, Unchecked
 from optax_ema._io.convert import calling, tensors
 from optax_ema._io.convert.calling import Convert
 from optax_ema._io.convert.fitting import Fitting, Rules, Slot
-from optax_ema._io.convert.pairing import Pairing, Tensors
+from optax_ema._io.convert.pairing import TensorPairing, Tensors
 from optax_ema._io.convert.spelling import keys_of
 from optax_ema._io.convert.tensors import StateDict, matches
 from optax_ema._io.convert.through import Function, Through
 from optax_ema._io.convert.ties import tied_names
 
 _Paths = str | Sequence[str] | None
-RENAME = (
+RENAME_ADVICE = (
     "Pair them with by_name's rename= (--rename), which also splits a fused tensor. Leave a new or "
     "a tied leaf out of params."
 )
@@ -76,12 +76,12 @@ def by_name(
         >>> print(convert({"fc.weight": np.float32([[1, 2]])})["head"]["kernel"].T)
         [[1. 2.]]
     """
-    in_out, ignore = checks.patterns("in_out", in_out), checks.patterns("ignore", ignore)
+    in_out, ignore = checks.glob_patterns("in_out", in_out), checks.glob_patterns("ignore", ignore)
     renamed = Rename(rename, keys_of, may_fuse=True)
     return ByName(params, Rules(renamed, in_out, Stacks(stacked), ignore, Through(through)))
 
 
-def or_default(convert: Unchecked) -> Convert:
+def convert_or_default(convert: Unchecked) -> Convert:
     if not (convert is None or callable(convert)):
         raise TypeError(f"convert is {convert!r}. Pass a function, such as by_name(params, ...).")
     return by_name(None) if convert is None else convert
@@ -97,10 +97,10 @@ class ByName:
         forms = {p: slot.form for p, slot in self._slots.items() if id(leaves[p]) in plain}
         self._leaves = Leaves(leaves.rebuild(forms))
         paths = [slot.keys for slot in self._slots.values()] if rules.stacks.axes else []
-        if unused := set(rules.stacks.axes).difference(*map(rules.stacks.above, paths)):
+        if unused := set(rules.stacks.axes).difference(*map(rules.stacks.containing, paths)):
             raise ValueError(
-                f"stacked has {show(min(unused))}, under which params has no leaf. Pass the path "
-                f"of a stack. Those of params include {few(map('/'.join, paths))}."
+                f"stacked has {format_path(min(unused))}, under which params has no leaf. Pass the path "
+                f"of a stack. Those of params include {short_list(map('/'.join, paths))}."
             )
 
     def __call__(self, state_dict: StateDict) -> Params:
@@ -113,8 +113,8 @@ class ByName:
         *,
         ignore: tuple[str, ...] = (),
         may_resize: bool = False,
-        remedy: str = RENAME,
-    ) -> Pairing:
+        remedy: str = RENAME_ADVICE,
+    ) -> TensorPairing:
         """With the tensors that `forms` describes. `leaves` may be others than the model's."""
         slots = self._slots if leaves is None else _slots(leaves)
         if not slots.keys().isdisjoint(self._slots):
@@ -125,11 +125,13 @@ class ByName:
     def load_state_dict(
         self, state_dict: StateDict, leaves: Leaves, ignore: tuple[str, ...] = ()
     ) -> Params:
-        with calling.readable("state_dict", state_dict) as arrays:
-            unread = set(tensors.clean_all(state_dict)) - arrays.keys()
+        with calling.readable_arrays("state_dict", state_dict) as arrays:
+            unread = set(tensors.clean_names(state_dict)) - arrays.keys()
             patterns = (*self.rules.ignore, *ignore, f"*{tensors.EXTRA_STATE}")
             if lost := [n for n in unread if self.rules.rename(n) and not matches(n, patterns)]:
-                raise calling.LackError(f"{min(lost)!r} would be lost, unless ignore= names it.")
+                raise calling.MissingTensorError(
+                    f"{min(lost)!r} would be lost, unless ignore= names it."
+                )
             return self.load(arrays, arrays, leaves, ignore)
 
     def load(
@@ -139,20 +141,20 @@ class ByName:
         paths = [path for path in leaves if path in pairing.pieces_of]
         if calling.IS_NESTED.get():
             return leaves.rebuild({path: _placed(pairing.leaf(path, arrays)) for path in paths})
-        refuse_spare(pairing.spare, pairing.shapes, arrays)
+        check_no_unused_tensors(pairing.unused, pairing.shapes, arrays)
         # The largest come first, while the result still takes little room.
         paths.sort(key=lambda path: -math.prod(pairing.leaves[path].shape))
         return leaves.rebuild({path: _loaded(pairing, path, arrays) for path in paths})
 
 
-def refuse_spare(spare: list[str], used: Collection[str], arrays: Tensors) -> None:
+def check_no_unused_tensors(spare: list[str], used: Collection[str], arrays: Tensors) -> None:
     """A tensor may be spare if it is tied, or if it is a statistic and the tree has none."""
     if not any(name.endswith(tensors.STATISTICS) for name in used):
         spare = [name for name in spare if not name.endswith(tensors.STATISTICS)]
     ties = tied_names(spare, used, arrays)
     if lost := [name for name in spare if name not in ties]:
         raise ValueError(
-            f"These tensors have no leaf, and would be lost: {few(lost)}. Add them to the model. "
+            f"These tensors have no leaf, and would be lost: {short_list(lost)}. Add them to the model. "
             f"If it does without them, pass ignore={tensors.patterns_for(lost)}."
         )
 
@@ -161,21 +163,21 @@ def _slots(leaves: Leaves) -> dict[Path, Slot]:
     def form(leaf: Leaf) -> jax.ShapeDtypeStruct:
         # A NumPy array keeps a 64-bit dtype, which JAX would narrow.
         dtype = leaf.dtype if isinstance(leaf, np.ndarray) else dtype_of(leaf)
-        return jax.ShapeDtypeStruct(np.shape(leaf), dtype, sharding=bound_sharding(leaf))
+        return jax.ShapeDtypeStruct(np.shape(leaf), dtype, sharding=committed_sharding(leaf))
 
     weights = calling.weights_in(leaves).items()
     return {p: Slot(leaves.name(p), form(x)) for p, x in weights if not isinstance(x, int)}
 
 
-def _loaded(pairing: Pairing, path: Path, arrays: Tensors) -> Leaf:
+def _loaded(pairing: TensorPairing, path: Path, arrays: Tensors) -> Leaf:
     form = pairing.leaves[path]
     if is_offloaded(form):
-        return placed_like(pairing.leaf(path, arrays), form)
-    sharding = on_devices(form.sharding)
+        return store_like(pairing.leaf(path, arrays), form)
+    sharding = concrete_sharding(form.sharding)
     blocks = pairing.blocks(path, arrays, local_bounds(form.shape, sharding), form.dtype)
     if sharding is None:
         return _placed(*blocks.values())
-    return distributed(blocks, form.shape, sharding)
+    return distribute_blocks(blocks, form.shape, sharding)
 
 
 def _placed(array: np.ndarray) -> Leaf:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from optax_ema._common.dtypes import is_key
-from optax_ema._common.storage import is_coded
+from optax_ema._common.storage import is_quantized
 from optax_ema._common.trees import Leaves, is_numeric
 from optax_ema._common.types import Leaf, Path, PyTree
 from optax_ema._io.convert.tensors import Arrays, StateDict, arrays_and_faults, named_arrays
@@ -20,21 +20,21 @@ Convert: TypeAlias = Callable[[Any], Any]
 IS_NESTED = contextvars.ContextVar("is_nested", default=False)
 
 
-class LackError(ValueError):
+class MissingTensorError(ValueError):
     """`convert` needs a tensor that it was not given."""
 
 
-class MisfitError(ValueError):
+class ShapeMismatchError(ValueError):
     """A tensor has the name of a leaf, but another shape."""
 
 
 @contextlib.contextmanager
-def readable(name: str, state_dict: StateDict | None) -> Iterator[Arrays]:
+def readable_arrays(name: str, state_dict: StateDict | None) -> Iterator[Arrays]:
     """The tensors that NumPy can hold. The others matter only if one turns out to be lacking."""
     arrays, faults = arrays_and_faults(name, state_dict)
     try:
         yield arrays
-    except LackError as error:
+    except MissingTensorError as error:
         if not faults:
             raise
         others = f" The same goes for {len(faults) - 1} more." * (len(faults) > 1)
@@ -42,11 +42,11 @@ def readable(name: str, state_dict: StateDict | None) -> Iterator[Arrays]:
 
 
 @contextlib.contextmanager
-def named_in(order: str | None) -> Iterator[None]:
+def blame_name_order(order: str | None) -> Iterator[None]:
     """Where a checkpoint has only the `order` of its tensors, a misfit is first blamed on that."""
     try:
         yield
-    except MisfitError as error:
+    except ShapeMismatchError as error:
         if order is None:
             raise
         raise ValueError(
@@ -60,7 +60,7 @@ def to_tree(convert: Convert, arrays: Arrays) -> Leaves:
     try:
         return Leaves(convert(dict(arrays)))
     except KeyError as error:
-        raise LackError(
+        raise MissingTensorError(
             f"convert needs {error}, which the checkpoint lacks. If it is a frozen weight, a tied "
             "one or a buffer, pass weights=model.state_dict()."
         ) from error
@@ -87,12 +87,14 @@ def random_streams(leaves: Leaves) -> set[Path]:
 def weights_in(leaves: Leaves) -> dict[Path, Leaf]:
     """The leaves that a torch checkpoint can have."""
     streams = random_streams(leaves)
-    return {p: x for p, x in leaves.items() if (is_numeric(x) or is_coded(x)) and p not in streams}
+    return {
+        p: x for p, x in leaves.items() if (is_numeric(x) or is_quantized(x)) and p not in streams
+    }
 
 
 def check_shape(what: str, converted: Leaf, expected: Leaf) -> None:
     if np.shape(converted) != tuple(np.shape(expected)):
-        raise MisfitError(
+        raise ShapeMismatchError(
             f"convert gave {what} the shape {np.shape(converted)}, where "
             f"{tuple(np.shape(expected))} is expected. Check its transposes."
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema._common.dtypes import working_dtype
+from optax_ema._common.dtypes import compute_dtype
 from optax_ema._common.types import DType
 
 
@@ -14,12 +14,12 @@ def may_round(dtype: DType) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact) and np.dtype(dtype).itemsize > 1
 
 
-def common(dtypes: Iterable[DType]) -> np.dtype:
+def common_dtype(dtypes: Iterable[DType]) -> np.dtype:
     found = set(dtypes)
-    return found.pop() if len(found) == 1 else np.result_type(*map(working_dtype, found))
+    return found.pop() if len(found) == 1 else np.result_type(*map(compute_dtype, found))
 
 
-def refuse_codes(name: str, source: DType, target: DType) -> None:
+def check_not_quantized(name: str, source: DType, target: DType) -> None:
     if source != target and may_round(target) and not may_round(source) and source != np.bool_:
         raise ValueError(
             f"{name!r} is {source} on one side and {target} on the other. The codes of a quantised "

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema._common.messages import few
-from optax_ema._common.names import Rename, Run, Stacks, check_axes
-from optax_ema._common.trees import show
+from optax_ema._common.messages import short_list
+from optax_ema._common.names import LayerGroup, Rename, Stacks, check_stack_axes
+from optax_ema._common.trees import format_path
 from optax_ema._common.types import Leaf, Path, Shape
 from optax_ema._io.convert import layouts, spelling, tensors
-from optax_ema._io.convert.calling import LackError, MisfitError
+from optax_ema._io.convert.calling import MissingTensorError, ShapeMismatchError
 from optax_ema._io.convert.layouts import Layout
-from optax_ema._io.convert.pairing import Pairing, Piece
+from optax_ema._io.convert.pairing import Piece, TensorPairing
 from optax_ema._io.convert.spelling import Part
 from optax_ema._io.convert.tensors import matches
 from optax_ema._io.convert.through import Through
@@ -56,15 +56,15 @@ class Fitting:
         self._passages = {name: passages for name, (passages, _) in passed.items() if passages}
         self._shapes = {name: shape for name, (_, shape) in passed.items()}
 
-    def pairing(self, remedy: str) -> Pairing:
+    def pairing(self, remedy: str) -> TensorPairing:
         """`remedy` is for a leaf without a tensor."""
         keys = {path: slot.keys for path, slot in self._slots.items()}
         runs = spelling.runs_of(keys, self._spelled, self._rules.stacks)
         wanted = dict.fromkeys(path for path, slot in self._slots.items() if slot.is_wanted)
         if lacking := [self._slots[path].name for path in wanted if path not in runs]:
             spare = self._spare({name for run in runs.values() for name, _ in run.layers})
-            raise LackError(
-                f"Leaves without a tensor: {few(lacking)}. Tensors without a leaf: {few(spare)}. "
+            raise MissingTensorError(
+                f"Leaves without a tensor: {short_list(lacking)}. Tensors without a leaf: {short_list(spare)}. "
                 f"{remedy}"
             )
         options = {}
@@ -79,7 +79,7 @@ class Fitting:
         joined = {
             n: self._joined(n, parts[n]) for n in self._forms if sent.get(n, set()) & wanted.keys()
         }
-        return Pairing(
+        return TensorPairing(
             {path: slot.form for path, slot in self._slots.items()},
             {name: shape for name, (_, shape) in joined.items()},
             [piece for pieces, _ in joined.values() for piece in pieces],
@@ -99,7 +99,7 @@ class Fitting:
         is_known = layouts.shown_by_bias(name, self._shapes) or matches(name, self._rules.in_out)
         return piece.layout.is_in_out and is_oblong and not is_known
 
-    def _fitted(self, path: Path, run: Run[Part]) -> tuple[Run[Part], list[Layout]]:
+    def _fitted(self, path: Path, run: LayerGroup[Part]) -> tuple[LayerGroup[Part], list[Layout]]:
         """A stack that is too short for all its tensors does without the excused ones."""
         try:
             return run, self._options(path, run)
@@ -109,45 +109,47 @@ class Fitting:
                 raise
         return run._replace(by_numbers=kept), self._options(path, run._replace(by_numbers=kept))
 
-    def _options(self, path: Path, run: Run[Part]) -> list[Layout]:
+    def _options(self, path: Path, run: LayerGroup[Part]) -> list[Layout]:
         keys, shape = self._slots[path].keys, self._slots[path].form.shape
         names, last = [name for name, _ in run.layers], "".join(keys[-1:])
         name, tensor = names[0], self._shapes[names[0]]
         if (odd := [n for n in names if self._shapes[n] != tensor]) or run.is_ragged:
             fault = f"{odd[0]!r} has {self._shapes[odd[0]]}" if odd else "some are missing"
-            raise MisfitError(
-                f"The layers of {show(keys)} make no stack: {name!r} has the shape {tensor}, and "
+            raise ShapeMismatchError(
+                f"The layers of {format_path(keys)} make no stack: {name!r} has the shape {tensor}, and "
                 f"{fault}. Use rename= to move the odd ones to leaves of their own."
             )
         # A tensor that has the leaf's own name has its layout too.
         is_kernel = last in ("kernel", "w") and spelling.keys_of(name)[-1:] != (last,)
         kind = "kernel" if is_kernel else "bias" * (last in ("bias", "b"))
         given, is_part = self._rules.stacks.axes_in(run, len(shape)), len(self._spelled[name]) > 1
-        check_axes(keys, shape, given, run.counts, "Name further layers in ignore= or frozen=.")
+        check_stack_axes(
+            keys, shape, given, run.counts, "Name further layers in ignore= or frozen=."
+        )
         found = layouts.fitting(shape, tensor, kind, run.counts, given, is_part, self._slack)
         if is_kernel and len(tensor) == 2 and matches(name, self._rules.in_out):
             found = [layout for layout in found if layout.is_in_out]
         elif False in layouts.shown_by_bias(name, self._shapes):
             found = [layout for layout in found if not layout.is_in_out]
         if (ways := len({layout.axes for layout in found})) != 1 and None in given:
-            raise MisfitError(
-                f"{show(keys)} has the shape {shape}, in which {len(names)} tensors like {name!r}, "
+            raise ShapeMismatchError(
+                f"{format_path(keys)} has the shape {shape}, in which {len(names)} tensors like {name!r}, "
                 f"of {tensor}, can be stacked in {ways or 'no'} ways. Pass by_name the axis in "
                 "stacked=. Name further layers in ignore= or frozen=."
             )
         if not found:
-            raise self._misfit(name, f"{show(keys)}, of {shape}")
+            raise self._misfit(name, f"{format_path(keys)}, of {shape}")
         return found
 
-    def _misfit(self, name: str, leaves: str) -> MisfitError:
-        return MisfitError(
+    def _misfit(self, name: str, leaves: str) -> ShapeMismatchError:
+        return ShapeMismatchError(
             f"{name!r} has the shape {self._shapes[name]}, which does not fit {leaves}. For a new "
             "head or a grown vocabulary, load without that leaf, and pass save_like a config=. For "
             "another layout, pass by_name a through=."
         )
 
     def _oriented(
-        self, runs: Mapping[Path, Run[Part]], options: Mapping[Path, list[Layout]]
+        self, runs: Mapping[Path, LayerGroup[Part]], options: Mapping[Path, list[Layout]]
     ) -> dict[Path, Layout]:
         """A kernel that fits both transposed and not is as the others of its module are."""
         known = {name: layouts.shown_by_bias(name, self._shapes) for name in self._shapes}
@@ -171,7 +173,7 @@ class Fitting:
         return {path: chosen(path) for path in options}
 
     def _parts(
-        self, runs: Mapping[Path, Run[Part]], chosen: Mapping[Path, Layout]
+        self, runs: Mapping[Path, LayerGroup[Part]], chosen: Mapping[Path, Layout]
     ) -> dict[str, dict[int, Piece]]:
         parts: dict[str, dict[int, Piece]] = {}
         for path, layout in chosen.items():
@@ -186,9 +188,9 @@ class Fitting:
         if len(paths := self._spelled[name]) == 1:
             return [parts[0]], parts[0].layout.shape
         if lacking := [keys for index, keys in enumerate(paths) if index not in parts]:
-            raise LackError(
+            raise MissingTensorError(
                 f"rename splits {name!r} by the sizes of its leaves, but there is none for "
-                f"{show(lacking[0])}. Make by_name from all the parameters."
+                f"{format_path(lacking[0])}. Make by_name from all the parameters."
             )
         pieces, axis = [parts[index] for index in sorted(parts)], int(parts[0].layout.is_in_out)
         *starts, size = np.cumsum([0, *(piece.layout.shape[axis] for piece in pieces)]).tolist()

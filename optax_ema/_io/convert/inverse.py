@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from optax_ema._common.dtypes import BFLOAT16
-from optax_ema._common.trees import Leaves, show
+from optax_ema._common.trees import Leaves, format_path
 from optax_ema._common.types import Params, Path, Shape
 from optax_ema._io.convert import calling, tensors
-from optax_ema._io.convert.by_name import ByName, refuse_spare
+from optax_ema._io.convert.by_name import ByName, check_no_unused_tensors
 from optax_ema._io.convert.calling import Convert
-from optax_ema._io.convert.pairing import Pairing
+from optax_ema._io.convert.pairing import TensorPairing
 from optax_ema._io.convert.probing import quietly
 from optax_ema._io.convert.tensors import Arrays, StateDict
 
@@ -90,11 +90,11 @@ def inverse(convert: Convert, weights: StateDict) -> Callable[[Params], Arrays]:
         >>> back({"kernel": np.float32([[3], [4]])})
         {'fc.weight': array([[3., 4.]], dtype=float32)}
     """
-    with calling.readable("weights", weights) as arrays:
+    with calling.readable_arrays("weights", weights) as arrays:
         if isinstance(convert, ByName):
             pairing = convert.pair(arrays)
-            refuse_spare(pairing.spare, pairing.shapes, arrays)
-            pairing.check_passages(arrays)
+            check_no_unused_tensors(pairing.unused, pairing.shapes, arrays)
+            pairing.check_transforms(arrays)
             return Inverse(pairing)
         numbering = _Numbering(arrays)
         origins, shapes = _trace(convert, numbering)
@@ -112,7 +112,9 @@ def inverse(convert: Convert, weights: StateDict) -> Callable[[Params], Arrays]:
                 made[name].reshape(-1)[in_tensor] = values[in_leaf]
         for path in origins.keys() - leaves.keys():
             if partial := sorted(sources[path] & made.keys()):
-                raise ValueError(f"The tree lacks {show(path)}, a part of {partial}. Pass params=.")
+                raise ValueError(
+                    f"The tree lacks {format_path(path)}, a part of {partial}. Pass params=."
+                )
         return {name: made[name] for name in numbering.names if name in made}
 
     return to_torch
@@ -122,7 +124,7 @@ def inverse(convert: Convert, weights: StateDict) -> Callable[[Params], Arrays]:
 class Inverse:
     """That of a `by_name`."""
 
-    pairing: Pairing
+    pairing: TensorPairing
 
     def __call__(self, params: Params) -> Arrays:
         leaves, pairing = Leaves(params), self.pairing
@@ -137,10 +139,12 @@ def _given(leaves: Leaves, shapes: dict[Path, Shape]) -> list[Path]:
     if shapes and not given:
         raise ValueError(
             f"The tree has none of the leaves that convert makes, such as "
-            f"{show(next(iter(shapes)))}. Derive the inverse from a convert for this tree."
+            f"{format_path(next(iter(shapes)))}. Derive the inverse from a convert for this tree."
         )
     for path in given:
-        calling.check_shape(leaves.show(path), np.broadcast_to(0, shapes[path]), leaves[path])
+        calling.check_shape(
+            leaves.quoted_name(path), np.broadcast_to(0, shapes[path]), leaves[path]
+        )
     return given
 
 
@@ -175,7 +179,7 @@ def _trace(
                 )
                 numbers[chunk] |= digit.astype(numbers.dtype) << shift
                 if rest.any() or digit.max() >= len(_DIGITS) or numbers[chunk].max() >= total:
-                    raise _refusal(f"it pads {show(path)}, or does arithmetic on it")
+                    raise _refusal(f"it pads {format_path(path)}, or does arithmetic on it")
     return origins, shapes
 
 
@@ -190,7 +194,9 @@ def _check(
         output = outputs.pop(path).reshape(-1)
         for name, in_tensor, in_leaf in numbering.pieces(numbers):
             if not _is_cast_of(output[in_leaf], arrays[name].flat[in_tensor]):
-                raise _refusal(f"it changes the values of {name!r} on their way to {show(path)}")
+                raise _refusal(
+                    f"it changes the values of {name!r} on their way to {format_path(path)}"
+                )
             seen.setdefault(name, np.zeros(arrays[name].size, bool))[in_tensor] = True
             uses[name] += len(in_tensor)
             sources[path].add(name)

@@ -10,13 +10,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from optax_ema._common.sharding import tiles
-from optax_ema._common.sharding.gathering import gathered
+from optax_ema._common.sharding.gathering import gather_layer
 from optax_ema._common.sharding.tiles import Bounds, Layer, Tile
-from optax_ema._common.trees import show
+from optax_ema._common.trees import format_path
 from optax_ema._common.types import DType, Leaf, Path, Shape
 from optax_ema._io.convert import casts, through
 from optax_ema._io.convert.layouts import Layout
-from optax_ema._io.convert.through import Function, Passage
+from optax_ema._io.convert.through import Function, TensorTransform
 
 Tensors: TypeAlias = Mapping[str, np.ndarray]
 
@@ -34,14 +34,14 @@ class Piece(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Pairing:
+class TensorPairing:
     leaves: dict[Path, Leaf]  # The shapes and dtypes of the leaves.
     shapes: dict[str, Shape]  # Those of the tensors of the wanted leaves, after `through`.
     pieces: list[Piece]
-    passages: dict[str, list[Passage]]
+    passages: dict[str, list[TensorTransform]]
     sent: dict[str, set[Path]]  # Each tensor's leaves, wanted or not.
-    spare: list[str]  # The tensors without a leaf, but for buffers and the excused.
-    excused: set[str]  # By `ignore` or by `rename`.
+    unused: list[str]  # The tensors without a leaf, but for buffers and the excused.
+    ignored: set[str]  # By `ignore` or by `rename`.
     guessed: list[str]  # The tensors that are taken as `(in, out)` for their own shape alone.
 
     @functools.cached_property
@@ -53,8 +53,8 @@ class Pairing:
             found[piece.name].append(piece)
         return dict(found)
 
-    def for_moments(self, trained: Container[str]) -> "Pairing":
-        effect = functools.cache(Passage.effect)
+    def for_moments(self, trained: Container[str]) -> "TensorPairing":
+        effect = functools.cache(TensorTransform.effect)
         passages = {
             name: through.for_moments(name, {p: effect(p) for p in each}, name in trained)
             for name, each in self.passages.items()
@@ -67,7 +67,7 @@ class Pairing:
             tensor = passage.inward(name, tensor)
         return tensor
 
-    def check_passages(self, tensors: Tensors) -> None:
+    def check_transforms(self, tensors: Tensors) -> None:
         for name in self.passages:
             self.inward(name, tensors[name])
 
@@ -75,11 +75,11 @@ class Pairing:
         self, path: Path, tensors: Tensors, boxes: list[Bounds], dtype: DType
     ) -> dict[Bounds, np.ndarray]:
         """The blocks of a leaf within the boxes. It asks for one tensor at a time."""
-        blocks = {box: tiles.block(box, (), dtype) for box in boxes}
+        blocks = {box: tiles.assemble_block(box, (), dtype) for box in boxes}
         for piece in self.pieces_of[path]:
             if wanted := [box for box in boxes if tiles.has_layer(box, piece.layer)]:
                 x = tensors[piece.name]
-                casts.refuse_codes(piece.name, x.dtype, self.leaves[path].dtype)
+                casts.check_not_quantized(piece.name, x.dtype, self.leaves[path].dtype)
                 x = self._view(piece, self.inward(piece.name, x))
                 casts.check_values(piece.name, x, dtype)
                 for box in wanted:
@@ -89,7 +89,7 @@ class Pairing:
     def leaf(self, path: Path, tensors: Tensors) -> np.ndarray:
         """A whole leaf, in a dtype that loses nothing of its tensors."""
         names = (piece.name for piece in self.pieces_of[path])
-        dtype = casts.common(self._dtype(name, tensors[name].dtype) for name in names)
+        dtype = casts.common_dtype(self._dtype(name, tensors[name].dtype) for name in names)
         boxes = tiles.local_bounds(self.leaves[path].shape, None)
         return self.blocks(path, tensors, boxes, dtype)[boxes[0]]
 
@@ -99,20 +99,22 @@ class Pairing:
         """A tensor from its leaves, which may be a view of one. `cast` gets its rows in order."""
         pieces, shape = self.pieces_of[name], self.shapes[name]
         if lacking := [piece.path for piece in pieces if piece.path not in leaves]:
-            raise ValueError(f"The tree lacks {show(lacking[0])}, a part of {name!r}. Pass it too.")
+            raise ValueError(
+                f"The tree lacks {format_path(lacking[0])}, a part of {name!r}. Pass it too."
+            )
         (_, path, layer, layout, _), *others = pieces
-        dtype = casts.common(getattr(leaves[piece.path], "dtype", float) for piece in pieces)
+        dtype = casts.common_dtype(getattr(leaves[piece.path], "dtype", float) for piece in pieces)
         has_heads = np.ndim(leaves[path]) - len(layer) != len(shape)
         if others or has_heads or self.passages.get(name) or math.prod(shape) <= _SLAB:
             result = np.empty(shape, dtype)
             for piece in pieces:
                 view = self._view(piece, result)
-                for tile in gathered(leaves[piece.path], piece.layer):
+                for tile in gather_layer(leaves[piece.path], piece.layer):
                     tiles.paste(tile, view, *tiles.local_bounds(view.shape, None))
             for passage in reversed(self.passages.get(name, ())):
                 result = passage.outward(result)
             return cast(result)
-        return _by_rows(gathered(leaves[path], layer), layout, dtype, cast)
+        return _by_rows(gather_layer(leaves[path], layer), layout, dtype, cast)
 
     def _dtype(self, name: str, dtype: DType) -> DType:
         return through.widened(dtype) if self.passages.get(name) else dtype
@@ -130,7 +132,7 @@ def _by_rows(own: list[Tile], layout: Layout, dtype: DType, cast: Function) -> n
     (count, *rest), new = layout.shape, cast(np.empty(0, dtype)).dtype
     if len(own) == 1 and new == dtype and layout.order == tuple(sorted(layout.order)):
         return own[0].data
-    result, step = tiles.empty(layout.shape, new), max(_SLAB // math.prod(rest), 32)
+    result, step = tiles.empty_array(layout.shape, new), max(_SLAB // math.prod(rest), 32)
     for start in range(0, count, step):
         rows = np.empty((min(step, count - start), *rest), dtype)
         box = ((start, start + len(rows)), *((0, size) for size in rest))

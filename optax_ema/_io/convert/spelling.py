@@ -6,7 +6,14 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
-from optax_ema._common.names import Rename, Run, Stacks, inside_collection, prefixes_of, split
+from optax_ema._common.names import (
+    LayerGroup,
+    Rename,
+    Stacks,
+    matching_prefixes,
+    split_path,
+    strip_collection,
+)
 from optax_ema._common.types import Path
 from optax_ema._io.convert import tensors
 
@@ -19,27 +26,27 @@ _OF_TENSORS = {"gamma": "weight", "beta": "bias"}
 
 
 def keys_of(name: str) -> Path:
-    return split(name.replace(".", "/"))
+    return split_path(name.replace(".", "/"))
 
 
 def renamed(names: Iterable[str], rename: Rename) -> dict[str, list[Path]]:
     """Each tensor's paths. A key of `rename` with which no name starts applies inside the names."""
     names = list(names)
-    used = {old for name in names for old in prefixes_of(keys_of(name), rename.prefixes)}
+    used = {old for name in names for old in matching_prefixes(keys_of(name), rename.prefixes)}
     inner = dict.fromkeys(rename.prefixes.keys() - used)
     return {name: rename(name, inner) for name in names}
 
 
 def runs_of(
     leaves: Mapping[Path, Path], spelled: Mapping[str, list[Path]], stacks: Stacks
-) -> dict[Path, Run[Part]]:
+) -> dict[Path, LayerGroup[Part]]:
     """For each leaf, one tensor, or else the layers of a stack in `stacked`, or of any other."""
     spare = {(name, i): keys for name, paths in spelled.items() for i, keys in enumerate(paths)}
-    found: dict[Path, Run[Part]] = {}
-    ways: list[Callable[[list[tuple[Path, Part]]], list[Run[Part]]]] = [
-        lambda parts: [Run(keys, (), (), {(): part}) for keys, part in parts],
-        stacks.runs,
-        lambda parts: stacks.runs(parts, unlisted=True),
+    found: dict[Path, LayerGroup[Part]] = {}
+    ways: list[Callable[[list[tuple[Path, Part]]], list[LayerGroup[Part]]]] = [
+        lambda parts: [LayerGroup(keys, (), (), {(): part}) for keys, part in parts],
+        stacks.layer_groups,
+        lambda parts: stacks.layer_groups(parts, unlisted=True),
     ]
     for way in ways:
         if left := {path: keys for path, keys in leaves.items() if path not in found}:
@@ -49,7 +56,9 @@ def runs_of(
     return {path: found[path] for path in leaves if path in found}
 
 
-def _closest(leaves: Mapping[Path, Path], runs: list[Run[Part]]) -> dict[Path, Run[Part]]:
+def _closest(
+    leaves: Mapping[Path, Path], runs: list[LayerGroup[Part]]
+) -> dict[Path, LayerGroup[Part]]:
     """The closest spelling wins, and one that is ambiguous pairs nothing."""
     chosen: dict[Path, int] = {}
     last_keys = [({}, {}), (_OF_LEAVES, {}), (_OF_LEAVES, _OF_TENSORS)]
@@ -71,7 +80,7 @@ def _as_is(keys: Path) -> Path:
 
 
 def _unwrapped(keys: Path) -> Path:
-    return keys_of(tensors.clean(".".join(inside_collection(keys))))
+    return keys_of(tensors.clean_name(".".join(strip_collection(keys))))
 
 
 def _ending(keys: Path, others: Mapping[str, str]) -> Path:
@@ -81,4 +90,4 @@ def _ending(keys: Path, others: Mapping[str, str]) -> Path:
 def _plain_indices(keys: Path) -> Path:
     """`a/0`, for that and for `a/layers/0`, `a_0` and `a/layers_0`."""
     path = re.sub(r"_(?=\d+(/|$|_\d))", "/", "/".join(keys))
-    return split(re.sub(r"(^|/)(layers/)+(?=\d+(/|$))", "/", path))
+    return split_path(re.sub(r"(^|/)(layers/)+(?=\d+(/|$))", "/", path))

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 
 from optax_ema._common.dtypes import is_float
-from optax_ema._common.storage import numbers_of
-from optax_ema._common.trees import Leaves, show
+from optax_ema._common.storage import dequantized
+from optax_ema._common.trees import Leaves, format_path
 from optax_ema._common.types import Leaf, Params, Path
 from optax_ema._io.convert.by_name import ByName
 from optax_ema._io.convert.calling import (
     Convert,
-    LackError,
-    MisfitError,
+    MissingTensorError,
+    ShapeMismatchError,
     check_shape,
     to_names,
     to_tree,
@@ -31,7 +31,7 @@ from optax_ema._io.convert.ties import share_memory
 _WEIGHTS = "Check by_name's rename=. For a frozen or tied one, pass weights=model.state_dict()."
 
 
-def loaded(
+def load_trees(
     convert: Convert,
     stored: Leaves,
     each: Sequence[Arrays],
@@ -55,18 +55,18 @@ def loaded(
     pairing = convert.pair(each[0], stored, remedy=_WEIGHTS)
     for name in pairing.guessed:
         if witnesses is not None and np.shape(witnesses.get(name, ())) != each[0][name].shape:
-            raise MisfitError(
+            raise ShapeMismatchError(
                 f"{name!r} fits its kernel only if it is not transposed. If that is right, pass "
                 "weights=, or name it in by_name's in_out=."
             )
     pairing = pairing.for_moments(set(traced)) if are_moments else pairing
-    accounted = {*pairing.spare, *pairing.sent} - pairing.excused
+    accounted = {*pairing.unused, *pairing.sent} - pairing.ignored
     sent = {name: pairing.sent.get(name, set()) for name in traced if name in accounted}
     paths = [path for path in stored if path in pairing.pieces_of]
     return [{p: pairing.leaf(p, arrays) for p in paths} for arrays in each], sent
 
 
-def exported(
+def export_trees(
     convert: Convert,
     each: Sequence[Leaves],
     params: Params,
@@ -80,7 +80,7 @@ def exported(
 
     def value(stored: Leaves, path: Path) -> np.ndarray:
         if path in stored:
-            return to_numpy(numbers_of(jax.tree.map(to_numpy, stored[path])))
+            return to_numpy(dequantized(jax.tree.map(to_numpy, stored[path])))
         return np.zeros(np.shape(form[path]), np.float32) if are_moments else to_numpy(form[path])
 
     def run(values: Mapping[Path, Leaf]) -> Arrays:
@@ -112,18 +112,20 @@ def _check_loaded(stored: Leaves, loaded: Leaves, sent: Mapping[str, set[Path]])
     """Every leaf of the state must get an array of its own shape."""
     for path in weights_in(stored):
         if path not in loaded:
-            raise LackError(
-                f"convert gave nothing for the parameter at {stored.show(path)}. If the checkpoint "
+            raise MissingTensorError(
+                f"convert gave nothing for the parameter at {stored.quoted_name(path)}. If the checkpoint "
                 "lacks it because it is frozen or tied, pass weights=model.state_dict()."
             )
         if np.shape(loaded[path]) != np.shape(stored[path]):
             names = " and ".join(repr(name) for name, paths in sent.items() if path in paths)
             check_shape(
-                f"{stored.show(path)}, made of {names or 'weights'},", loaded[path], stored[path]
+                f"{stored.quoted_name(path)}, made of {names or 'weights'},",
+                loaded[path],
+                stored[path],
             )
 
 
-def refuse_copies(
+def check_ties_share_memory(
     ties: Mapping[str, str], live: Arrays, sent: Mapping[str, set[Path]], stored: Leaves
 ) -> None:
     """Two names with equal values that go to two leaves may be a weight and its frozen copy."""
@@ -143,6 +145,6 @@ def check_exported(sent: Mapping[Path, set[str]], wanted: Container[str]) -> Non
         if not any(name in wanted for name in names):
             fate = f"names it {sorted(names)}, which the template lacks" if names else "drops it"
             raise ValueError(
-                f"The state of the parameter at {show(path)} would be lost: convert {fate}. "
+                f"The state of the parameter at {format_path(path)} would be lost: convert {fate}. "
                 "Check convert and param_names."
             )

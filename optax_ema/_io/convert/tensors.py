@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from optax_ema._common.dtypes import BFLOAT16
-from optax_ema._common.sharding.gathering import on_host
+from optax_ema._common.sharding.gathering import gather_to_host
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 # A torch tensor, a NumPy array or a Python number.
@@ -51,7 +51,7 @@ def to_numpy(value: Tensor) -> np.ndarray:
         else:
             value = value.numpy(force=True)
     elif isinstance(value, jax.Array):
-        value = on_host(value)
+        value = gather_to_host(value)
     view = np.asarray(value).view()
     view.flags.writeable = False
     return view
@@ -70,7 +70,7 @@ def to_tensor(value: Tensor) -> Tensor:
     )
 
 
-def like(value: Tensor, template: Tensor) -> Tensor:
+def copy_like(value: Tensor, template: Tensor) -> Tensor:
     """A copy of `value` as the kind of thing that `template` is: a tensor, an array or a number."""
     if is_tensor(template):
         return to_tensor(value).to(template).reshape(template.shape)
@@ -79,7 +79,7 @@ def like(value: Tensor, template: Tensor) -> Tensor:
     return type(template)(value)
 
 
-def clean(name: str) -> str:
+def clean_name(name: str) -> str:
     """A name without what DataParallel, torch.compile, FSDP and checkpointing add to it."""
     *parents, leaf = str(name).split(".")
     parents = [part for part in parents if part not in _WRAPPERS]
@@ -88,20 +88,20 @@ def clean(name: str) -> str:
     return ".".join([*parents, leaf])
 
 
-def clean_all(names: Iterable[str]) -> list[str]:
+def clean_names(names: Iterable[str]) -> list[str]:
     seen: dict[str, str] = {}
     for name in names:
-        if clean(name) in seen:
+        if clean_name(name) in seen:
             raise ValueError(
-                f"The names {seen[clean(name)]!r} and {name!r} both stand for {clean(name)!r}. "
+                f"The names {seen[clean_name(name)]!r} and {name!r} both stand for {clean_name(name)!r}. "
                 "Give each parameter one name."
             )
-        seen[clean(name)] = name
+        seen[clean_name(name)] = name
     return list(seen)
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatch.fnmatchcase(name, clean(pattern)) for pattern in patterns)
+    return any(fnmatch.fnmatchcase(name, clean_name(pattern)) for pattern in patterns)
 
 
 def patterns_for(names: Sequence[str], others: Sequence[str] = ()) -> str:
@@ -132,7 +132,7 @@ def arrays_and_faults(name: str, state_dict: StateDict | None) -> tuple[Arrays, 
     state_dict = {} if state_dict is None else state_dict
     check_mapping(name, state_dict)
     arrays, faults = {}, []
-    for key, value in zip(clean_all(state_dict), state_dict.values(), strict=True):
+    for key, value in zip(clean_names(state_dict), state_dict.values(), strict=True):
         try:
             arrays[key] = to_array(key, value)
         except UnreadableError as error:
@@ -151,7 +151,7 @@ def names_for(count: int, param_names: Iterable[str] | None, order: str) -> list
     """The names of a checkpoint's `count` nameless parameters."""
     if param_names is None:
         raise ValueError(f"The checkpoint has no names. Pass param_names, in the order of {order}.")
-    names = clean_all(param_names)
+    names = clean_names(param_names)
     if len(names) != count:
         odd = f"{names[count:]} are left over" if names[count:] else f"it ends with {names[-1:]}"
         raise ValueError(

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema._common.dtypes import working_dtype
+from optax_ema._common.dtypes import compute_dtype
 from optax_ema._common.types import Leaf, Shape, Unchecked
 from optax_ema._io.convert.tensors import matches
 
@@ -15,7 +15,7 @@ _TOLERANCE = 1e-6
 _BLOCK = 2**18  # The elements that are compared at once.
 
 
-class Passage(NamedTuple):
+class TensorTransform(NamedTuple):
     """One pair of functions, for the tensors of one shape."""
 
     pattern: str
@@ -57,14 +57,14 @@ class Through:
                 f"through is {through!r}. Pass a dict from shell patterns to pairs of functions, "
                 'as {"*norm.weight": (lambda x: x + 1, lambda x: x - 1)}.'
             )
-        self._shapes: dict[Passage, Shape] = {}
+        self._shapes: dict[TensorTransform, Shape] = {}
 
-    def passages(self, name: str, shape: Shape) -> tuple[list[Passage], Shape]:
+    def passages(self, name: str, shape: Shape) -> tuple[list[TensorTransform], Shape]:
         """All that match the tensor, in their order, and its shape after them."""
         found = []
         for pattern, (way_in, way_out) in self._pairs.items():
             if matches(name, [pattern]):
-                found.append(passage := Passage(pattern, way_in, way_out, shape))
+                found.append(passage := TensorTransform(pattern, way_in, way_out, shape))
                 if passage not in self._shapes:
                     with np.errstate(all="ignore"):
                         self._shapes[passage] = _call(way_in, np.zeros(shape, np.float32)).shape
@@ -72,7 +72,9 @@ class Through:
         return found, shape
 
 
-def for_moments(name: str, effects: Mapping[Passage, str], is_trained: bool) -> list[Passage]:
+def for_moments(
+    name: str, effects: Mapping[TensorTransform, str], is_trained: bool
+) -> list[TensorTransform]:
     """The passages that a tensor's moments take. An offset does not change a gradient."""
     if is_trained and (odd := [p.pattern for p, effect in effects.items() if effect == "computes"]):
         raise ValueError(
@@ -91,7 +93,7 @@ def _is_close(back: Leaf, tensor: Leaf) -> bool:
 
 
 def widened(dtype: np.dtype) -> np.dtype:
-    return working_dtype(dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype
+    return compute_dtype(dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype
 
 
 def _call(function: Function, x: np.ndarray) -> np.ndarray:

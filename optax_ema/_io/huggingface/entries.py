@@ -8,7 +8,7 @@ import numpy as np
 
 from optax_ema._common.types import Unchecked
 from optax_ema._io.checkpoints import models
-from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.listing import DiskEntry
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")  # Those of transformers 5, and of its earlier versions.
 
@@ -18,7 +18,9 @@ def _dumped(value: Any) -> bytes:
     return f"{text}\n".encode()
 
 
-def configs_of(folder: Entry, entries: Unchecked, dtype: np.dtype | None) -> dict[Entry, bytes]:
+def configs_of(
+    folder: DiskEntry, entries: Unchecked, dtype: np.dtype | None
+) -> dict[DiskEntry, bytes]:
     """Each `config.json` that changes: the model's, and those of its transformers as modules."""
     if not isinstance(entries, Mapping | None):
         raise TypeError(f'config is {entries!r}. Pass a dict of entries, as {{"vocab_size": 100}}.')
@@ -55,7 +57,7 @@ def _with_dtype(config: dict[str, Any], dtype: Any) -> dict[str, Any]:
     return config | new | {key: _with_dtype(x, dtype) for key, x in inner.items()}
 
 
-def index_of(file: Entry, size: int, new_size: int, more_parameters: int) -> bytes:
+def index_of(file: DiskEntry, size: int, new_size: int, more_parameters: int) -> bytes:
     """The index, for tensors of `new_size` bytes in place of `size`."""
     if size == new_size and not more_parameters:
         return file.path.read_bytes()

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import jax
 
 from optax_ema._io.checkpoints import models
-from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.listing import DiskEntry
 from optax_ema._io.checkpoints.orbax import epath
-from optax_ema._io.checkpoints.stored import reading
-from optax_ema._io.huggingface.model_folder import Like
+from optax_ema._io.checkpoints.stored import reporting_read_errors
+from optax_ema._io.huggingface.model_folder import ModelFolder
 
 # Of transformers, PEFT, sentence-transformers and the quantisers, as their sources name them.
 _CONFIG = re.compile(
@@ -31,7 +31,7 @@ _TEMPLATES = "additional_chat_templates"
 _VOCABULARIES = (".txt", ".json", ".model", ".vocab")
 
 
-def needed(like: Like, base: Entry | None = None) -> dict[epath.Path, Entry]:
+def needed(like: ModelFolder, base: DiskEntry | None = None) -> dict[epath.Path, DiskEntry]:
     """The source of each file, by its path in the folder. `base` adds what the folder lacks."""
     found, folder = _needed_under(like.folder), like.folder
     # With this, transformers would look for an adapter's weights beside a model's.
@@ -48,7 +48,7 @@ def needed(like: Like, base: Entry | None = None) -> dict[epath.Path, Entry]:
     return _completed(found, more)
 
 
-def left_out(like: Like, copied: dict[epath.Path, Entry]) -> list[str]:
+def left_out(like: ModelFolder, copied: dict[epath.Path, DiskEntry]) -> list[str]:
     """The entries of the folder of which nothing is in the new one."""
     paths = [index.path for index in like.indices] + [shard.path for shard in like.shards]
     written = (path.relative_to(like.folder.path) for path in paths)
@@ -56,7 +56,7 @@ def left_out(like: Like, copied: dict[epath.Path, Entry]) -> list[str]:
     return [name for name in like.folder.entries if name not in tops]
 
 
-def check_base(like: Like, base: Entry) -> None:
+def check_base(like: ModelFolder, base: DiskEntry) -> None:
     """That the files of `base` can complete the folder."""
     own, other = (models.config(folder).get("model_type") for folder in (like.folder, base))
     if own and other and own != other:
@@ -72,13 +72,13 @@ def check_base(like: Like, base: Entry) -> None:
         )
 
 
-def _token_ids(folder: Entry) -> list[object]:
+def _token_ids(folder: DiskEntry) -> list[object]:
     return [models.config(folder).get(f"{token}_token_id") for token in ("bos", "eos", "pad")]
 
 
 def _completed(
-    own: dict[epath.Path, Entry], more: dict[epath.Path, Entry]
-) -> dict[epath.Path, Entry]:
+    own: dict[epath.Path, DiskEntry], more: dict[epath.Path, DiskEntry]
+) -> dict[epath.Path, DiskEntry]:
     """Files of two tokenizers, or of two configs, would override each other. So they go by kind."""
 
     def kind(path: epath.Path) -> str | epath.Path:
@@ -91,7 +91,7 @@ def _completed(
     return {path: file for path, file in more.items() if kind(path) not in kinds} | own
 
 
-def _needed_under(folder: Entry) -> dict[epath.Path, Entry]:
+def _needed_under(folder: DiskEntry) -> dict[epath.Path, DiskEntry]:
     parts = [folder, *models.modules(folder)]
     parts += [x for part in parts for n, x in part.entries.items() if _PROCESSORS.fullmatch(n)]
     found = [file for part in parts for file in _needed_in(part)]
@@ -100,8 +100,8 @@ def _needed_under(folder: Entry) -> dict[epath.Path, Entry]:
     return {file.path.relative_to(folder.path): file for file in found if not file.is_folder}
 
 
-def _needed_in(folder: Entry) -> Iterator[Entry]:
-    code: dict[Entry, None] = {}
+def _needed_in(folder: DiskEntry) -> Iterator[DiskEntry]:
+    code: dict[DiskEntry, None] = {}
     for name, file in folder.entries.items():
         if _CONFIG.fullmatch(name) or _TOKENIZER.fullmatch(name):
             yield file
@@ -110,9 +110,9 @@ def _needed_in(folder: Entry) -> Iterator[Entry]:
     yield from code
 
 
-def _classes(file: Entry) -> list[str]:
+def _classes(file: DiskEntry) -> list[str]:
     """Those that a config names as `module.Class`."""
-    with reading(file.path):
+    with reporting_read_errors(file.path):
         config = json.loads(file.path.read_bytes())  # A tokenizer's may be larger than any index.
         if isinstance(config, list):  # modules.json
             config = {"auto_map": [module.get("type") for module in config]}
@@ -121,7 +121,9 @@ def _classes(file: Entry) -> list[str]:
     return [name for name in named if isinstance(name, str)]
 
 
-def _add_code(top: Entry, package: Entry, module: str, found: dict[Entry, None]) -> None:
+def _add_code(
+    top: DiskEntry, package: DiskEntry, module: str, found: dict[DiskEntry, None]
+) -> None:
     """Adds a module, if the folder has it, and all that it imports or opens there."""
     if not re.fullmatch(r"(?!.*--)[\w-]+(\.[\w-]+)*", module):  # repo--module is elsewhere.
         return
@@ -130,7 +132,7 @@ def _add_code(top: Entry, package: Entry, module: str, found: dict[Entry, None])
     for file in (package.entries.get(f"{first}.py"), inner and inner.entries.get("__init__.py")):
         if file and file not in found:
             found[file] = None
-            with reading(file.path):
+            with reporting_read_errors(file.path):
                 nodes = list(ast.walk(ast.parse(file.path.read_bytes())))
             for imported in _imports(nodes, file, top):
                 _add_code(top, *imported, found)
@@ -142,7 +144,9 @@ def _add_code(top: Entry, package: Entry, module: str, found: dict[Entry, None])
         _add_code(top, inner, rest, found)
 
 
-def _imports(nodes: list[ast.AST], file: Entry, top: Entry) -> Iterator[tuple[Entry, str]]:
+def _imports(
+    nodes: list[ast.AST], file: DiskEntry, top: DiskEntry
+) -> Iterator[tuple[DiskEntry, str]]:
     """Each module that may be meant, and the folder that its name starts from."""
     keys = file.path.relative_to(top.path).parts
     for node in nodes:

@@ -11,10 +11,10 @@ from jax.experimental import multihost_utils
 
 from optax_ema._common.types import Leaf
 from optax_ema._io.checkpoints import output, safetensors
-from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.listing import DiskEntry
 from optax_ema._io.checkpoints.orbax import epath
 from optax_ema._io.huggingface import entries, files
-from optax_ema._io.huggingface.model_folder import Like
+from optax_ema._io.huggingface.model_folder import ModelFolder
 
 
 class Hosts:
@@ -40,11 +40,11 @@ class Hosts:
 
 def write(
     out: epath.Path,
-    like: Like,
+    like: ModelFolder,
     tensors: Callable[[list[str]], Iterator[tuple[str, np.ndarray]]],
-    configs: dict[Entry, bytes],
+    configs: dict[DiskEntry, bytes],
     hosts: Hosts,
-    base: Entry | None = None,
+    base: DiskEntry | None = None,
 ) -> list[str]:
     """`tensors` gives those of one shard. All hosts ask for them, in the same order.
 
@@ -54,7 +54,10 @@ def write(
 
     needed, sizes = files.needed(like, base), {}
     form = "writing {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
-    total, is_quiet = sum(x.size for x in like.forms.values()), None if hosts.is_writer else True
+    total, is_quiet = (
+        sum(x.size for x in like.lazy_tensors.values()),
+        None if hosts.is_writer else True,
+    )
     with (
         contextlib.ExitStack() as stack,
         tqdm(total=total, disable=is_quiet, leave=False, bar_format=form) as bar,

@@ -6,9 +6,9 @@ import re
 import numpy as np
 
 from optax_ema._io.checkpoints import models
-from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.listing import DiskEntry
 from optax_ema._io.checkpoints.stored import read
-from optax_ema.posthoc._mixing.sums import Source
+from optax_ema.posthoc._mixing.sums import SourceTree
 
 _SETTINGS = ("r", "lora_alpha", "target_modules", "rank_pattern", "alpha_pattern", "use_rslora")
 # The factor that starts at random: in PEFT, in NNX, and in diffusers' older names.
@@ -17,7 +17,7 @@ _LEAST_COSINE = 0.5
 _REMEDY = "To combine the adapters of different runs, use PEFT's add_weighted_adapter."
 
 
-def check_configs(folders: list[Entry]) -> None:
+def check_configs(folders: list[DiskEntry]) -> None:
     configs = {x: config for x in folders if (config := models.config(x, "adapter_config.json"))}
     for (folder, config), (_, following) in itertools.pairwise(configs.items()):
         for key in _SETTINGS:
@@ -33,7 +33,7 @@ def _comparable(setting: object) -> object:
     return (set(map(str, setting)) if isinstance(setting, list) else setting) or None
 
 
-def check_factors(sources: list[Source]) -> None:
+def check_factors(sources: list[SourceTree]) -> None:
     """Two random starts are nearly orthogonal, and training moves them little."""
     leaves = sources[-1].leaves
     paths = [path for path in leaves if _FIRST_FACTOR.search(leaves.name(path))]

@@ -2,19 +2,25 @@
 
 import numpy as np
 
-from optax_ema._common.storage import copied
+from optax_ema._common.storage import copy_tree
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import Name, Params, PyTree
 from optax_ema._ema import ParamsEmaState
 from optax_ema._io.checkpoints import finding, items, listing, stored
-from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.listing import DiskEntry
 from optax_ema._io.checkpoints.stored import Location
 from optax_ema._state.flattened import is_one_vector
-from optax_ema._state.read import check_readable, has_values, is_fresh, is_of_params, refuse_empty
-from optax_ema._state.search import find_all, find_average, leaves_of
+from optax_ema._state.read import (
+    averages_params_collection,
+    check_not_empty,
+    check_readable,
+    has_values,
+    is_fresh,
+)
+from optax_ema._state.search import find_all, find_ema, leaves_of
 from optax_ema._state.walk import FoundState
 from optax_ema.posthoc._mixing.loading import load
-from optax_ema.posthoc._mixing.sums import Mix, Source
+from optax_ema.posthoc._mixing.sums import SourceTree, WeightedMean
 
 
 def read_average(
@@ -30,27 +36,29 @@ def read_average(
         params: As in `merge`. Without them, the result is nested dicts and lists of NumPy arrays,
             with None for masked-out leaves.
     """
-    folder = listing.scan(checkpoint, finding.KINDS)
-    average, parts = average_in(finding.at_step(folder, finding.survey(folder), step), name)
+    folder = listing.open_entry(checkpoint, finding.FORMATS_ADVICE)
+    average, parts = average_in(finding.at_step(folder, finding.find_series(folder), step), name)
     (result,) = load(average, params)
     if params is None or not are_fresh(parts):
         return result
     live = Leaves(params)
-    return Leaves(result).rebuild({path: copied(x) for path, x in live.items() if has_values(x)})
+    return Leaves(result).rebuild({path: copy_tree(x) for path, x in live.items() if has_values(x)})
 
 
-def average_in(checkpoint: Entry, name: Name) -> tuple[Mix, list[FoundState]]:
+def average_in(checkpoint: DiskEntry, name: Name) -> tuple[WeightedMean, list[FoundState]]:
     """Returns an average that is not read yet, and the parts of its state."""
-    tree = items.whole(checkpoint)
+    tree = items.whole_tree(checkpoint)
     try:
-        parts = find_average(tree, name)
+        parts = find_ema(tree, name)
     except ValueError as error:
         raise ValueError(f"In {checkpoint.path}, {error}") from None
     if _names_the_state(tree, parts[0], name):
-        refuse_empty(parts)
+        check_not_empty(parts)
     else:
         check_readable_on_disk(tree, parts)
-    average = Mix([Source(checkpoint.path, leaves_of(parts, "ema_params"))], np.ones((1, 1)))
+    average = WeightedMean(
+        [SourceTree(checkpoint.path, leaves_of(parts, "ema_params"))], np.ones((1, 1))
+    )
     return average, parts
 
 
@@ -77,19 +85,19 @@ def _names_the_state(tree: PyTree, state: FoundState, name: Name) -> bool:
     return str(name) == "/".join(state.path) or (is_only_average and state.path[-1] == str(name))
 
 
-def live_weights(checkpoint: Entry, item: str) -> Mix:
+def live_weights(checkpoint: DiskEntry, item: str) -> WeightedMean:
     """Returns the weights at `item`, which an EMA is until its first update."""
     leaves = Leaves(items.weights(checkpoint, item, None), open_ended=True)
-    return Mix([Source(checkpoint.path, leaves)], np.ones((1, 1)))
+    return WeightedMean([SourceTree(checkpoint.path, leaves)], np.ones((1, 1)))
 
 
 def with_live_weights(
-    average: Mix, checkpoint: Entry, item: str, with_statistics: bool
-) -> tuple[Mix, Params]:
+    average: WeightedMean, checkpoint: DiskEntry, item: str, with_statistics: bool
+) -> tuple[WeightedMean, Params]:
     """The `params` for an average, of which only what fills its gaps is read."""
     tree_in = items.variables if with_statistics else items.weights
     live = Leaves(tree_in(checkpoint, item, None))
-    if is_of_params(average.latest.leaves, live):
+    if averages_params_collection(average.latest.leaves, live):
         average = average.under("params")
     leaves = average.latest.leaves
     return average, stored.outline(live, () if is_one_vector(leaves) else live.keys() - leaves)

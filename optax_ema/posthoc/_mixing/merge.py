@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optax_ema._common import checks
-from optax_ema._common.messages import few, warn
+from optax_ema._common.messages import short_list, warn
 from optax_ema._common.storage import rounded_like
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import Params, Unchecked
@@ -15,13 +15,13 @@ from optax_ema._ema import power
 from optax_ema._ema.power import check_sigma_rel
 from optax_ema._io.checkpoints import finding, items, listing, models
 from optax_ema._io.checkpoints.finding import Checkpoint
-from optax_ema._io.checkpoints.listing import Entry
-from optax_ema._io.checkpoints.models import Model
+from optax_ema._io.checkpoints.listing import DiskEntry
+from optax_ema._io.checkpoints.models import ModelFiles
 from optax_ema._io.checkpoints.stored import Location
 from optax_ema.posthoc._mixing import adapters
 from optax_ema.posthoc._mixing import coefficients as merging
 from optax_ema.posthoc._mixing.loading import load, ties
-from optax_ema.posthoc._mixing.sums import Mix, Source
+from optax_ema.posthoc._mixing.sums import SourceTree, WeightedMean
 
 
 class Merged(NamedTuple):
@@ -41,10 +41,10 @@ class Merged(NamedTuple):
 class Plan(NamedTuple):
     """A merge of which no weight is read yet."""
 
-    mix: Mix
+    mix: WeightedMean
     steps: tuple[int | None, ...]
-    model: Model | None  # That of the latest checkpoint, unless it is Orbax's.
-    unfinished: list[Entry]
+    model: ModelFiles | None  # That of the latest checkpoint, unless it is Orbax's.
+    unfinished: list[DiskEntry]
 
 
 def merge(
@@ -103,15 +103,17 @@ def plan(
             f"Got coefficients={coefficients}, decay={decay} and sigma_rel={sigma_rel}. "
             "Pass at most one of them."
         )
-    count = None if last is None else int(checks.whole("last", last, 1))
+    count = None if last is None else int(checks.whole_number("last", last, 1))
     is_list = not isinstance(coefficients, str | None)
     is_uniform = not is_list and coefficients in (None, "uniform")
     if isinstance(checkpoints, str | os.PathLike):
-        found, unfinished = finding.survey(listing.scan(checkpoints, finding.KINDS))
+        found, unfinished = finding.find_series(
+            listing.open_entry(checkpoints, finding.FORMATS_ADVICE)
+        )
     else:
         found, unfinished = finding.in_list(checkpoints, is_list, bool(count) or not is_uniform)
     if count and count > len(found):
-        names = few(checkpoint.named.name for checkpoint in found)
+        names = short_list(checkpoint.named_entry.name for checkpoint in found)
         warn(f"last is {count}, but the checkpoints found are only {len(found)}: {names}.")
     found = found[-count:] if count else found
     chosen = [items.model_in(checkpoint.entry, item) for checkpoint in found]
@@ -123,16 +125,16 @@ def plan(
         weights = _coefficients_by_step(found, decay, sigma_rel)
     tree_in = items.variables if with_statistics else items.weights
     sources = [
-        Source(c.entry.path, Leaves(tree_in(c.entry, item, model), open_ended=True))
+        SourceTree(c.entry.path, Leaves(tree_in(c.entry, item, model), open_ended=True))
         for c, model in zip(found, chosen, strict=True)
     ]
-    mix = Mix(sources, weights[None], latest := finding.latest_in(found))
+    mix = WeightedMean(sources, weights[None], latest := finding.latest_in(found))
     adapters.check_factors([x for x, weight in zip(sources, weights, strict=True) if weight])
     _warn_of_others(found[latest].entry, chosen[latest])
     return Plan(mix, tuple(c.step for c in found), chosen[latest], unfinished)
 
 
-def _check_subfolders(found: list[Checkpoint], chosen: list[Model | None]) -> None:
+def _check_subfolders(found: list[Checkpoint], chosen: list[ModelFiles | None]) -> None:
     places = {
         model.folder.path.relative_to(c.entry.path): model.folder.path
         for c, model in zip(found, chosen, strict=True)
@@ -146,10 +148,15 @@ def _check_subfolders(found: list[Checkpoint], chosen: list[Model | None]) -> No
         )
 
 
-def _warn_of_others(checkpoint: Entry, model: Model | None) -> None:
-    if model and model.folder is checkpoint and not model.keys and (others := models.others(model)):
+def _warn_of_others(checkpoint: DiskEntry, model: ModelFiles | None) -> None:
+    if (
+        model
+        and model.folder is checkpoint
+        and not model.keys
+        and (others := models.other_models(model))
+    ):
         warn(
-            f"In {checkpoint.path}, these models are passed over: {few(others)}. To merge one of "
+            f"In {checkpoint.path}, these models are passed over: {short_list(others)}. To merge one of "
             "them, pass a list of its own paths, or name its subfolder with item (--item)."
         )
 
@@ -181,7 +188,7 @@ def _coefficients_by_step(
     times = np.array(numbers, np.float64)  # None becomes NaN, which is not above anything.
     if finding.counts_saves(found):
         raise ValueError(
-            f"decay and sigma_rel need steps, but names such as {found[-1].named.name} count saves "
+            f"decay and sigma_rel need steps, but names such as {found[-1].named_entry.name} count saves "
             "or epochs. Pass coefficients, or name each checkpoint for its step, as in step_500."
         )
     if not (np.all(np.diff(times) > 0) and times[-1] > 0):

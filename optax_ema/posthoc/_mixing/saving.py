@@ -6,46 +6,50 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from optax_ema._common.dtypes import is_float, working_dtype
+from optax_ema._common.dtypes import compute_dtype, is_float
 from optax_ema._common.trees import Leaves, is_array
 from optax_ema._common.types import DType, Leaf, Params, Path
 from optax_ema._io.checkpoints import output, safetensors, stored
-from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.listing import DiskEntry
 from optax_ema._io.checkpoints.orbax import epath
 from optax_ema._io.huggingface import entries, rounding, writer
-from optax_ema._io.huggingface.export import Fetch, Shipment, ship
-from optax_ema._io.huggingface.model_folder import Like
+from optax_ema._io.huggingface.export import ExportRequest, Fetch, export_model
+from optax_ema._io.huggingface.model_folder import ModelFolder
 from optax_ema._io.huggingface.writer import Hosts
 from optax_ema._state import flattened
 from optax_ema.posthoc._mixing.loading import load
-from optax_ema.posthoc._mixing.sums import Mix
+from optax_ema.posthoc._mixing.sums import WeightedMean
 
 
-def save(mix: Mix, out: epath.Path, params: Params, dtype: np.dtype | None) -> int:
+def save(mix: WeightedMean, out: epath.Path, params: Params, dtype: np.dtype | None) -> int:
     """Returns how many leaves were masked out or empty. `params` fill the gaps and give dtypes."""
     live, fetch = _values(mix, params)
     own = {p: mix.dtype(p) if params is None else x.dtype for p, x in live.items() if is_array(x)}
-    dtypes = {path: rounding.target(each, dtype) for path, each in own.items()}
+    dtypes = {path: rounding.target_dtype(each, dtype) for path, each in own.items()}
     tree = live.rebuild({p: _rounded(live.name(p), x, dtypes[p]) for p, x in fetch(dtypes)})
     store = next((leaf.store for leaf in mix.latest.leaves.values()), None)
     return output.write(out, tree, store.metadata if isinstance(store, safetensors.File) else None)
 
 
-def save_like(mix: Mix, shipment: Shipment, params: Params) -> list[str]:
+def save_like(mix: WeightedMean, shipment: ExportRequest, params: Params) -> list[str]:
     """As another folder. `params` fill the gaps, but their dtypes do not count."""
     live, fetch = _values(mix, params)
-    return ship(shipment, live.rebuild({}), fetch)
+    return export_model(shipment, live.rebuild({}), fetch)
 
 
 def save_as_latest(
-    mix: Mix, out: epath.Path, latest: Like, base: Entry | None, dtype: np.dtype | None
+    mix: WeightedMean,
+    out: epath.Path,
+    latest: ModelFolder,
+    base: DiskEntry | None,
+    dtype: np.dtype | None,
 ) -> list[str]:
     """As the folder of the latest checkpoint, to which `base` adds the files that it lacks."""
     paths = {id(leaf): path for path, leaf in mix.latest.leaves.items()}
 
     def tensors(names: list[str]) -> Iterator[tuple[str, np.ndarray]]:
-        name_at = {paths[id(latest.forms[name])]: name for name in names}
-        dtypes = {path: rounding.target(mix.dtype(path), dtype) for path in name_at}
+        name_at = {paths[id(latest.lazy_tensors[name])]: name for name in names}
+        dtypes = {path: rounding.target_dtype(mix.dtype(path), dtype) for path in name_at}
         for path, (total,) in mix.sums(dtypes, {}):
             yield name_at[path], _rounded(name_at[path], total, dtypes[path])
 
@@ -53,13 +57,13 @@ def save_as_latest(
     return writer.write(out, latest, tensors, configs, Hosts(()), base)
 
 
-def _values(mix: Mix, params: Params) -> tuple[Leaves, Fetch]:
+def _values(mix: WeightedMean, params: Params) -> tuple[Leaves, Fetch]:
     """The result's leaves, and what takes their sums only when they are asked for."""
     leaves = mix.latest.leaves
     live = Leaves(stored.outline(leaves) if params is None else params)
     values, summed = live, set(leaves)
     if params is not None and flattened.is_flattened(leaves, live):
-        wide = live.map(lambda x: jax.ShapeDtypeStruct(x.shape, working_dtype(x.dtype)))
+        wide = live.map(lambda x: jax.ShapeDtypeStruct(x.shape, compute_dtype(x.dtype)))
         values, summed = Leaves(*load(mix, wide)), set()
     elif params is not None:
         leaves.match(live, "item (--item)")

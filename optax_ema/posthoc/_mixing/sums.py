@@ -9,23 +9,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from optax_ema._common.dtypes import working_dtype
-from optax_ema._common.sharding.tiles import Tile, assembled, block, empty, local_bounds, tiles_of
+from optax_ema._common.dtypes import compute_dtype
+from optax_ema._common.sharding.tiles import (
+    Tile,
+    assemble_array,
+    assemble_block,
+    empty_array,
+    local_bounds,
+    tiles_of,
+)
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import DType, Leaf, Path
-from optax_ema._io.checkpoints.stored import Location, Part, Stored, read
-from optax_ema._io.convert.casts import common
+from optax_ema._io.checkpoints.stored import LazyArray, Location, Part, read
+from optax_ema._io.convert.casts import common_dtype
 from optax_ema.posthoc._mixing.arithmetic import Positions, weighted_means
 
 _SAVE_AGAIN = " If it is the base of the others, load it and save it again with the same class."
 
 
-class Source(NamedTuple):
+class SourceTree(NamedTuple):
     location: Location
     leaves: Leaves
 
 
-class Mix:
+class WeightedMean:
     """A mean of the sources for each row of `weights`.
 
     What is not a float comes from the source `latest`. Nothing is read until `sums` is called,
@@ -33,7 +40,11 @@ class Mix:
     """
 
     def __init__(
-        self, sources: Sequence[Source], weights: np.ndarray, latest: int = -1, is_fit: bool = False
+        self,
+        sources: Sequence[SourceTree],
+        weights: np.ndarray,
+        latest: int = -1,
+        is_fit: bool = False,
     ) -> None:
         self.sources, self.latest = sources, sources[latest]
         self.coefficients, self._is_fit = weights / weights.sum(1, keepdims=True), is_fit
@@ -50,17 +61,17 @@ class Mix:
         """The widest among the sources. A fit is finer than its snapshots of 16 bits."""
         if not _is_summed(leaf := self.latest.leaves[path]):
             return leaf.dtype
-        dtype = common(source.leaves[path].dtype for source in self.sources)
-        return working_dtype(dtype) if self._is_fit else dtype
+        dtype = common_dtype(source.leaves[path].dtype for source in self.sources)
+        return compute_dtype(dtype) if self._is_fit else dtype
 
-    def under(self, key: str) -> "Mix":
+    def under(self, key: str) -> "WeightedMean":
         """The same, as one part of a larger tree."""
         sources = [
-            Source(location, Leaves({key: leaves.rebuild({})}, open_ended=True))
+            SourceTree(location, Leaves({key: leaves.rebuild({})}, open_ended=True))
             for location, leaves in self.sources
         ]
         latest = next(index for index, x in enumerate(self.sources) if x is self.latest)
-        return Mix(sources, self.coefficients, latest, self._is_fit)
+        return WeightedMean(sources, self.coefficients, latest, self._is_fit)
 
     def sums(
         self, dtypes: Mapping[Path, DType], shardings: Mapping[Path, Sharding]
@@ -89,7 +100,7 @@ class Mix:
     def _totals(
         self, group: list[Path], parts: Mapping[Path, Part], dtypes: list[DType]
     ) -> list[list[np.ndarray]]:
-        def counted(source: Source) -> list[np.ndarray]:
+        def counted(source: SourceTree) -> list[np.ndarray]:
             arrays = _read(source, group, parts)
             self._done += sum(array.size for array in arrays)
             self.progress(self._done / self._everything)
@@ -113,13 +124,14 @@ class Mix:
             (array,) = _read(source, [path], parts)
             with np.errstate(invalid="ignore"):
                 a, b = (
-                    x.astype(common([first.dtype, array.dtype, np.float32])) for x in (first, array)
+                    x.astype(common_dtype([first.dtype, array.dtype, np.float32]))
+                    for x in (first, array)
                 )
             is_equal &= (is_same := (a == b) | (np.isnan(a) & np.isnan(b)))
             for x, holder in ((b, source), (a, self._counted[0])):
                 if not np.all(is_same | np.isfinite(x)):
                     raise ValueError(
-                        f"{holder.location} has NaN or an infinity in {holder.leaves.show(path)}, "
+                        f"{holder.location} has NaN or an infinity in {holder.leaves.quoted_name(path)}, "
                         "and others do not, so the run diverged there. Leave that step out."
                     )
         for mean in means:
@@ -127,7 +139,7 @@ class Mix:
 
     def _by_rows(self, path: Path, dtype: DType) -> list[np.ndarray]:
         leaf = self.latest.leaves[path]
-        count, wholes = leaf.shape[0], [empty(leaf.shape, dtype) for _ in self.coefficients]
+        count, wholes = leaf.shape[0], [empty_array(leaf.shape, dtype) for _ in self.coefficients]
         ends = [*range(0, count, max(leaf.store.batch * count // _room(leaf), 1)), count]
         for rows in itertools.starmap(slice, itertools.pairwise(ends)):
             (totals,) = self._totals([path], {path: rows}, [dtype])
@@ -137,7 +149,7 @@ class Mix:
 
     def _compare(
         self,
-        source: Source,
+        source: SourceTree,
         group: list[Path],
         latest: dict[Path, Leaf],
         shardings: Mapping[Path, Sharding],
@@ -146,13 +158,13 @@ class Mix:
         for path, array in zip(group, arrays, strict=False):
             if not np.array_equal(array, _local(latest[path], shardings.get(path))):
                 raise ValueError(
-                    f"The integer matrix {source.leaves.show(path)} in {source.location} is not "
+                    f"The integer matrix {source.leaves.quoted_name(path)} in {source.location} is not "
                     "the latest's, and quantised weights have no mean. Merge checkpoints in "
                     "floats and quantise the mean, or leave it out with item (--item)."
                 )
 
 
-def _read(source: Source, group: list[Path], parts: Mapping[Path, Part]) -> list[np.ndarray]:
+def _read(source: SourceTree, group: list[Path], parts: Mapping[Path, Part]) -> list[np.ndarray]:
     """Of a sharded leaf, only this host's part."""
     arrays = read({path: source.leaves[path] for path in group}, parts)
     return [_local(arrays.pop(path), parts.get(path)) for path in group]
@@ -160,7 +172,7 @@ def _read(source: Source, group: list[Path], parts: Mapping[Path, Part]) -> list
 
 def _wide_enough(own: DType, wanted: DType) -> DType:
     is_float = jnp.issubdtype(wanted, jnp.inexact)
-    return common([own, wanted]) if is_float else own
+    return common_dtype([own, wanted]) if is_float else own
 
 
 def _local(array: Leaf, sharding: Part) -> np.ndarray:
@@ -168,10 +180,10 @@ def _local(array: Leaf, sharding: Part) -> np.ndarray:
     if not isinstance(sharding, Sharding):
         return np.asarray(array)
     boxes, tiles = local_bounds(array.shape, sharding), tiles_of(array)
-    return np.stack([block(box, tiles, array.dtype) for box in boxes])
+    return np.stack([assemble_block(box, tiles, array.dtype) for box in boxes])
 
 
-def _positions(leaf: Stored, part: Part, dtype: DType) -> Positions:
+def _positions(leaf: LazyArray, part: Part, dtype: DType) -> Positions:
     """Returns where the elements that `_read` gives lie in the whole leaf.
 
     So a mean is rounded the same way on any sharding, and on each host that has a copy of a shard.
@@ -190,24 +202,24 @@ def _positions(leaf: Stored, part: Part, dtype: DType) -> Positions:
     return np.concatenate(shards)
 
 
-def _whole(local: np.ndarray, leaf: Stored, sharding: Sharding | None) -> Leaf:
+def _whole(local: np.ndarray, leaf: LazyArray, sharding: Sharding | None) -> Leaf:
     if sharding is None:
         return local
     tiles = list(map(Tile, local_bounds(leaf.shape, sharding), local))
-    return assembled(tiles, leaf.shape, local.dtype, sharding)
+    return assemble_array(tiles, leaf.shape, local.dtype, sharding)
 
 
-def _is_summed(leaf: Stored) -> bool:
+def _is_summed(leaf: LazyArray) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.size > 0
 
 
-def _is_codes(leaf: Stored) -> bool:
+def _is_codes(leaf: LazyArray) -> bool:
     """Whether it could be a quantised weight."""
     is_matrix = jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.ndim > 1 and leaf.size > 0
     return is_matrix and not leaf.may_be_key
 
 
-def _check_alike(source: Source, latest: Source) -> None:
+def _check_alike(source: SourceTree, latest: SourceTree) -> None:
     def describe(leaves: Leaves, path: Path) -> str:
         if path not in leaves:
             return "nothing"
@@ -217,7 +229,7 @@ def _check_alike(source: Source, latest: Source) -> None:
     for path in latest.leaves | source.leaves:
         own, expected = (describe(each.leaves, path) for each in (source, latest))
         if own != expected:
-            leaf = (source.leaves if path in source.leaves else latest.leaves).show(path)
+            leaf = (source.leaves if path in source.leaves else latest.leaves).quoted_name(path)
             # A class of transformers may add a prefix, as the hub's gpt2 gets `transformer.`.
             advice = _SAVE_AGAIN if "nothing" in (own, expected) and "." in leaf else ""
             raise ValueError(
@@ -226,12 +238,12 @@ def _check_alike(source: Source, latest: Source) -> None:
             )
 
 
-def _room(leaf: Stored) -> int:
+def _room(leaf: LazyArray) -> int:
     """The bytes that count against a batch. A narrow leaf's sum takes as many as a float32's."""
     return leaf.size * max(leaf.dtype.itemsize, 4)
 
 
-def _groups(leaves: dict[Path, Stored]) -> list[list[Path]]:
+def _groups(leaves: dict[Path, LazyArray]) -> list[list[Path]]:
     """The largest leaves come first, while the result still takes little room."""
     groups, size = list[list[Path]](), 0
     for path in sorted(leaves, key=lambda path: (-_room(leaves[path]), path)):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from optax_ema._ema import power
-from optax_ema._schedules.decay_pair import DecayAt
+from optax_ema._schedules.decay_pair import DecayFunction
 
 _RIDGE = 1e-10
 _EDGES = 1000  # Of each kind: uniform, and geometric from either end.
@@ -34,7 +34,7 @@ def fit_power(snapshots: Profiles, g: float, time: int) -> Fit:
     return _solve(snapshots, _overlaps(snapshots, target)[:, 0], _overlaps(target, target).item())
 
 
-def fit_decay(snapshots: Profiles, decay_at: DecayAt, time: int) -> Fit:
+def fit_decay(snapshots: Profiles, decay_at: DecayFunction, time: int) -> Fit:
     """The fit to what `ema(decay, debias=True)` holds after `time` calls."""
     geometric = np.geomspace(1, time, _EDGES)
     edges = np.r_[np.linspace(0, time, _EDGES), geometric, time - geometric, snapshots.time]
@@ -55,7 +55,7 @@ def _overlaps(a: Profiles, b: Profiles) -> np.ndarray:
     return overlap(a.g[:, None], a.time[:, None], b.g, b.time)
 
 
-def _weight_up_to(edges: np.ndarray, decay_at: DecayAt) -> np.ndarray:
+def _weight_up_to(edges: np.ndarray, decay_at: DecayFunction) -> np.ndarray:
     """The share of the final average that was there at each edge: the product of later decays."""
     rates = jax.jit(jax.vmap(lambda count: decay_at(count).rate))
     log_decay = np.zeros(len(edges))  # Summed over the calls from each edge to the next.

@@ -12,22 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ema._common import checks
-from optax_ema._common.dtypes import bare
+from optax_ema._common.dtypes import key_data_or_leaf
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import Leaf, PyTree
 from optax_ema._ema.power import check_sigma_rel
 from optax_ema._io.checkpoints import finding, listing, orbax
-from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.listing import DiskEntry
 from optax_ema._io.checkpoints.orbax import epath, ocp
-from optax_ema._io.checkpoints.stored import Part, Stored, reading
-from optax_ema.posthoc._mixing.sums import Source
+from optax_ema._io.checkpoints.stored import LazyArray, Part, reporting_read_errors
+from optax_ema.posthoc._mixing.sums import SourceTree
 from optax_ema.posthoc._snapshots import manifest
 from optax_ema.posthoc._snapshots.power_averages import Average, Snapshot
 
 FORMAT = 1
 
 
-def list_saves(folder: Entry) -> tuple[dict[int, Entry], list[Entry]]:
+def list_saves(folder: DiskEntry) -> tuple[dict[int, DiskEntry], list[DiskEntry]]:
     """The finished saves by step, in order, and those that were cut short."""
     finished, unfinished = {}, []
     pattern = rf"step_(\d{{10}})({re.escape(ocp.path.step.TMP_DIR_SUFFIX)}.*)?"
@@ -43,7 +43,7 @@ def list_saves(folder: Entry) -> tuple[dict[int, Entry], list[Entry]]:
     return finished, unfinished
 
 
-def holds_snapshots(folder: Entry) -> bool:
+def holds_snapshots(folder: DiskEntry) -> bool:
     """A `CheckpointManager` can give its steps the same names, but not the same items."""
     saves = list_saves(folder)[0].values()
     return any({"manifest", "average_0"} <= save.entries.keys() for save in saves)
@@ -66,10 +66,10 @@ def write(folder: epath.Path, step: int, trees: dict[Average, PyTree], marks_abs
 
 def next_superseded(folder: epath.Path) -> epath.Path:
     places = (folder / "superseded" / str(number) for number in itertools.count())
-    return next(place for place in places if not place.exists())
+    return next(tree_path for tree_path in places if not tree_path.exists())
 
 
-def supersede(folder: epath.Path, saves: list[Entry]) -> None:
+def supersede(folder: epath.Path, saves: list[DiskEntry]) -> None:
     """Moves saves, in the order given, into a new folder under `superseded/`."""
     place = next_superseded(folder)
     for save in saves:
@@ -79,8 +79,8 @@ def supersede(folder: epath.Path, saves: list[Entry]) -> None:
         save.path.rename(place / save.name)
 
 
-def snapshots_in(step: int, save: Entry) -> list[Snapshot]:
-    with reading(save.path):
+def snapshots_in(step: int, save: DiskEntry) -> list[Snapshot]:
+    with reporting_read_errors(save.path):
         described = save.at("manifest/metadata").json
         if described["format"] <= FORMAT:
             averages = described["averages"]
@@ -102,7 +102,10 @@ def snapshots_in(step: int, save: Entry) -> list[Snapshot]:
 
 def differs(snapshot: Snapshot, tree: PyTree) -> bool:
     """Whether `tree` has other values than were saved, as far as the checksums show."""
-    pairs = ((snapshot.source.leaves[path], bare(leaf)) for path, leaf in Leaves(tree).items())
+    pairs = (
+        (snapshot.source.leaves[path], key_data_or_leaf(leaf))
+        for path, leaf in Leaves(tree).items()
+    )
     comparable = ((old, new) for old, new in pairs if old.size and old.dtype == new.dtype)
     return not all(old.store.matches(old.key, new) for old, new in comparable)
 
@@ -110,12 +113,12 @@ def differs(snapshot: Snapshot, tree: PyTree) -> bool:
 def _snapshot(item: "_Item", listed: Mapping[str, Any], marks_absent: bool) -> Snapshot:
     average = Average(
         float(check_sigma_rel(listed["sigma_rel"])),
-        *(int(checks.whole(field, listed[field], 1)) for field in ("update_every", "time")),
+        *(int(checks.whole_number(field, listed[field], 1)) for field in ("update_every", "time")),
     )
     tree = manifest.decode(
-        listed["leaves"], lambda key, e: Stored(e["shape"], e["dtype"], item, key)
+        listed["leaves"], lambda key, e: LazyArray(e["shape"], e["dtype"], item, key)
     )
-    source = Source(item.path, Leaves(tree, open_ended=not marks_absent))
+    source = SourceTree(item.path, Leaves(tree, open_ended=not marks_absent))
     return Snapshot(average, source, average.time)
 
 
@@ -131,7 +134,7 @@ class _Item:
     @functools.cached_property
     def _arrays(self) -> orbax.Item:
         item = orbax.Item(self.path / self._name, named=self.path)
-        with reading(self.path):
+        with reporting_read_errors(self.path):
             stored = {key: (list(x.shape), x.dtype.name) for key, x in item.tree.items()}
             entries = ((key, self._entries[int(key)]) for key in self._checksums)
             if stored != {key: (entry["shape"], entry["dtype"]) for key, entry in entries}:
@@ -146,7 +149,7 @@ class _Item:
         stored = self._arrays.tree
         keys = {key: stored[key].key for key in wanted if key in self._checksums}
         arrays = self._arrays.read({inner: wanted[key] for key, inner in keys.items()})
-        with reading(self.path):
+        with reporting_read_errors(self.path):
             if not all(self.matches(key, arrays[inner]) for key, inner in keys.items()):
                 raise ValueError("its arrays do not match their checksums")
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ema._common.dtypes import bare, is_key
-from optax_ema._common.storage import fetched
-from optax_ema._common.trees import Leaves, is_absent, is_masked, strings
+from optax_ema._common.dtypes import is_key, key_data_or_leaf
+from optax_ema._common.storage import to_device
+from optax_ema._common.trees import Leaves, is_absent, is_masked, path_from_keys
 from optax_ema._common.types import DType, Leaf, Path, PyTree
 from optax_ema._common.variables import value_of
 
@@ -25,7 +25,9 @@ def encode(tree: PyTree) -> tuple[list[Entry], dict[str, Leaf]]:
     """An entry for each leaf, absent or not, and the arrays under their entries' indices."""
     entries, arrays = [], {}
     for index, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree, is_leaf=is_absent)):
-        path = [getattr(key, "idx", name) for key, name in zip(keys, strings(keys), strict=True)]
+        path = [
+            getattr(key, "idx", name) for key, name in zip(keys, path_from_keys(keys), strict=True)
+        ]
         entry: Entry = {"path": path}
         entries.append(entry)
         leaf = value_of(leaf)
@@ -34,7 +36,7 @@ def encode(tree: PyTree) -> tuple[list[Entry], dict[str, Leaf]]:
             continue
         if is_key(leaf):
             entry["key_impl"] = str(jax.random.key_impl(leaf))
-        leaf = bare(leaf)
+        leaf = key_data_or_leaf(leaf)
         entry |= {"shape": list(leaf.shape), "dtype": leaf.dtype.name}
         if leaf.size:  # Orbax refuses empty arrays.
             arrays[str(index)] = leaf
@@ -71,7 +73,7 @@ def decode(entries: list[Entry], make: Callable[[str, Entry], Leaf]) -> PyTree:
 
 def shapes(leaves: Leaves) -> dict[Path, tuple[int, ...]]:
     """What must agree between two trees for their arrays to be mixed."""
-    return {path: bare(leaf).shape for path, leaf in leaves.items()}
+    return {path: key_data_or_leaf(leaf).shape for path, leaf in leaves.items()}
 
 
 def is_packed(dtype: DType) -> bool:
@@ -80,7 +82,7 @@ def is_packed(dtype: DType) -> bool:
 
 def checksum(array: Leaf) -> int:
     """The wrapping sum of an array's bits. It is the same on any sharding, and in NumPy."""
-    array = fetched(array)
+    array = to_device(array)
     if jnp.iscomplexobj(array):
         return checksum(array.real) + checksum(array.imag)
     if is_packed(array.dtype):

@@ -6,17 +6,17 @@ import numpy as np
 
 from optax_ema._common import checks
 from optax_ema._common.messages import warn
-from optax_ema._common.trees import Leaves, show
+from optax_ema._common.trees import Leaves, format_path
 from optax_ema._common.types import Leaf, OptState, PyTree
 from optax_ema._ema import ParamsEmaState
 from optax_ema._io.checkpoints import items
 from optax_ema._io.checkpoints.finding import Checkpoint
-from optax_ema._io.checkpoints.stored import Stored, read
+from optax_ema._io.checkpoints.stored import LazyArray, read
 from optax_ema._state.read import check_readable
-from optax_ema._state.search import find_all, merged
+from optax_ema._state.search import find_all, merge_parts
 from optax_ema._state.walk import FoundState
 from optax_ema.posthoc._mixing.extract import check_readable_on_disk
-from optax_ema.posthoc._mixing.sums import Source
+from optax_ema.posthoc._mixing.sums import SourceTree
 
 
 class Average(NamedTuple):
@@ -31,12 +31,12 @@ class Snapshot(NamedTuple):
     """`step` is what the user knows it by: its checkpoint's number, or else the average's time."""
 
     average: Average
-    source: Source
+    source: SourceTree
     step: int
 
 
 def parts_in(opt_state: OptState) -> list[FoundState]:
-    return [part for part in find_all(opt_state, ParamsEmaState) if part.is_power]
+    return [part for part in find_all(opt_state, ParamsEmaState) if part.is_power_ema]
 
 
 def count_of(parts: list[FoundState]) -> int:
@@ -65,15 +65,15 @@ def trees_of(opt_state: OptState, parts: list[FoundState], count: int) -> dict[A
         sigma_rel = float(str(np.asarray(width)))  # 0.05, not 0.0500000007
         if not sigma_rel > 0:
             raise ValueError(
-                f"The sigma_rel or the stride of the power average at {show(part.path)} changed in "
+                f"The sigma_rel or the stride of the power average at {format_path(part.path)} changed in "
                 "mid-run, so it has no profile. Start the power averages again, with reset_ema or "
                 "migrate, and save them to a new folder."
             )
         average = Average(sigma_rel, int(every), count // int(every) * int(every))
         groups.setdefault(average, []).append(part)
-    trees = {average: merged(group, "ema_params") for average, group in groups.items()}
+    trees = {average: merge_parts(group, "ema_params") for average, group in groups.items()}
     for average in (average for average, tree in trees.items() if Leaves(tree)):
-        if isinstance(parts[0].scalar("ema_count"), Stored):
+        if isinstance(parts[0].scalar("ema_count"), LazyArray):
             check_readable_on_disk(opt_state, groups[average])
         else:
             check_readable(opt_state, groups[average])
@@ -85,7 +85,7 @@ def in_checkpoints(checkpoints: list[Checkpoint], until: int | None) -> list[Sna
     snapshots, later = list[Snapshot](), list[tuple[int, int]]()
     for entry, step, _ in reversed(checkpoints):
         try:
-            path, whole = entry.path, items.whole(entry)
+            path, whole = entry.path, items.whole_tree(entry)
         except ValueError:
             if until is None or (step or 0) <= until:
                 raise
@@ -106,7 +106,7 @@ def in_checkpoints(checkpoints: list[Checkpoint], until: int | None) -> list[Sna
         later.append((step, count))
         for average, tree in trees.items():
             if average.time:
-                source = Source(path, Leaves(tree, open_ended=True))
+                source = SourceTree(path, Leaves(tree, open_ended=True))
                 snapshots.append(Snapshot(average, source, step))
     return snapshots[::-1]
 
@@ -124,5 +124,7 @@ def _is_before_a_restart(step: int, count: int, later: list[tuple[int, int]]) ->
 
 def _values(scalars: list[Leaf]) -> list[Leaf]:
     return (
-        list(read(dict(enumerate(scalars))).values()) if isinstance(scalars[0], Stored) else scalars
+        list(read(dict(enumerate(scalars))).values())
+        if isinstance(scalars[0], LazyArray)
+        else scalars
     )

@@ -11,12 +11,12 @@ from optax_ema._common.dtypes import BFLOAT16
 from optax_ema._common.types import Params, Schedule, Unchecked
 from optax_ema._ema.power import check_sigma_rel, exponent
 from optax_ema._io.checkpoints import finding, listing
-from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.listing import DiskEntry
 from optax_ema._io.checkpoints.stored import Location
-from optax_ema._schedules.decay_pair import as_decays
-from optax_ema._state.read import refuse_masked
+from optax_ema._schedules.decay_pair import as_decay_function
+from optax_ema._state.read import check_none_masked
 from optax_ema.posthoc._mixing.loading import load
-from optax_ema.posthoc._mixing.sums import Mix
+from optax_ema.posthoc._mixing.sums import WeightedMean
 from optax_ema.posthoc._snapshots import fitting, folders, power_averages
 from optax_ema.posthoc._snapshots.power_averages import Snapshot
 
@@ -94,11 +94,11 @@ def target(sigma_rel: Unchecked, decay: Unchecked) -> Target:
     if decay is None:
         fit = functools.partial(fitting.fit_power, g=exponent(check_sigma_rel(sigma_rel)))
         return Target(f"sigma_rel={sigma_rel!s}", fit)
-    fit = functools.partial(fitting.fit_decay, decay_at=as_decays(decay))
+    fit = functools.partial(fitting.fit_decay, decay_at=as_decay_function(decay))
     return Target("this decay" if callable(decay) else f"decay={decay!s}", fit)
 
 
-def list_snapshots(folder: Entry, until: int | None = None) -> list[Snapshot]:
+def list_snapshots(folder: DiskEntry, until: int | None = None) -> list[Snapshot]:
     """Every power average in a folder of snapshots or of checkpoints, by step.
 
     A step that cannot be read is an error, unless the step `until` does without it.
@@ -110,7 +110,7 @@ def list_snapshots(folder: Entry, until: int | None = None) -> list[Snapshot]:
             if until is not None and step >= until:
                 break
     elif any(x.is_orbax for x in (folder, *folder.entries.values())):
-        found = power_averages.in_checkpoints(finding.survey(folder).checkpoints, until)
+        found = power_averages.in_checkpoints(finding.find_series(folder).checkpoints, until)
     if not found:
         raise ValueError(
             f"{folder.path} holds no snapshots, and no power average after an update. {REMEDY}"
@@ -122,19 +122,19 @@ def list_snapshots(folder: Entry, until: int | None = None) -> list[Snapshot]:
 def _rebuilt(
     directory: Location, targets: list[Target], step: int | None, params: Params, max_error: float
 ) -> list[Reconstruction]:
-    mix, errors, step = plan(listing.scan(directory, REMEDY), targets, step, max_error)
+    mix, errors, step = plan(listing.open_entry(directory, REMEDY), targets, step, max_error)
     if params is None:
-        refuse_masked(mix.latest.leaves)
+        check_none_masked(mix.latest.leaves)
     trees = load(mix, params)
     return [Reconstruction(tree, error, step) for tree, error in zip(trees, errors, strict=True)]
 
 
 def plan(
-    folder: Entry, targets: list[Target], step: int | None, max_error: float
-) -> tuple[Mix, list[float], int]:
+    folder: DiskEntry, targets: list[Target], step: int | None, max_error: float
+) -> tuple[WeightedMean, list[float], int]:
     """The sums, of which nothing is read yet, the error of each fit, and their step."""
     max_error = float(checks.non_negative("max_error", max_error))
-    step = None if step is None else int(checks.whole("step", step, 0, float("inf")))
+    step = None if step is None else int(checks.whole_number("step", step, 0, float("inf")))
     snapshots = list_snapshots(folder, step)
     step, time = _step_and_time(folder, snapshots, snapshots[-1].step if step is None else step)
     # Later snapshots tell nothing more about this step, and the run may have diverged in them.
@@ -148,14 +148,16 @@ def plan(
     fits = [each.fit(profiles, time=time) for each in targets]
     _check(snapshots, targets, fits, step, max_error)
     coefficients = np.reshape([fit.coefficients for fit in fits], (len(fits), len(snapshots)))
-    mix = Mix([snapshot.source for snapshot in snapshots], coefficients, latest, is_fit=True)
+    mix = WeightedMean(
+        [snapshot.source for snapshot in snapshots], coefficients, latest, is_fit=True
+    )
     return mix, [fit.error for fit in fits], step
 
 
-def _step_and_time(folder: Entry, snapshots: list[Snapshot], step: int) -> tuple[int, int]:
+def _step_and_time(folder: DiskEntry, snapshots: list[Snapshot], step: int) -> tuple[int, int]:
     """The step, and the averages' own time at it. Under `MultiSteps` the two differ."""
     if folders.holds_snapshots(folder):
-        time, last = int(checks.whole("step", step, 1)), snapshots[-1].step
+        time, last = int(checks.whole_number("step", step, 1)), snapshots[-1].step
         if time > last:
             raise ValueError(
                 f"step={step} is past the last snapshot. Pass a step from 1 to {last}."

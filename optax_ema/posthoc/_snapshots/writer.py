@@ -4,10 +4,10 @@ import jax
 from jax.experimental import multihost_utils
 
 from optax_ema._common import checks
-from optax_ema._common.trees import Leaves, contents
+from optax_ema._common.trees import Leaves, describe_contents
 from optax_ema._common.types import OptState, Path, PyTree
 from optax_ema._io.checkpoints import listing, orbax
-from optax_ema._io.checkpoints.listing import Entry
+from optax_ema._io.checkpoints.listing import DiskEntry
 from optax_ema._io.checkpoints.stored import Location
 from optax_ema._state.walk import FoundState
 from optax_ema.posthoc._snapshots import folders, manifest, power_averages
@@ -38,7 +38,7 @@ class SnapshotWriter:
             raise NotADirectoryError(f"{self._folder} is a file. Pass a folder for the snapshots.")
         self._opened_at = power_averages.count_of(parts)
         trees = power_averages.trees_of(opt_state, parts, self._opened_at)
-        self._shapes, self._restart = _shapes(trees), checks.flag("restart", restart)
+        self._shapes, self._restart = _shapes(trees), checks.boolean("restart", restart)
         self._has_taken_over = False
         self._is_resume = self._opened_at > 0
         self._own_history()
@@ -77,8 +77,8 @@ class SnapshotWriter:
             folders.write(self._folder, step, trees, all(part.marks_absent for part in parts))
             self._seen = self._look()
 
-    def _scan(self) -> Entry:
-        return Entry(listing.locate(self._folder))
+    def _scan(self) -> DiskEntry:
+        return DiskEntry(listing.locate(self._folder))
 
     def _look(self) -> tuple[list[int], orbax.epath.Path]:
         """What any save by another writer changes: it adds a step, or it supersedes one."""
@@ -134,7 +134,7 @@ def _parts(opt_state: OptState) -> list[FoundState]:
     if parts := power_averages.parts_in(opt_state):
         return parts
     raise ValueError(
-        f"opt_state holds no power average. It holds {contents(opt_state)}. "
+        f"opt_state holds no power average. It holds {describe_contents(opt_state)}. "
         "Put power_ema(0.05) and power_ema(0.10) last in the chain."
     )
 
