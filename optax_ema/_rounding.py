@@ -1,4 +1,7 @@
-"""Training half-precision weights without losing their small updates."""
+"""Stochastic rounding of the updates of half-precision weights, so that small ones still count.
+
+`stochastic_rounding` does only this. Every EMA does it too, through `rounded_updates`.
+"""
 
 from typing import NamedTuple
 
@@ -18,20 +21,20 @@ class StochasticRoundingState(NamedTuple):
     """The state of `stochastic_rounding`.
 
     Attributes:
-        rounding_count: The calls so far, from which the random bits come.
+        rounding_count: The number of updates so far, which seeds the random bits.
     """
 
     rounding_count: jax.Array
 
 
 def stochastic_rounding() -> optax.GradientTransformationExtraArgs:
-    """Lets bfloat16 and float16 weights train in a chain with no average. It goes last.
+    """Lets bfloat16 and float16 weights train in a chain with no EMA. It goes last.
 
     `optax.apply_updates` rounds to nearest, which drops every update below 1/512 of a bfloat16
     weight, and so all weight decay. This rewrites the update `u` of a parameter `p` as
-    `round(p + u) - p`, where `round` goes up or down with the odds that make it right on average.
+    `round(p + u) - p`, where `round` goes up or down at random, so that it is right on average.
     Other leaves pass through. It needs no key, and repeats after a resume and on any sharding.
-    Every average does the same by itself.
+    Every EMA does the same by itself.
 
     Examples:
         >>> tx, params = oe.stochastic_rounding(), jnp.ones(100_000, jnp.bfloat16)
@@ -41,7 +44,8 @@ def stochastic_rounding() -> optax.GradientTransformationExtraArgs:
     """
 
     def init(params: Params) -> StochasticRoundingState:
-        return StochasticRoundingState(scalar_factory(Leaves(params).values())(0, jnp.int32))
+        make_scalar = scalar_factory(Leaves(params).values())
+        return StochasticRoundingState(rounding_count=make_scalar(0, jnp.int32))
 
     def update(
         updates: Updates,
@@ -50,36 +54,51 @@ def stochastic_rounding() -> optax.GradientTransformationExtraArgs:
         **extra_args: object,
     ) -> tuple[Updates, StochasticRoundingState]:
         checks.require_params(params, "stochastic_rounding")
-        checks.check_state_class(
-            state, params, StochasticRoundingState._fields, "stochastic_rounding"
-        )
-        weights, steps = Leaves(params), Leaves(updates)
-        weights.match(steps, "updates", optional=True)
-        checks.check_no_float8_updates(steps, weights)
-        count = state.rounding_count
-        rounded = rounded_updates(weights, steps, count)
-        return steps.rebuild(rounded), StochasticRoundingState(optax.safe_increment(count))
+        fields = StochasticRoundingState._fields
+        checks.check_state_class(state, params, fields, "stochastic_rounding")
+        weights = Leaves(params)
+        all_updates = Leaves(updates)
+        weights.match(all_updates, "updates", optional=True)  # It raises an error if they differ.
+        checks.check_no_float8_updates(all_updates, weights)
+
+        rounded = rounded_updates(weights, all_updates, state.rounding_count)
+        new_state = StochasticRoundingState(optax.safe_increment(state.rounding_count))
+        return all_updates.rebuild(rounded), new_state
 
     return optax.GradientTransformationExtraArgs(init, storage.with_state_on_device(update))
 
 
 def rounded_updates(params: ByPath, updates: ByPath, count: jax.Array) -> ByPath:
-    """The new updates of those weights that are in half precision, on the call with this count."""
-    halves = (path for path, param in params.items() if is_half(param) and path in updates)
-    pairs = {path: (params[path], updates[path]) for path in halves if is_real_float(updates[path])}
-    return storage.map_leaves(rounded_update, pairs, storage.seed_for(count)) if pairs else {}
+    """Returns new updates for the half-precision weights alone. `count` seeds the random bits."""
+    pairs = {}
+    for path, param in params.items():
+        if is_half(param) and path in updates and is_real_float(updates[path]):
+            pairs[path] = (param, updates[path])
+    if not pairs:
+        return {}
+    return storage.map_leaves(rounded_update, pairs, storage.seed_for(count))
 
 
 @jax.jit  # Leaves of one shape are traced once.
-def rounded_update(pair: tuple[Leaf, Leaf], noise: Noise, _: None = None) -> jax.Array:
-    """round(p + u) - p, which `optax.apply_updates` adds without rounding again."""
-    param, update = sharded_like(*pair), pair[1]
-    p, u = storage.read(param), cast(update, jnp.float32)
-    new = storage.write(p + u, param, noise.salted_with(update), Stream.WEIGHT)
+def rounded_update(
+    param_and_update: tuple[Leaf, Leaf], noise: Noise, unused_shared: None = None
+) -> jax.Array:
+    """Returns round(p + u) - p, where `round` is stochastic rounding to the weight's dtype.
+
+    `optax.apply_updates` then lands exactly on round(p + u), with nothing left to round.
+    """
+    param, update = param_and_update
+    param = sharded_like(param, update)
+    p = storage.read(param)
+    u = cast(update, jnp.float32)
+    new_param = storage.write(p + u, param, noise.salted_with(update), Stream.WEIGHT)
+
     # An infinite constant keeps its update, which would otherwise be inf - inf.
     is_rounded = jnp.isfinite(p)
     if is_half(update):
-        # One that is as large as its weight loses nothing to nearest. Its dtype cannot hold the
-        # difference, so a second rounding would change it again, behind the first average's back.
+        # An update as large as its weight is kept too, since rounding to nearest does not lose it.
+        # Its dtype could not hold round(p + u) - p exactly. So a second EMA in the chain would
+        # change it again, and the first would have followed other weights than the model's.
         is_rounded &= abs(u) < abs(p)
-    return jnp.where(is_rounded, (storage.read(new) - p).astype(dtype_of(update)), update)
+    difference = (storage.read(new_param) - p).astype(dtype_of(update))
+    return jnp.where(is_rounded, difference, update)

@@ -1,4 +1,8 @@
-"""Decoupled weight decay, and the usual choice of the leaves that decay."""
+"""Weight decay: its formulas, the transformation that adds it, and the usual mask for it.
+
+Decoupled weight decay is that of Loshchilov and Hutter (arXiv 1711.05101), in PyTorch's form, where
+the learning rate multiplies it. Below, `p` is a parameter, `g` its gradient and `u` its update.
+"""
 
 import fnmatch
 from collections.abc import Callable, Iterable
@@ -26,33 +30,35 @@ from optax_ema._common.types import Leaf, Mask, Params, Path, PyTree, Scalar, Sc
 
 
 def coupled_decay(gradient: Array, param: Array, weight_decay: Array) -> Array:
-    """g + wd * p"""
+    """Returns g + wd * p, the gradient of the loss with an L2 penalty."""
     return gradient + weight_decay * param
 
 
 def decoupled_decay(update: Array, param: Array, shrinkage: Array) -> Array:
-    """u - lr * wd * p, where `shrinkage` is lr * wd."""
+    """Returns u - lr * wd * p, where `shrinkage` is lr * wd."""
     shrinkage = with_negative_zero(shrinkage)
-    # An infinite constant, such as an attention mask, would become inf - inf. With a number in the
-    # place of the clip, a CPU fuses other operations, which changes the last bits of other weights.
-    return update - shrinkage * jnp.where(jnp.isinf(param), jnp.clip(param, -1, 1), param)
+    # An infinite constant, such as an attention mask, would become inf - inf, so it counts as 1 or
+    # -1. With a literal in the place of the clip, a CPU would fuse other operations, which changes
+    # the last bits of the other weights.
+    finite_param = jnp.where(jnp.isinf(param), jnp.clip(param, -1, 1), param)
+    return update - shrinkage * finite_param
 
 
 def cautious_decay(update: Array, param: Array, shrinkage: Array) -> Array:
-    """`decoupled` where u * p <= 0, and u elsewhere (arXiv 2510.12402)."""
-    # By signs, because the product of two small numbers underflows to 0.
+    """Returns u - lr * wd * p where u * p <= 0, and u elsewhere (arXiv 2510.12402)."""
+    # The signs are compared, because the product of two small numbers underflows to 0.
     both_positive = (update > NEGATIVE_ZERO) & (param > NEGATIVE_ZERO)
     both_negative = (update < NEGATIVE_ZERO) & (param < NEGATIVE_ZERO)
-    moves_away = both_positive | both_negative
-    return jnp.where(moves_away, update, decoupled_decay(update, param, shrinkage))
+    moves_away_from_zero = both_positive | both_negative
+    return jnp.where(moves_away_from_zero, update, decoupled_decay(update, param, shrinkage))
 
 
 class DecoupledWeightDecayState(NamedTuple):
     """The state of `add_decoupled_weight_decay`.
 
     Attributes:
-        decay_count: The calls so far. Named apart, so that `optax.tree.get(state, "count")`
-            still finds the optimizer's.
+        decay_count: The number of updates so far. It is not named `count`, so that
+            `optax.tree.get(state, "count")` still finds the optimizer's.
     """
 
     decay_count: jax.Array
@@ -67,14 +73,15 @@ def add_decoupled_weight_decay(
 ) -> optax.GradientTransformationExtraArgs:
     """Adds `-learning_rate * weight_decay * params` to the updates of any optimizer.
 
-    It goes after the optimizer in the chain, and before an average. A half-precision update is
-    rounded stochastically, so that a decay far smaller than the update is not lost.
+    It goes after the optimizer in the chain, and before an EMA. A half-precision update is
+    stochastically rounded, so that a decay far smaller than the update is not lost.
 
     Args:
         weight_decay: A float or a schedule.
-        learning_rate: The optimizer's own for PyTorch's behaviour, or 1.0 for a decay that does
-            not follow the rate.
-        mask: A tree of bools, a prefix of one, or a function of the parameters. True decays.
+        learning_rate: Pass the optimizer's own for PyTorch's behaviour, or 1.0 for a decay that
+            does not follow the learning rate.
+        mask: Selects the parameters that decay: a tree of bools, a prefix of one, or a function of
+            the parameters that returns one.
         cautious: Decays an element only where its update does not move it away from zero
             (arXiv 2510.12402).
 
@@ -91,7 +98,8 @@ def add_decoupled_weight_decay(
 
     def init(params: Params) -> DecoupledWeightDecayState:
         check_mask_fits(mask, params)
-        return DecoupledWeightDecayState(scalar_factory(Leaves(params).values())(0, jnp.int32))
+        make_scalar = scalar_factory(Leaves(params).values())
+        return DecoupledWeightDecayState(decay_count=make_scalar(0, jnp.int32))
 
     def update(
         updates: Updates,
@@ -101,32 +109,45 @@ def add_decoupled_weight_decay(
     ) -> tuple[Updates, DecoupledWeightDecayState]:
         checks.require_params(params, "weight decay")
         checks.check_state_class(state, params, ("decay_count",), "add_decoupled_weight_decay")
-        weights, steps, count = Leaves(params), Leaves(updates), state.decay_count
-        matched = weights.match(steps, "updates", optional=True)
-        checks.check_no_float8_updates(steps, weights)
-        decaying = {
-            p: weight for p, weight in selected_leaves(mask, params).items() if p in matched
-        }
-        floats = {p: (matched[p], weight) for p, weight in decaying.items() if is_float(weight)}
+        weights = Leaves(params)
+        all_updates = Leaves(updates)
+        weight_updates = weights.match(all_updates, "updates", optional=True)
+        checks.check_no_float8_updates(all_updates, weights)
+
+        decaying = {}
+        for path, weight in selected_leaves(mask, params).items():
+            if path in weight_updates and is_float(weight):
+                decaying[path] = (weight_updates[path], weight)
+
+        count = state.decay_count
         shrinkage = cast(learning_rate_at(count), float) * cast(weight_decay_at(count), float)
-        seed, decay = storage.seed_for(count, shrinkage), Partial(formula, shrinkage=shrinkage)
-        decayed = storage.map_leaves(_decay_leaf, floats, seed, decay)
-        zeros = {p: jnp.zeros_like(weights[p]) for p in matched if not is_float(weights[p])}
-        new = DecoupledWeightDecayState(optax.safe_increment(count))
-        return steps.rebuild(decayed | zeros), new
+        seed = storage.seed_for(count, shrinkage)
+        add_decay = Partial(formula, shrinkage=shrinkage)
+        new_updates = storage.map_leaves(_decay_leaf, decaying, seed, add_decay)
+
+        for path in weight_updates:
+            if not is_float(weights[path]):  # A parameter of integers does not train.
+                new_updates[path] = jnp.zeros_like(weights[path])
+        new_state = DecoupledWeightDecayState(optax.safe_increment(count))
+        return all_updates.rebuild(new_updates), new_state
 
     return optax.GradientTransformationExtraArgs(init, storage.with_state_on_device(update))
 
 
 @jax.jit  # Leaves of one shape are traced once.
-def _decay_leaf(pair: tuple[Leaf, Leaf], noise: Noise, decay: Callable[..., Leaf]) -> jax.Array:
-    update, param = pair
-    if jnp.iscomplexobj(update):  # Two independent reals, as in `nadam`.
-        parts = (_decay_leaf(jax.tree.map(f, pair), noise, decay) for f in (jnp.real, jnp.imag))
-        return jax.lax.complex(*parts)
+def _decay_leaf(
+    update_and_param: tuple[Leaf, Leaf], noise: Noise, add_decay: Callable[..., Leaf]
+) -> jax.Array:
+    """Returns `add_decay(update, param)`, computed in at least float32, in the update's dtype."""
+    update, param = update_and_param
+    if jnp.iscomplexobj(update):  # It counts as two independent reals, as in `nadam`.
+        real = _decay_leaf((jnp.real(update), jnp.real(param)), noise, add_decay)
+        imaginary = _decay_leaf((jnp.imag(update), jnp.imag(param)), noise, add_decay)
+        return jax.lax.complex(real, imaginary)
     u = storage.read(update)
-    p, decay = cast((sharded_like(param, update), decay), u.dtype)
-    return storage.write(decay(u, p), update, noise, Stream.UPDATE)
+    p = cast(sharded_like(param, update), u.dtype)
+    add_decay = cast(add_decay, u.dtype)  # A `Partial` is a pytree, whose leaf is the shrinkage.
+    return storage.write(add_decay(u, p), update, noise, Stream.UPDATE)
 
 
 def weight_decay_mask(params: Params, *, exclude: str | Iterable[str] = ()) -> PyTree:
@@ -136,7 +157,7 @@ def weight_decay_mask(params: Params, *, exclude: str | Iterable[str] = ()) -> P
 
     Args:
         params: Any tree of parameters, with or without NNX Variables.
-        exclude: One shell pattern or several, for paths such as `"blocks/0/norm/weight"` that do
+        exclude: One glob pattern or several, for paths such as `"blocks/0/norm/weight"` that do
             not decay either. Pass it with `functools.partial`. A pattern that matches nothing is
             an error, except in a part of `optax.partition`.
 
@@ -146,20 +167,29 @@ def weight_decay_mask(params: Params, *, exclude: str | Iterable[str] = ()) -> P
         {'bias': False, 'embed': False, 'kernel': True}
     """
     check_not_flattened(params)
-    leaves, excluded = Leaves(params), set[Path]()
-    is_whole = bool(leaves) and not any(map(is_masked, leaves.absent.values()))
-    for pattern in checks.glob_patterns("exclude", exclude):
+    leaves = Leaves(params)
+    excluded = _paths_matching(leaves, checks.glob_patterns("exclude", exclude))
+    decays = {}
+    for path, leaf in leaves.items():
+        is_bias_or_scale = bool(path) and path[-1] in ("bias", "scale")
+        decays[path] = np.ndim(leaf) >= 2 and not is_bias_or_scale and path not in excluded
+    return leaves.rebuild(decays)
+
+
+def _paths_matching(leaves: Leaves, patterns: Iterable[str]) -> set[Path]:
+    """Returns the paths that any of the patterns match, and raises an error for a useless one."""
+    # One part of optax.partition sees only some of the parameters, so a pattern may miss them all.
+    has_masked_leaves = any(is_masked(node) for node in leaves.absent.values())
+    is_whole_model = bool(leaves) and not has_masked_leaves
+
+    paths = set[Path]()
+    for pattern in patterns:
         matches = {path for path in leaves if fnmatch.fnmatchcase(leaves.name(path), pattern)}
-        if is_whole and not matches:
+        if is_whole_model and not matches:
+            examples = [leaves.quoted_name(path) for path in list(leaves)[:5]]
             raise ValueError(
                 f"exclude={pattern!r} matches no parameter. A pattern must match a whole path, "
-                f"such as {', '.join(map(leaves.quoted_name, list(leaves)[:5]))}."
+                f"such as {', '.join(examples)}."
             )
-        excluded |= matches
-
-    def decays(path: Path, leaf: Leaf) -> bool:
-        return (
-            np.ndim(leaf) >= 2 and path[-1:] not in (("bias",), ("scale",)) and path not in excluded
-        )
-
-    return leaves.rebuild({path: decays(path, leaf) for path, leaf in leaves.items()})
+        paths |= matches
+    return paths

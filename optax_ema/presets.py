@@ -1,4 +1,4 @@
-"""The averages of the PyTorch libraries, under their own argument names and defaults.
+"""The EMAs of the PyTorch libraries, under their own argument names and defaults.
 
 Each returns an `ema`, and passes it `mask`, `state_dtype`, `compensated` and `offload`. ema-pytorch
 and DALLE2 also average buffers: for that, use `nnx.EMA`, or `update_ema` on the whole model.
@@ -8,9 +8,23 @@ import jax.numpy as jnp
 import optax
 
 from optax_ema._common import checks
-from optax_ema._common.types import Count, DType, Mask, Scalar, Schedule
+from optax_ema._common.types import Count, DType, Mask, Scalar
 from optax_ema._ema.exponential import ema
-from optax_ema._schedules import decay_pair, ema_decay, ramp
+from optax_ema._schedules.decay_pair import (
+    COPY,
+    Decay,
+    DecayFunction,
+    DecaySchedule,
+    as_decay_function,
+    constant,
+    select_decay,
+)
+from optax_ema._schedules.ema_decay import (
+    ema_linear_schedule,
+    ema_num_updates_schedule,
+    ema_warmup_schedule,
+)
+from optax_ema._schedules.ramp import as_float, check_steps
 
 __all__ = ["dalle2", "diffusers", "ema_pytorch", "ijepa", "swa", "timm", "torch_ema"]
 
@@ -32,8 +46,18 @@ def dalle2(
     start = checks.whole_number("update_after_step", update_after_step, 0)
     every = checks.whole_number("update_every", update_every, 1)
     warmup = _ema_pytorch_warmup(beta, inv_gamma, power, min_value)
-    decay = _copy_through(every - start % every, warmup)
-    return _average(decay, start, every, mask, state_dtype, compensated, offload)
+    # The stride counts from call 0, and the decay's own count from `start`.
+    first_update_after_start = every - start % every
+    decay = _copy_through(first_update_after_start, warmup)
+    return ema(
+        decay,
+        update_after_step=start,
+        update_every=every,
+        mask=mask,
+        state_dtype=state_dtype,
+        compensated=compensated,
+        offload=offload,
+    )
 
 
 def ema_pytorch(
@@ -60,9 +84,20 @@ def ema_pytorch(
         4.50
     """
     warmup = _ema_pytorch_warmup(beta, inv_gamma, power, min_value)
-    frozen = decay_pair.constant(1.0)
-    decay = _copy_through(0, lambda k: decay_pair.select_decay(beta == 1, frozen, warmup(k)))
-    return _average(decay, update_after_step, update_every, mask, state_dtype, compensated, offload)
+
+    def frozen_or_warmup(k: Count) -> Decay:
+        return select_decay(beta == 1, constant(1.0), warmup(k))
+
+    decay = _copy_through(0, frozen_or_warmup)
+    return ema(
+        decay,
+        update_after_step=update_after_step,
+        update_every=update_every,
+        mask=mask,
+        state_dtype=state_dtype,
+        compensated=compensated,
+        offload=offload,
+    )
 
 
 def torch_ema(
@@ -77,8 +112,10 @@ def torch_ema(
     """`torch_ema.ExponentialMovingAverage`: `ema_num_updates_schedule(decay)`, or a constant."""
     decay = checks.fraction("decay", decay)
     warms_up = checks.boolean("use_num_updates", use_num_updates)
-    schedule = ema_decay.ema_num_updates_schedule(decay) if warms_up else decay
-    return _average(schedule, 0, 1, mask, state_dtype, compensated, offload)
+    schedule = ema_num_updates_schedule(decay) if warms_up else decay
+    return ema(
+        schedule, mask=mask, state_dtype=state_dtype, compensated=compensated, offload=offload
+    )
 
 
 def ijepa(
@@ -92,9 +129,11 @@ def ijepa(
 ) -> optax.GradientTransformationExtraArgs:
     """The teacher of I-JEPA: a decay that rises in a line from `momentum` to 1 at `T_max`."""
     momentum = checks.fraction("momentum", momentum)
-    ramp.check_steps("T_max", T_max)
-    schedule = ema_decay.ema_linear_schedule(momentum, 1.0, T_max)
-    return _average(schedule, 0, 1, mask, state_dtype, compensated, offload)
+    check_steps("T_max", T_max)
+    schedule = ema_linear_schedule(momentum, 1.0, T_max)
+    return ema(
+        schedule, mask=mask, state_dtype=state_dtype, compensated=compensated, offload=offload
+    )
 
 
 def diffusers(
@@ -112,12 +151,18 @@ def diffusers(
 ) -> optax.GradientTransformationExtraArgs:
     """diffusers' `EMAModel`: `(1 + k) / (10 + k)` or the warmup. The floor wins over the cap."""
     decay = checks.fraction("decay", decay)
-    warmup = decay_pair.as_decay_function(ema_decay.ema_warmup_schedule(decay, inv_gamma, power))
-    num_updates = decay_pair.as_decay_function(ema_decay.ema_num_updates_schedule(decay))
+    warmup = as_decay_function(ema_warmup_schedule(decay, inv_gamma, power))
+    num_updates = as_decay_function(ema_num_updates_schedule(decay))
     warms_up = checks.boolean("use_ema_warmup", use_ema_warmup)
-    curve = _with_floor(min_decay, warmup if warms_up else lambda k: num_updates(k - 1))
-    return _average(
-        _copy_through(0, curve), update_after_step, 1, mask, state_dtype, compensated, offload
+    curve = warmup if warms_up else _one_step_late(num_updates)
+    schedule = _copy_through(0, _with_floor(min_decay, curve))
+    return ema(
+        schedule,
+        update_after_step=update_after_step,
+        mask=mask,
+        state_dtype=state_dtype,
+        compensated=compensated,
+        offload=offload,
     )
 
 
@@ -143,22 +188,25 @@ def timm(
     decay = checks.fraction("decay", decay)
     gamma = checks.positive("warmup_gamma", warmup_gamma)
     power = checks.finite("warmup_power", warmup_power)
-    first = checks.whole_number("first_step", first_step, 0)
-    shift = first - checks.whole_number("update_after_step", update_after_step, 0)
-    warmup = decay_pair.as_decay_function(ema_decay.ema_warmup_schedule(decay, gamma, power))
-    late_warmup = _with_floor(min_decay, lambda k: warmup(k - 1))
-    curve = (
-        late_warmup
-        if checks.boolean("use_warmup", use_warmup)
-        else decay_pair.as_decay_function(decay)
+    first_step = checks.whole_number("first_step", first_step, 0)
+    start = checks.whole_number("update_after_step", update_after_step, 0)
+    warmup = as_decay_function(ema_warmup_schedule(decay, gamma, power))
+    floored_warmup = _with_floor(min_decay, _one_step_late(warmup))
+    warms_up = checks.boolean("use_warmup", use_warmup)
+    curve = _copy_through(1, floored_warmup if warms_up else as_decay_function(decay))
+
+    # timm reads its curve at `step - update_after_step`, where `step` is `count + first_step`.
+    offset = first_step - start
+
+    def at(count: Count) -> Decay:
+        safe_count = jnp.minimum(count, checks.MAX_COUNT - first_step)  # So no int32 overflows.
+        return curve.at(safe_count + offset)
+
+    starts_at_zero = isinstance(offset, int) and offset <= 1
+    schedule = DecaySchedule(at, starts_at_zero=starts_at_zero)
+    return ema(
+        schedule, mask=mask, state_dtype=state_dtype, compensated=compensated, offload=offload
     )
-
-    def at(n: Count) -> decay_pair.Decay:
-        return _copy_through(1, curve).at(jnp.minimum(n, checks.MAX_COUNT - first) + shift)
-
-    starts_at_zero = isinstance(shift, int) and shift <= 1
-    schedule = decay_pair.DecaySchedule(at, starts_at_zero=starts_at_zero)
-    return _average(schedule, 0, 1, mask, state_dtype, compensated, offload)
 
 
 def swa(
@@ -170,53 +218,47 @@ def swa(
     compensated: bool = False,
     offload: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """`torch.optim.swa_utils.AveragedModel`: the uniform mean of what it has seen."""
+    """`torch.optim.swa_utils.AveragedModel`: SWA, the uniform mean of the weights."""
     every = checks.whole_number("update_every", update_every, 1)
 
-    def uniform(k: Count) -> decay_pair.Decay:
-        seen = ramp.as_float(k // every)
-        return decay_pair.Decay(seen / (seen + 1), 1 / (seen + 1))
+    def uniform(k: Count) -> Decay:
+        seen = as_float(k // every)  # How many sets of weights the mean holds already.
+        return Decay(value=seen / (seen + 1), complement=1 / (seen + 1))
 
-    decay = decay_pair.DecaySchedule(uniform, starts_at_zero=True)
-    return _average(decay, update_after_step, every, mask, state_dtype, compensated, offload)
-
-
-def _ema_pytorch_warmup(
-    beta: Scalar, inv_gamma: Scalar, power: Scalar, min_value: Scalar
-) -> decay_pair.DecayFunction:
-    cap, floor = checks.fraction("beta", beta), checks.fraction("min_value", min_value)
-    return decay_pair.as_decay_function(ema_decay.ema_warmup_schedule(cap, inv_gamma, power, floor))
-
-
-def _with_floor(min_decay: Scalar, curve: decay_pair.DecayFunction) -> decay_pair.DecayFunction:
-    floor = decay_pair.constant(checks.fraction("min_decay", min_decay))
-    return lambda k: curve(k).at_least(floor)
-
-
-def _copy_through(last: Count, curve: decay_pair.DecayFunction) -> decay_pair.DecaySchedule:
-    """A decay of 0 up to the count `last`, which is not negative, and then `curve`."""
-
-    def at(k: Count) -> decay_pair.Decay:
-        return decay_pair.select_decay(k <= last, decay_pair.COPY, curve(k))
-
-    return decay_pair.DecaySchedule(at, starts_at_zero=True)
-
-
-def _average(
-    decay: Scalar | Schedule,
-    start: Count,
-    every: Count,
-    mask: Mask,
-    state_dtype: DType,
-    compensated: bool,
-    offload: bool,
-) -> optax.GradientTransformationExtraArgs:
+    decay = DecaySchedule(uniform, starts_at_zero=True)
     return ema(
         decay,
-        update_after_step=start,
+        update_after_step=update_after_step,
         update_every=every,
         mask=mask,
         state_dtype=state_dtype,
         compensated=compensated,
         offload=offload,
     )
+
+
+def _ema_pytorch_warmup(
+    beta: Scalar, inv_gamma: Scalar, power: Scalar, min_value: Scalar
+) -> DecayFunction:
+    """Returns `ema_warmup_schedule`, with errors that use the argument names of ema-pytorch."""
+    cap = checks.fraction("beta", beta)
+    floor = checks.fraction("min_value", min_value)
+    return as_decay_function(ema_warmup_schedule(cap, inv_gamma, power, floor))
+
+
+def _one_step_late(curve: DecayFunction) -> DecayFunction:
+    return lambda k: curve(k - 1)
+
+
+def _with_floor(min_decay: Scalar, curve: DecayFunction) -> DecayFunction:
+    floor = constant(checks.fraction("min_decay", min_decay))
+    return lambda k: curve(k).at_least(floor)
+
+
+def _copy_through(last: Count, curve: DecayFunction) -> DecaySchedule:
+    """Returns a schedule that is 0 up to and including the count `last` >= 0, and then `curve`."""
+
+    def at(k: Count) -> Decay:
+        return select_decay(k <= last, COPY, curve(k))
+
+    return DecaySchedule(at, starts_at_zero=True)

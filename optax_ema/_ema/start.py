@@ -1,13 +1,15 @@
 """An EMA starts from the weights of its first update, whatever `init` saw.
 
 Trainers often load their weights after `init`. So `init` marks its state with a negative
-`ema_decay`. A state is fresh while it has that mark and a count of 0. The first `update` replaces a
-fresh state's values by the parameters that it is given, and clears the mark. Whatever writes values
-into a state on purpose clears it too.
+`ema_decay`. A state is *fresh* while it has that mark and a count of 0. The first `update` replaces
+a fresh state's values by the parameters that it is given, and clears the mark. Whatever writes
+values into a state on purpose clears it too.
+
+In effect this is `jnp.where(fresh, params, ema)`, which is `start_leaf_if`. But a jitted step
+contains it on every call, so most of this module is about making it free once the EMA has started.
 """
 
 import functools
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +18,11 @@ from optax_ema._common import storage
 from optax_ema._common.checks import is_traced
 from optax_ema._common.dtypes import NEGATIVE_ZERO, dtype_of, is_float
 from optax_ema._common.sharding.placing import copy_of, sharded_like
-from optax_ema._common.storage import ByPath
+from optax_ema._common.storage import ByPath, Noise
 from optax_ema._common.types import Leaf
-from optax_ema._ema.leaves import Averaged
+from optax_ema._ema.leaf import EmaLeaf
 
 FRESH_MARK = -1.0
-
-# The leaves of the state, and the updates to use from then on.
-_Started: TypeAlias = tuple[ByPath, ByPath]
 
 
 def is_fresh(count: Leaf, decay: Leaf) -> Leaf:
@@ -36,56 +35,92 @@ def without_fresh_mark(decay: Leaf) -> jax.Array:
     return jnp.where(decay < 0, 0, decay)
 
 
+@jax.jit  # Leaves of one shape are traced once.
+def start_leaf_if(condition: jax.Array, leaf: EmaLeaf, param: Leaf) -> EmaLeaf:
+    """Returns the leaf that `init` makes of `param` if `condition` holds, and else `leaf`."""
+    start = copy_of(sharded_like(param, leaf.average), dtype_of(leaf.average))
+    return leaf._replace(average=jnp.where(condition, start, leaf.average))
+
+
 def start_if_fresh(
-    fresh: jax.Array, held: ByPath, params: ByPath, updates: ByPath, strided: bool
-) -> _Started:
+    fresh: jax.Array, leaves: ByPath, params: ByPath, updates: ByPath, has_stride: bool
+) -> tuple[ByPath, ByPath]:
     """Replaces the EMA's leaves by `params` if `fresh` is True.
 
-    It also returns updates to use in the place of `updates`. They have the same values.
+    Returns:
+        The leaves, and updates that the caller must use in the place of those at the same paths.
+        They have the same values, but may tell XLA in which order to work.
     """
-    if not is_traced(fresh):
-        return (_select(fresh, held, params) if fresh else held), {}
-    return _start_in_a_program(fresh, held, params, updates, strided)
+    if is_traced(fresh):
+        return _start_under_jit(fresh, leaves, params, updates, has_stride)
+    if fresh:
+        leaves = _start_by_select(fresh, leaves, params)
+    return leaves, {}
 
 
-@functools.partial(jax.jit, static_argnames="strided")
-def _start_in_a_program(
-    fresh: jax.Array, held: ByPath, params: ByPath, updates: ByPath, strided: bool
-) -> _Started:
-    """Chooses the cheaper way for the platform, so that all later steps pay nothing for it."""
+@functools.partial(jax.jit, static_argnames="has_stride")
+def _start_under_jit(
+    fresh: jax.Array, leaves: ByPath, params: ByPath, updates: ByPath, has_stride: bool
+) -> tuple[ByPath, ByPath]:
+    """Starts by a select or by a branch, whichever costs the later steps nothing here."""
 
-    def by_select(held: ByPath) -> _Started:
-        return _select(fresh, held, params), updates
+    def by_select(leaves: ByPath) -> tuple[ByPath, ByPath]:
+        return _start_by_select(fresh, leaves, params), updates
 
-    def by_branch(held: ByPath) -> _Started:
-        return _start_in_a_branch(fresh, held, params, updates)
+    def by_branch(leaves: ByPath) -> tuple[ByPath, ByPath]:
+        return _start_by_branch(fresh, leaves, params, updates)
 
-    if strided or storage.is_offloaded(held):  # A select would touch leaves that the step skips.
-        return storage.branch_or_select(held, by_branch, by_select)
+    if has_stride or storage.is_offloaded(leaves):
+        # A select would read the leaves even on a skipped call, or fetch them a second time. So
+        # this takes the branch, except on older GPU compilers, which copy what goes through one.
+        return storage.branch_or_select(leaves, by_branch, by_select)
     # An accelerator fuses the select into the step's one kernel. A CPU would copy every weight,
     # since its loop for the EMA would need both the old and the new value.
-    return jax.lax.platform_dependent(held, cpu=by_branch, default=by_select)
+    return jax.lax.platform_dependent(leaves, cpu=by_branch, default=by_select)
 
 
-def _start_in_a_branch(fresh: jax.Array, held: ByPath, params: ByPath, updates: ByPath) -> _Started:
-    def start(carry: tuple[ByPath, jax.Array]) -> tuple[ByPath, jax.Array]:
-        return _select(fresh, carry[0], params), jnp.array(True)
+def _start_by_select(fresh: jax.Array, leaves: ByPath, params: ByPath) -> ByPath:
+    """Applies `start_leaf_if` to each leaf. Offloaded leaves are fetched one at a time."""
+
+    def start_leaf(leaf: EmaLeaf, unused_noise: Noise, param: Leaf) -> EmaLeaf:
+        return start_leaf_if(fresh, leaf, param)
+
+    unused_seed = jnp.uint32(0)
+    return storage.update_leaves(start_leaf, leaves, unused_seed, params, due=None)
+
+
+def _start_by_branch(
+    fresh: jax.Array, leaves: ByPath, params: ByPath, updates: ByPath
+) -> tuple[ByPath, ByPath]:
+    """Runs the select inside a `lax.cond`, and makes the updates wait for that branch.
+
+    The branch reads the weights, which the caller then overwrites in place with the updates. If
+    the updates did not depend on the branch, XLA could not see that it comes first, and would copy
+    every weight. So a flag goes through the branch and comes out True on both sides, which XLA
+    cannot tell, and each update is selected by that flag.
+    """
+
+    def start(leaves_and_flag: tuple[ByPath, jax.Array]) -> tuple[ByPath, jax.Array]:
+        old_leaves, _ = leaves_and_flag
+        return _start_by_select(fresh, old_leaves, params), jnp.array(True)
 
     # Under `vmap`, JAX turns a branch into a select, which it cannot do in the host's memory.
-    any_fresh = _any_in_batch(fresh) if storage.is_offloaded(held) else fresh
-    branch = functools.partial(storage.run_if, any_fresh, start)
+    must_start = _any_in_batch(fresh) if storage.is_offloaded(leaves) else fresh
+    flag = ~must_start  # It is True if the branch is skipped, and `start` sets it otherwise.
+
     # A GPU's compiler copies leaves that pass this branch and a stride's, unless this one has its
     # sides swapped. A CPU's copies them if it has.
-    swapped = functools.partial(branch, negated=True)
-    held, always_true = jax.lax.platform_dependent((held, ~any_fresh), cpu=branch, default=swapped)
+    branch = functools.partial(storage.run_if, must_start, start)
+    swapped_branch = functools.partial(branch, negated=True)
+    leaves, always_true = jax.lax.platform_dependent(
+        (leaves, flag), cpu=branch, default=swapped_branch
+    )
 
-    # The branch reads the weights, which the caller then overwrites in place. Unless the updates
-    # depend on the branch, XLA cannot see that it comes first, and copies every weight.
-    waiting = dict(updates)
+    waiting_updates = dict(updates)
     for path, update in updates.items():
-        if path in held and is_float(update):
-            waiting[path] = jnp.where(always_true, update, NEGATIVE_ZERO)
-    return held, waiting
+        if path in leaves and is_float(update):
+            waiting_updates[path] = jnp.where(always_true, update, NEGATIVE_ZERO)
+    return leaves, waiting_updates
 
 
 @jax.custom_batching.custom_vmap
@@ -96,20 +131,5 @@ def _any_in_batch(flag: jax.Array) -> jax.Array:
 
 @_any_in_batch.def_vmap
 def _any_over_axis(size: int, is_batched: list[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
-    return _any_in_batch(flags.any()), False
-
-
-def _select(fresh: jax.Array, held: ByPath, params: ByPath) -> ByPath:
-    """Selects `params` if `fresh`. Offloaded leaves are fetched one at a time."""
-
-    def select_leaf(leaf: Averaged, _: storage.Noise, param: Leaf) -> Averaged:
-        return started_if(fresh, leaf, param)
-
-    return storage.update_leaves(select_leaf, held, jnp.uint32(0), params, due=None)
-
-
-@jax.jit  # Leaves of one shape are traced once.
-def started_if(condition: jax.Array, leaf: Averaged, param: Leaf) -> Averaged:
-    """Returns the leaf that `init` makes of `param` if `condition` holds, and else `leaf`."""
-    start = copy_of(sharded_like(param, leaf.average), dtype_of(leaf.average))
-    return leaf._replace(average=jnp.where(condition, start, leaf.average))
+    is_result_batched = False
+    return _any_in_batch(flags.any()), is_result_batched

@@ -1,4 +1,4 @@
-"""What an average remembers after a number of steps, worked out without a model."""
+"""How much the weights of each step count in an EMA, worked out without a model."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import optax
 from optax_ema._common import checks
 from optax_ema._common.messages import OPTAX_EMA_ADVICE
 from optax_ema._common.types import Unchecked
-from optax_ema._ema.step import AverageInit, OnCall
+from optax_ema._ema.step import CallSchedule, EmaInit, EmaOptions
 
 
 class EmaWindow(NamedTuple):
@@ -17,7 +17,7 @@ class EmaWindow(NamedTuple):
 
     Attributes:
         shares: `steps + 1` numbers in float64 that add up to 1. They are the share of the initial
-            weights in the average, and then that of the weights after each step.
+            weights in the EMA, and then that of the weights after each step.
         mean_age: The mean number of steps by which those weights are older than the latest.
         sigma_rel: The standard deviation of that age, over `steps`. It is the EMA length that
             `power_ema` and `optax_ema.posthoc` take.
@@ -29,7 +29,7 @@ class EmaWindow(NamedTuple):
 
 
 def ema_window(average: optax.GradientTransformation, steps: int) -> EmaWindow:
-    """What an average remembers after `steps` calls.
+    """How much the weights of each step count in an EMA after `steps` calls.
 
     With the decay `d(s)` on step `s`, the weights after that step have the share
 
@@ -48,13 +48,16 @@ def ema_window(average: optax.GradientTransformation, steps: int) -> EmaWindow:
         >>> print(round(oe.ema_window(oe.ema(), steps=100_000).mean_age))
         2123
     """
-    init = _init_of(average)
+    options = _options_of(average)
     steps = int(checks.whole_number("steps", steps, 1))
-    decays, complements = _decays(init.on_call, steps)
+    decays, complements = _decays(options.call_schedule, steps)
 
-    later_decays = np.cumprod(decays[::-1])[::-1]
-    shares = np.append(1, complements) * np.append(later_decays, 1)
-    if init.debias and complements.any():
+    # Entry `s` is for the weights after step `s`, and entry 0 for the initial weights.
+    share_on_entry = np.append(1, complements)
+    products_to_the_end = np.cumprod(decays[::-1])[::-1]
+    later_decay = np.append(products_to_the_end, 1)
+    shares = share_on_entry * later_decay
+    if options.debias and complements.any():
         shares[0] = 0
     shares /= shares.sum()
 
@@ -64,22 +67,24 @@ def ema_window(average: optax.GradientTransformation, steps: int) -> EmaWindow:
     return EmaWindow(shares, mean_age, variance**0.5 / steps)
 
 
-def _decays(on_call: OnCall, steps: int) -> tuple[np.ndarray, np.ndarray]:
+def _decays(call_schedule: CallSchedule, steps: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the decay of each call and its complement, in float64."""
-    due, decay = jax.jit(jax.vmap(on_call))(np.arange(steps, dtype=np.int32))
+    counts = np.arange(steps, dtype=np.int32)
+    is_due, decay = jax.jit(jax.vmap(call_schedule))(counts)
     decays = np.asarray(decay.value, np.float64)
-    complements = np.asarray(decay.rate, np.float64)
+    complements = np.asarray(decay.complement, np.float64)
     # Both were rounded to float32, where only the smaller of the two keeps its digits.
-    is_slow = complements < 0.5
-    decays = np.where(is_slow, 1 - complements, decays)
-    complements = np.where(is_slow, complements, 1 - decays)
-    return np.where(due, decays, 1), np.where(due, complements, 0)
+    is_complement_smaller = complements < 0.5
+    decays = np.where(is_complement_smaller, 1 - complements, decays)
+    complements = np.where(is_complement_smaller, complements, 1 - decays)
+    return np.where(is_due, decays, 1), np.where(is_due, complements, 0)
 
 
-def _init_of(average: Unchecked) -> AverageInit:
+def _options_of(average: Unchecked) -> EmaOptions:
+    """Returns the options that an EMA was made with, and raises an error for anything else."""
     init = getattr(average, "init", None)
-    if isinstance(init, AverageInit):
-        return init
+    if isinstance(init, EmaInit):
+        return init.options
     if not isinstance(average, optax.GradientTransformation):
         raise TypeError(
             f"average is a {type(average).__name__}, and no transformation. Pass one, such as "
@@ -88,6 +93,6 @@ def _init_of(average: Unchecked) -> AverageInit:
     if isinstance(jax.eval_shape(average.init, ()), optax.EmaState):
         raise TypeError(f"average is no EMA of the weights. {OPTAX_EMA_ADVICE}")
     raise TypeError(
-        "average is a chain or another transformation. Pass the average alone, such as "
+        "average is a chain or another transformation. Pass the EMA alone, such as "
         "ema(0.999), without the optimizer or a wrapper of Optax's."
     )

@@ -1,4 +1,13 @@
-"""NAdam's two states. Pickles name this module, so it is part of the stored format."""
+"""`torch.optim.NAdam` as an Optax transformation.
+
+In reading order:
+
+    formulas.py      the equations of one step, on arrays
+    optimizers.py    `nadam`, `nadamw` and `scale_by_nadam`, which check their arguments
+    step.py          their `init` and `update`, which apply the equations to each leaf of a pytree
+
+The two states are defined here because users' pickles name this module.
+"""
 
 from typing import NamedTuple
 
@@ -11,10 +20,10 @@ class NAdamState(NamedTuple):
     """The state of `nadam`, `nadamw` and `scale_by_nadam`.
 
     Attributes:
-        count: The calls so far; torch's `step`.
+        count: The number of updates so far, which is torch's `step`.
         mu_product: The product of the momentum schedule so far.
-        mu: The first moments; torch's `exp_avg`.
-        nu: The second moments; torch's `exp_avg_sq`.
+        mu: The first moments, which are torch's `exp_avg`.
+        nu: The second moments, which are torch's `exp_avg_sq`.
     """
 
     count: jax.Array  # type: ignore[assignment]  # It hides tuple.count, as in Optax's states.
@@ -27,11 +36,11 @@ class NAdamLeafState(NamedTuple):
     """The state of `nadam`, `nadamw` and `scale_by_nadam` with `per_leaf_count=True`.
 
     Attributes:
-        count: The calls so far, at which the schedules are read.
-        leaf_count: For each parameter, the calls on which it had a gradient; torch's `step`.
+        count: The number of updates so far, at which the schedules are read.
+        leaf_count: For each parameter, the updates in which it had a gradient: torch's `step`.
         leaf_mu_product: For each parameter, the product of its momentum schedule so far.
-        mu: The first moments; torch's `exp_avg`.
-        nu: The second moments; torch's `exp_avg_sq`.
+        mu: The first moments, which are torch's `exp_avg`.
+        nu: The second moments, which are torch's `exp_avg_sq`.
     """
 
     count: jax.Array  # type: ignore[assignment]

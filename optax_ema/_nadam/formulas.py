@@ -1,6 +1,18 @@
-"""NAdam (Dozat, 2016) with the momentum schedule of `torch.optim.NAdam`.
+"""The equations of NAdam, on arrays.
 
-`g` is the gradient, `m` and `v` are its moments, and `t` counts the steps from 1.
+The source is Dozat, "Incorporating Nesterov Momentum into Adam" (2016), in the form that the
+documentation of `torch.optim.NAdam` gives. With the gradient `g`, on step `t` counted from 1:
+
+    q(t) = b1 * (1 - 0.5 * 0.96**(t * momentum_decay))      the momentum, torch's mu_t
+    P = P * q(t)                                            the product of the momenta so far
+    m = b1 * m + (1 - b1) * g                               the first moment
+    v = b2 * v + (1 - b2) * g**2                            the second moment
+
+                   (1 - q(t)) / (1 - P) * g + q(t+1) / (1 - P * q(t+1)) * m
+    update = -lr * --------------------------------------------------------
+                                  sqrt(v / (1 - b2**t)) + eps
+
+The divisions by 1 - P, 1 - P * q(t+1) and 1 - b2**t are the bias corrections.
 """
 
 import math
@@ -15,7 +27,11 @@ from optax_ema._common.types import Scalar
 
 
 class Hyperparameters(NamedTuple):
-    """With the complements and the logarithm, which are better worked out in Python's float64."""
+    """NAdam's constants.
+
+    The complements and the logarithm are computed beforehand, in Python's float64. In float32,
+    `1 - b2` would lose most of its digits.
+    """
 
     b1: Scalar
     one_minus_b1: Scalar
@@ -27,68 +43,85 @@ class Hyperparameters(NamedTuple):
 
 
 class Coefficients(NamedTuple):
-    """The scalars of one step, as `step` applies them to each element."""
+    """The scalars with which one step's update is `(for_g * g + for_m * m) / (sqrt(v) + eps)`.
 
-    of_g: Array
-    of_m: Array
+    Attributes:
+        for_g: The factor of the gradient, with the learning rate and the sign in it.
+        for_m: The factor of the first moment, likewise.
+        eps: The user's `eps`, times sqrt(1 - b2**t).
+        effective_count: How many squared gradients `v` holds in effect: 1 + b2 + ... + b2**(t-1).
+    """
+
+    for_g: Array
+    for_m: Array
     eps: Array
-    squares_in_v: Array
+    effective_count: Array
 
 
-def first_moment(m: Array, g: Array, h: Hyperparameters) -> Array:
-    """b1 * m + (1 - b1) * g"""
-    return m + h.one_minus_b1 * (g - m)
+def first_moment(m: Array, g: Array, hyper: Hyperparameters) -> Array:
+    """Returns b1 * m + (1 - b1) * g."""
+    return m + hyper.one_minus_b1 * (g - m)
 
 
-def second_moment(v: Array, g: Array, h: Hyperparameters) -> Array:
-    """b2 * v + (1 - b2) * g**2"""
-    return h.b2 * v + h.one_minus_b2 * g * g
+def second_moment(v: Array, g: Array, hyper: Hyperparameters) -> Array:
+    """Returns b2 * v + (1 - b2) * g**2."""
+    return hyper.b2 * v + hyper.one_minus_b2 * g * g
 
 
-def momentum(t: Array, h: Hyperparameters) -> tuple[Array, Array]:
-    """momentum(t) = b1 * (1 - 0.5 * 0.96**(t * momentum_decay)), and 1 - momentum(t)."""
-    shortfall = h.b1 * 0.5 * exp(math.log(0.96) * t * h.momentum_decay)
-    return h.b1 - shortfall, h.one_minus_b1 + shortfall
+def momentum(t: Array, hyper: Hyperparameters) -> tuple[Array, Array]:
+    """Returns q(t) = b1 * (1 - 0.5 * 0.96**(t * momentum_decay)), and 1 - q(t)."""
+    shortfall = hyper.b1 * 0.5 * exp(math.log(0.96) * t * hyper.momentum_decay)
+    return hyper.b1 - shortfall, hyper.one_minus_b1 + shortfall
 
 
 def coefficients(
-    t: Array, product: Array, learning_rate: Array, h: Hyperparameters
+    t: Array, mu_product: Array, learning_rate: Array, hyper: Hyperparameters
 ) -> tuple[Array, Coefficients]:
-    """The new product P = P * momentum(t), and the scalars of this update:
+    """Returns the new product P, and the coefficients of the update on step `t`.
 
-           (1 - momentum(t)) / (1 - P) * g + momentum(t+1) / (1 - P * momentum(t+1)) * m
-    -lr * -------------------------------------------------------------------------------
-                                  sqrt(v / (1 - b2**t)) + eps
-
-    Both sides of the fraction are multiplied by sqrt(1 - b2**t), which takes it out of the root.
+    The update's numerator and denominator are both multiplied by sqrt(1 - b2**t). That takes the
+    bias correction out of the root, which saves a division for each element.
     """
-    (now, one_minus_now), (following, _) = momentum(t, h), momentum(t + 1, h)
-    product = jnp.where(t == 1, 1, product) * now  # A state of zeros is a fresh one too.
-    correction = jnp.sqrt(-expm1(t * h.log_b2))
-    return product, Coefficients(
-        of_g=-learning_rate * correction * one_minus_now / (1 - product),
-        of_m=-learning_rate * correction * following / (1 - product * following),
-        eps=h.eps * correction,
-        squares_in_v=correction**2 / h.one_minus_b2,
+    q, one_minus_q = momentum(t, hyper)
+    next_q, _ = momentum(t + 1, hyper)
+    # Step 1 starts from P = 1 even if the state holds 0, as one that was filled with zeros does.
+    mu_product = jnp.where(t == 1, 1, mu_product) * q
+    correction = jnp.sqrt(-expm1(t * hyper.log_b2))  # sqrt(1 - b2**t)
+    return mu_product, Coefficients(
+        for_g=-learning_rate * correction * one_minus_q / (1 - mu_product),
+        for_m=-learning_rate * correction * next_q / (1 - mu_product * next_q),
+        eps=hyper.eps * correction,
+        effective_count=correction**2 / hyper.one_minus_b2,
     )
 
 
-def step(g: Array, m: Array, v: Array, c: Coefficients) -> Array:
-    """The update of each element: the fraction in `coefficients`."""
-    # Each term of v that is below the smallest normal number was flushed to 0, and an even smaller
-    # eps would then blow the step up. So v counts as at least what it may have lost.
-    floor = c.squares_in_v * (2 * float(jnp.finfo(v.dtype).tiny))
-    return (c.of_g * g + c.of_m * m) / (_sqrt(v, floor) + c.eps)
+def update(g: Array, m: Array, v: Array, coefficients: Coefficients) -> Array:
+    """Returns (for_g * g + for_m * m) / (sqrt(v) + eps), from the new moments."""
+    # XLA flushes a square to 0 if it is below the smallest normal number. With an even smaller
+    # eps, the update would then be huge. So v counts as at least what its terms may have lost.
+    smallest_normal = float(jnp.finfo(v.dtype).tiny)
+    floor = coefficients.effective_count * (2 * smallest_normal)
+    numerator = coefficients.for_g * g + coefficients.for_m * m
+    return numerator / (_floored_sqrt(v, floor) + coefficients.eps)
 
 
 @jax.custom_jvp
-def _sqrt(v: Array, floor: Array) -> Array:
-    """sqrt(max(v, floor)), whose slope below the floor is 0, at no cost to a plain step."""
+def _floored_sqrt(v: Array, floor: Array) -> Array:
+    """Returns sqrt(max(v, floor)).
+
+    Its derivative is 0 up to the floor, where that of a plain root could be infinite. A custom
+    derivative gives that at no cost to a step that is not differentiated.
+    """
     return jnp.sqrt(jnp.where(v < floor, floor, v))
 
 
-@_sqrt.defjvp
-def _sqrt_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    (v, floor), dv = primals, tangents[0]
-    slope = jnp.where(v > floor, 0.5 * jax.lax.rsqrt(jnp.where(v > floor, v, 1)), 0)
-    return _sqrt(v, floor), dv * slope
+@_floored_sqrt.defjvp
+def _floored_sqrt_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    v, floor = primals
+    v_tangent, _ = tangents
+    is_above_floor = v > floor
+    safe_v = jnp.where(is_above_floor, v, 1)
+    slope = jnp.where(is_above_floor, 0.5 * jax.lax.rsqrt(safe_v), 0)
+    return _floored_sqrt(v, floor), v_tangent * slope

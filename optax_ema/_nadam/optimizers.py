@@ -1,4 +1,4 @@
-"""NAdam's public forms, and the checks of their arguments."""
+"""`nadam`, `nadamw` and `scale_by_nadam`, which check their arguments and build the step."""
 
 import math
 
@@ -9,9 +9,9 @@ from jax.tree_util import Partial
 from optax_ema._common import checks
 from optax_ema._common.elementary import log1p
 from optax_ema._common.masks import check_mask
-from optax_ema._common.types import DType, Mask, Scalar, Schedule
+from optax_ema._common.types import Count, DType, Mask, Scalar, Schedule
 from optax_ema._nadam import formulas
-from optax_ema._nadam.step import WeightDecay, transformation
+from optax_ema._nadam.step import WeightDecay, nadam_transformation
 from optax_ema._weight_decay import cautious_decay, decoupled_decay
 
 
@@ -38,7 +38,7 @@ def nadam(
         v = b2*v + (1-b2)*g*g
         update = -lr * ((1-q(t))/(1-P) * g + q(t+1)/(1-P*q(t+1)) * m) / (sqrt(v/(1-b2**t)) + eps)
 
-    A complex number is two independent reals. Conjugate JAX's gradient first, as ever in Optax.
+    A complex number is two independent reals. Conjugate JAX's gradient first, as usual in Optax.
 
     Args:
         learning_rate: A float or a schedule, first read at 0.
@@ -47,10 +47,11 @@ def nadam(
         eps: Added to the root of the second moment.
         weight_decay: A float or a schedule.
         momentum_decay: How fast the momentum warms up. `inf` gives `optax.nadam`.
-        decoupled_weight_decay: If False, `wd * p` joins the gradient. If True, `-lr * wd * p`
-            joins the update.
-        mask: A tree of bools, a prefix of one, or a function of the parameters. True decays.
-        state_dtype: Of the moments. None is the parameters' dtype, but at least float32.
+        decoupled_weight_decay: If False, `wd * p` is added to the gradient. If True, `-lr * wd * p`
+            is added to the update.
+        mask: Selects the parameters that decay: a tree of bools, a prefix of one, or a function of
+            the parameters that returns one.
+        state_dtype: The dtype of the moments. None is that of the parameters, but at least float32.
             `"bfloat16"` halves their memory, and rounds stochastically.
         per_leaf_count: Counts each parameter's steps on its own, as torch does, so that one which
             joins late starts as on step 1. The schedules still follow the shared count.
@@ -64,24 +65,9 @@ def nadam(
         0.894355
     """
     learning_rate_at = checks.as_schedule("learning_rate", learning_rate)
-    weight_decay_at = checks.as_schedule("weight_decay", weight_decay)
-    decoupled = checks.boolean("decoupled_weight_decay", decoupled_weight_decay)
-    cautious = checks.boolean("cautious_weight_decay", cautious_weight_decay)
-    if cautious and not decoupled:
-        raise ValueError(
-            "cautious_weight_decay=True compares the decay with the update, which coupled decay is "
-            "a part of. Pass decoupled_weight_decay=True, or use nadamw."
-        )
-    check_mask(mask)
-    formula = Partial(cautious_decay if cautious else decoupled_decay)
-    decays = callable(weight_decay) or checks.is_traced(weight_decay) or weight_decay != 0
-    return transformation(
-        _hyperparameters(b1, b2, eps, momentum_decay),
-        learning_rate_at,
-        WeightDecay(weight_decay_at if decays else None, formula if decoupled else None, mask),
-        state_dtype,
-        per_leaf_count,
-    )
+    decay = _weight_decay(weight_decay, decoupled_weight_decay, cautious_weight_decay, mask)
+    hyper = _hyperparameters(b1, b2, eps, momentum_decay)
+    return nadam_transformation(hyper, learning_rate_at, decay, state_dtype, per_leaf_count)
 
 
 def nadamw(
@@ -129,30 +115,70 @@ def scale_by_nadam(
     state_dtype: DType = None,
     per_leaf_count: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """The direction of `nadam` alone, with no rate, sign or decay. The arguments are the same.
+    """The direction of `nadam` alone, with no learning rate, minus sign or weight decay.
+
+    The arguments are those of `nadam`.
 
     Examples:
         >>> tx = optax.chain(oe.scale_by_nadam(), optax.scale_by_learning_rate(0.1))
         >>> print(f"{tx.update(jnp.array(1.0), tx.init(jnp.array(1.0)))[0]:.6f}")
         -0.105645
     """
-    hyperparameters = _hyperparameters(b1, b2, eps, momentum_decay)
-    return transformation(
-        hyperparameters, lambda n: -1.0, WeightDecay(), state_dtype, per_leaf_count
-    )
+    hyper = _hyperparameters(b1, b2, eps, momentum_decay)
+
+    def learning_rate_at(count: Count) -> Scalar:
+        return -1.0  # It cancels the minus sign in the update.
+
+    no_decay = WeightDecay()
+    return nadam_transformation(hyper, learning_rate_at, no_decay, state_dtype, per_leaf_count)
+
+
+def _weight_decay(
+    weight_decay: Scalar | Schedule, decoupled: bool, cautious: bool, mask: Mask
+) -> WeightDecay:
+    """Checks the four arguments of `nadam` that concern weight decay, and bundles them."""
+    schedule = checks.as_schedule("weight_decay", weight_decay)
+    decoupled = checks.boolean("decoupled_weight_decay", decoupled)
+    cautious = checks.boolean("cautious_weight_decay", cautious)
+    if cautious and not decoupled:
+        raise ValueError(
+            "cautious_weight_decay=True compares the decay with the update, which coupled decay is "
+            "a part of. Pass decoupled_weight_decay=True, or use nadamw."
+        )
+    check_mask(mask)
+
+    is_constant = not callable(weight_decay) and not checks.is_traced(weight_decay)
+    if is_constant and weight_decay == 0:
+        return WeightDecay(mask=mask)
+    if not decoupled:
+        return WeightDecay(schedule, mask=mask)
+    formula = cautious_decay if cautious else decoupled_decay
+    return WeightDecay(schedule, decoupled_formula=Partial(formula), mask=mask)
 
 
 def _hyperparameters(
     b1: Scalar, b2: Scalar, eps: Scalar, momentum_decay: Scalar
 ) -> formulas.Hyperparameters:
-    b1, b2 = checks.beta("b1", b1), checks.beta("b2", b2)
-    eps = checks.non_negative("eps", eps)
-    momentum_decay = checks.non_negative("momentum_decay", momentum_decay)
-    return formulas.Hyperparameters(b1, 1 - b1, b2, 1 - b2, _log(b2), eps, momentum_decay)
+    """Checks NAdam's constants, and adds those that are derived from them."""
+    b1 = checks.beta("b1", b1)
+    b2 = checks.beta("b2", b2)
+    return formulas.Hyperparameters(
+        b1=b1,
+        one_minus_b1=1 - b1,
+        b2=b2,
+        one_minus_b2=1 - b2,
+        log_b2=_finite_log(b2),
+        eps=checks.non_negative("eps", eps),
+        momentum_decay=checks.non_negative("momentum_decay", momentum_decay),
+    )
 
 
-def _log(b2: Scalar) -> Scalar:
-    # The floors give b2=0 a logarithm, and change only the last digit of `1 - b2**t`, if any.
+def _finite_log(b2: Scalar) -> Scalar:
+    """Returns log(b2), with a floor for b2 = 0 that changes `1 - b2**t` by its last digit at most.
+
+    `b2` is a traced array under `optax.inject_hyperparams`, and otherwise a Python float.
+    """
     if isinstance(b2, float):
         return math.log(max(b2, 1e-30))
-    return log1p(jnp.maximum(b2, jnp.finfo(b2.dtype).epsneg) - 1)
+    floored = jnp.maximum(b2, jnp.finfo(b2.dtype).epsneg)
+    return log1p(floored - 1)

@@ -1,5 +1,18 @@
-"""NAdam's `init` and `update`: from trees and options to the formulas, and back."""
+"""NAdam's `init` and `update`, which apply `formulas` to each leaf of a pytree.
 
+An update pairs the leaves of its arguments by path, computes the scalars that all leaves share in
+`_step_scalars`, and then calls `_step_leaf` for each leaf.
+
+For float32 arrays, the helpers from other folders do very little:
+
+    Leaves(tree)          a dict from each leaf's path to the leaf; `rebuild` makes a tree again
+    storage.map_leaves    calls a function on each value of such a dict, under `jit`
+    storage.read, write   nothing; in low precision they upcast, and round stochastically
+    noise, seed, Stream   the random bits for that rounding, which float32 does not use
+    sharded_like          nothing, except on a mesh with explicit axes
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -18,6 +31,7 @@ from optax_ema._common.types import (
     DType,
     Leaf,
     Mask,
+    OptState,
     Params,
     Path,
     PyTree,
@@ -31,167 +45,286 @@ from optax_ema._weight_decay import coupled_decay
 
 
 class WeightDecay(NamedTuple):
-    """How the weights decay. With no `schedule` they do not, and `update` needs no parameters."""
+    """The options of weight decay.
+
+    Attributes:
+        schedule: The weight decay at each count. If it is None, nothing decays, and `update` needs
+            no parameters.
+        decoupled_formula: Returns `update - lr * wd * param`, or its cautious form. If it is None,
+            the decay is coupled: `wd * param` is added to the gradient. It is a `Partial`, so
+            that it can be an argument of a jitted function.
+        mask: Selects the parameters that decay.
+    """
 
     schedule: Schedule | None = None
-    formula: Partial | None = None  # How it joins the update. With None it joins the gradient.
+    decoupled_formula: Partial | None = None
     mask: Mask = None
 
 
-def transformation(
-    hyperparameters: formulas.Hyperparameters,
+class _Options(NamedTuple):
+    """The checked arguments of `nadam`."""
+
+    hyper: formulas.Hyperparameters
+    learning_rate_at: Schedule
+    weight_decay: WeightDecay
+    moment_storage: Storage
+    per_leaf_count: bool
+
+
+class _StepScalars(NamedTuple):
+    """What all leaves share in one step."""
+
+    hyper: formulas.Hyperparameters
+    learning_rate: jax.Array
+    weight_decay: jax.Array
+    shrinkage: jax.Array  # learning_rate * weight_decay
+    decoupled_formula: Partial | None
+    coefficients: formulas.Coefficients | None  # None if each leaf has its own count.
+
+
+class _LeafInputs(NamedTuple):
+    """What `_step_leaf` needs of one parameter."""
+
+    m: Leaf
+    v: Leaf
+    gradient: Leaf
+    param: Leaf  # None unless this parameter decays.
+    own_count: Leaf  # Both are None unless `per_leaf_count` is set.
+    own_mu_product: Leaf
+
+
+class _LeafOutputs(NamedTuple):
+    """The new state of one parameter, and its update."""
+
+    m: Leaf
+    v: Leaf
+    update: Leaf
+    own_count: Leaf
+    own_mu_product: Leaf
+
+
+def nadam_transformation(
+    hyper: formulas.Hyperparameters,
     learning_rate_at: Schedule,
-    decay: WeightDecay,
+    weight_decay: WeightDecay,
     state_dtype: DType,
     per_leaf_count: bool,
 ) -> optax.GradientTransformationExtraArgs:
-    moments = Storage(state_dtype)
-    kind = NAdamLeafState if checks.boolean("per_leaf_count", per_leaf_count) else NAdamState
+    """Returns the `init` and `update` of NAdam with these options."""
+    moment_storage = Storage(state_dtype)
+    per_leaf_count = checks.boolean("per_leaf_count", per_leaf_count)
+    options = _Options(hyper, learning_rate_at, weight_decay, moment_storage, per_leaf_count)
 
-    def init(params: Params) -> PyTree:
-        leaves = Leaves(params)
-        checks.check_numeric(leaves, leaves)
-        check_mask_fits(decay.mask, params)
-        scalar = scalar_factory(leaves.values())
-        count = scalar(0, jnp.int32)
-        mu, nu = (moments.init(zeros_like, params, leaves) for _ in range(2))
-        if not per_leaf_count:
-            return NAdamState(count, scalar(1, float), mu, nu)
-
-        def scalars(value: int, dtype: DType) -> PyTree:
-            # optax.tree_map_params takes for parameters whatever mirrors its leafless placeholder.
-            if not leaves.leaf_keys:
-                return scalar(value, dtype)
-            return jax.tree.map(lambda _: scalar(value, dtype), strip_wrappers(params))
-
-        return NAdamLeafState(count, scalars(0, jnp.int32), scalars(1, float), mu, nu)
+    def init(params: Params) -> OptState:
+        return _init(options, params)
 
     def update(
-        updates: Updates, state: PyTree, params: Params = None, **extra_args: object
-    ) -> tuple[Updates, PyTree]:
-        needed_by = f"nadam with per_leaf_count={per_leaf_count}"
-        checks.check_state_class(state, params, kind._fields, needed_by)
-        mu, nu, grads = Leaves(state.mu), Leaves(state.nu), Leaves(updates)
-        matched = mu.match(grads, "updates", optional=True)
-        weights = {} if params is None else mu.match(Leaves(params), "params")
-        _check_has_moments(mu, grads, weights)
-        moments.warn_of_other_dtypes(mu, weights)
-        checks.check_no_float8_updates(grads, weights)
+        updates: Updates, state: OptState, params: Params = None, **extra_args: object
+    ) -> tuple[Updates, OptState]:
+        return _update(options, updates, state, params)
 
-        decaying, weight_decay = dict[Path, Leaf](), 0.0
-        if decay.schedule is not None:
-            checks.require_params(params, "weight_decay")
-            decaying, weight_decay = (
-                selected_leaves(decay.mask, params),
-                decay.schedule(state.count),
-            )
-        counts = Leaves(getattr(state, "leaf_count", None))
-        products = Leaves(getattr(state, "leaf_mu_product", None))
-
-        def leaf_at(path: Path) -> _Leaf:
-            param, clock = weights[path] if path in decaying else None, counts.get(path)
-            return _Leaf(mu[path], nu[path], matched[path], param, clock, products.get(path))
-
-        rate, product = learning_rate_at(state.count), getattr(state, "mu_product", None)
-        count, product, seed, scalars = _step_scalars(
-            state.count, product, hyperparameters, rate, weight_decay, decay.formula
-        )
-        results = storage.map_leaves(_step_leaf, {p: leaf_at(p) for p in matched}, seed, scalars)
-
-        def gathered(field: str, into: Leaves) -> PyTree:
-            return into.rebuild({path: getattr(leaf, field) for path, leaf in results.items()})
-
-        steps, m, v = gathered("update", grads), gathered("m", mu), gathered("v", nu)
-        if per_leaf_count:
-            clocks = gathered("t", counts), gathered("product", products)
-            return steps, NAdamLeafState(count, *clocks, m, v)
-        return steps, NAdamState(count, product, m, v)
-
+    # A user may keep the state in the host's memory, from where it is then fetched for each step.
     return optax.GradientTransformationExtraArgs(init, storage.with_state_on_device(update))
 
 
-def _check_has_moments(mu: Leaves, grads: Leaves, weights: dict[Path, Leaf]) -> None:
-    for path, grad in grads.items():
-        if path in mu and (is_float(mu[path]) or not is_float(weights.get(path, 0))):
-            continue
-        if is_numeric(grad) and is_float(grad):
-            fault = "for which the state has no moments: it was frozen when the state was made"
+def _init(options: _Options, params: Params) -> NAdamState | NAdamLeafState:
+    """Returns a state with moments of zero, on the devices of `params`."""
+    leaves = Leaves(params)
+    checks.check_numeric(leaves, leaves)
+    check_mask_fits(options.weight_decay.mask, params)
+
+    make_scalar = scalar_factory(leaves.values())
+    count = make_scalar(0, jnp.int32)
+    mu = options.moment_storage.init(zeros_like, params, leaves)
+    nu = options.moment_storage.init(zeros_like, params, leaves)
+    if not options.per_leaf_count:
+        return NAdamState(count, make_scalar(1, float), mu, nu)
+
+    def scalar_for_each_leaf(value: int, dtype: DType) -> PyTree:
+        # optax.tree_map_params calls `init` on a placeholder without leaves, and treats each field
+        # that mirrors it as shaped like the parameters. A plain scalar keeps these fields out.
+        if not leaves.leaf_keys:
+            return make_scalar(value, dtype)
+        return jax.tree.map(lambda _: make_scalar(value, dtype), strip_wrappers(params))
+
+    leaf_count = scalar_for_each_leaf(0, jnp.int32)
+    leaf_mu_product = scalar_for_each_leaf(1, float)
+    return NAdamLeafState(count, leaf_count, leaf_mu_product, mu, nu)
+
+
+def _update(
+    options: _Options, updates: Updates, state: OptState, params: Params
+) -> tuple[Updates, NAdamState | NAdamLeafState]:
+    """Takes one step. A parameter without a gradient keeps its state, as in PyTorch."""
+    per_leaf_count = options.per_leaf_count
+    state_class = NAdamLeafState if per_leaf_count else NAdamState
+    description = f"nadam with per_leaf_count={per_leaf_count}"
+    checks.check_state_class(state, params, state_class._fields, description)
+
+    mu = Leaves(state.mu)
+    nu = Leaves(state.nu)
+    own_counts = Leaves(state.leaf_count if per_leaf_count else None)
+    own_mu_products = Leaves(state.leaf_mu_product if per_leaf_count else None)
+    all_gradients = Leaves(updates)
+    gradients = mu.match(all_gradients, "updates", optional=True)
+    weights = {} if params is None else mu.match(Leaves(params), "params")
+    _check_gradients_have_moments(mu, all_gradients, weights)
+    options.moment_storage.warn_of_other_dtypes(mu, weights)
+    checks.check_no_float8_updates(all_gradients, weights)
+
+    decaying, weight_decay = _decay_at(options.weight_decay, state.count, params)
+    count, mu_product, seed, scalars = _step_scalars(
+        state.count,
+        None if per_leaf_count else state.mu_product,
+        options.hyper,
+        options.learning_rate_at(state.count),
+        weight_decay,
+        options.weight_decay.decoupled_formula,
+    )
+
+    inputs = {}
+    for path, gradient in gradients.items():
+        inputs[path] = _LeafInputs(
+            m=mu[path],
+            v=nu[path],
+            gradient=gradient,
+            param=weights[path] if path in decaying else None,
+            own_count=own_counts.get(path),
+            own_mu_product=own_mu_products.get(path),
+        )
+    outputs = storage.map_leaves(_step_leaf, inputs, seed, scalars).items()
+
+    new_updates = all_gradients.rebuild({path: leaf.update for path, leaf in outputs})
+    new_mu = mu.rebuild({path: leaf.m for path, leaf in outputs})
+    new_nu = nu.rebuild({path: leaf.v for path, leaf in outputs})
+    if not per_leaf_count:
+        return new_updates, NAdamState(count, mu_product, new_mu, new_nu)
+    leaf_count = own_counts.rebuild({path: leaf.own_count for path, leaf in outputs})
+    leaf_mu_product = own_mu_products.rebuild({path: leaf.own_mu_product for path, leaf in outputs})
+    return new_updates, NAdamLeafState(count, leaf_count, leaf_mu_product, new_mu, new_nu)
+
+
+def _check_gradients_have_moments(mu: Leaves, gradients: Leaves, weights: dict[Path, Leaf]) -> None:
+    """Raises an error for the float gradient of a parameter that was frozen at `init`.
+
+    The state then has no leaf for it. Or it has one of integers, because the parameter held
+    integers at `init` and holds floats now.
+    """
+    for path, gradient in gradients.items():
+        if path in mu:
+            is_trainable = path in weights and is_float(weights[path])
+            lacks_moments = is_trainable and not is_float(mu[path])
+        else:
+            lacks_moments = True
+        if lacks_moments and is_numeric(gradient) and is_float(gradient):
             raise ValueError(
                 with_migrate_advice(
-                    f"updates has a gradient at {grads.quoted_name(path)}, {fault}."
+                    f"updates has a gradient at {gradients.quoted_name(path)}, for which the state "
+                    "has no moments: it was frozen when the state was made."
                 )
             )
 
 
-class _Leaf(NamedTuple):
-    """What one parameter brings to a step, and takes from it."""
-
-    m: Leaf
-    v: Leaf
-    update: Leaf  # The gradient, on the way in.
-    param: Leaf  # None unless the leaf decays, and on the way out.
-    t: Leaf  # The leaf's own steps so far and its own product, or None for both if they are shared.
-    product: Leaf
-
-
-class _StepScalars(NamedTuple):
-    h: formulas.Hyperparameters
-    learning_rate: jax.Array
-    weight_decay: jax.Array
-    shrinkage: jax.Array
-    decay_formula: Partial | None
-    coefficients: formulas.Coefficients | None
+def _decay_at(
+    decay: WeightDecay, count: jax.Array, params: Params
+) -> tuple[dict[Path, Leaf], Scalar]:
+    """Returns the parameters that decay, by path, and the weight decay at this count."""
+    if decay.schedule is None:
+        return {}, 0.0
+    checks.require_params(params, "weight_decay")
+    return selected_leaves(decay.mask, params), decay.schedule(count)
 
 
-# Jitted here, and not in the factory, so that eager calls compile only once, even though
-# optax.inject_hyperparams calls the factory on every step.
+# It is jitted here, and not in a closure, so that eager steps compile it only once.
+# optax.inject_hyperparams makes the transformation anew on every step.
 @jax.jit
 def _step_scalars(
     count: jax.Array,
-    product: Leaf,
-    h: formulas.Hyperparameters,
+    mu_product: Leaf,
+    hyper: formulas.Hyperparameters,
     learning_rate: Scalar,
     weight_decay: Scalar,
-    decay_formula: Partial | None,
+    decoupled_formula: Partial | None,
 ) -> tuple[jax.Array, Leaf, jax.Array, _StepScalars]:
-    h, lr, wd = cast((h, learning_rate, weight_decay), float if product is None else product.dtype)
+    """Returns the new count, the new `mu_product`, the rounding's seed and the shared scalars.
+
+    `mu_product` is None if each leaf has its own, and so its own coefficients.
+    """
+    dtype = float if mu_product is None else mu_product.dtype
+    hyper, lr, wd = cast((hyper, learning_rate, weight_decay), dtype)
     coefficients = None
-    if product is not None:
-        product, coefficients = formulas.coefficients(cast(count, lr.dtype) + 1, product, lr, h)
-    scalars = _StepScalars(h, lr, wd, lr * wd, decay_formula, coefficients)
-    return optax.safe_increment(count), product, storage.seed_for(count), scalars
+    if mu_product is not None:
+        t = cast(count, dtype) + 1
+        mu_product, coefficients = formulas.coefficients(t, mu_product, lr, hyper)
+    scalars = _StepScalars(hyper, lr, wd, lr * wd, decoupled_formula, coefficients)
+    return optax.safe_increment(count), mu_product, storage.seed_for(count), scalars
 
 
 @jax.jit  # Leaves of one shape are traced once.
-def _step_leaf(leaf: _Leaf, noise: Noise, scalars: _StepScalars) -> _Leaf:
-    *arrays, t, product = leaf
+def _step_leaf(leaf: _LeafInputs, noise: Noise, scalars: _StepScalars) -> _LeafOutputs:
+    """Takes one step for one parameter."""
     if jnp.iscomplexobj(leaf.m):
-        parts = (_Leaf._make([*jax.tree.map(f, arrays), t, product]) for f in (jnp.real, jnp.imag))
-        real, imag = (_step_leaf(x, noise, scalars) for x in parts)
-        m, v, update = map(jax.lax.complex, real[:3], imag[:3])
-        return real._replace(m=m, v=v, update=update)
+        return _step_complex_leaf(leaf, noise, scalars)
 
+    count = leaf.own_count
+    mu_product = leaf.own_mu_product
     coefficients = scalars.coefficients
     if coefficients is None:
-        lr, h = cast((scalars.learning_rate, scalars.h), product.dtype)
-        product, coefficients = formulas.coefficients(cast(t, lr.dtype) + 1, product, lr, h)
-        t = optax.safe_increment(t)
-    if not is_float(leaf.m):
-        zeros = sharded_like(jnp.zeros_like(leaf.m), leaf.update)
-        return _Leaf(leaf.m, leaf.v, zeros, None, t, product)
+        lr, hyper = cast((scalars.learning_rate, scalars.hyper), mu_product.dtype)
+        t = cast(count, mu_product.dtype) + 1
+        mu_product, coefficients = formulas.coefficients(t, mu_product, lr, hyper)
+        count = optax.safe_increment(count)
 
-    m, v = storage.read(leaf.m), storage.read(leaf.v)
+    if not is_float(leaf.m):  # A parameter of integers does not train.
+        zeros = sharded_like(jnp.zeros_like(leaf.m), leaf.gradient)
+        return _LeafOutputs(leaf.m, leaf.v, zeros, count, mu_product)
+    m, v, update = _step_float_leaf(leaf, noise, scalars, coefficients)
+    return _LeafOutputs(m, v, sharded_like(update, leaf.gradient), count, mu_product)
+
+
+def _step_float_leaf(
+    leaf: _LeafInputs, noise: Noise, scalars: _StepScalars, coefficients: formulas.Coefficients
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the new moments in their stored dtype, and the update in the gradient's dtype."""
+    m = storage.read(leaf.m)
+    v = storage.read(leaf.v)
     dtype = m.dtype
-    g, param, h = cast((leaf.update, leaf.param, scalars.h), dtype)
-    g, param = jax.tree.map(lambda x: sharded_like(x, m), (g, param))
-    if param is not None and scalars.decay_formula is None:
+    g, param, hyper = cast((leaf.gradient, leaf.param, scalars.hyper), dtype)
+    g = sharded_like(g, m)
+    if param is not None:
+        param = sharded_like(param, m)
+
+    if param is not None and scalars.decoupled_formula is None:
         g = coupled_decay(g, param, cast(scalars.weight_decay, dtype))
-    m = storage.write(formulas.first_moment(m, g, h), leaf.m, noise, Stream.FIRST_MOMENT)
-    v = storage.write(formulas.second_moment(v, g, h), leaf.v, noise, Stream.SECOND_MOMENT)
-    update = formulas.step(g, storage.read(m), storage.read(v), cast(coefficients, dtype))
-    if param is not None and scalars.decay_formula is not None:
-        update = scalars.decay_formula(update, param, cast(scalars.shrinkage, dtype))
-    elif dtype_of(leaf.update) == BFLOAT16:  # It neither underflows, nor has a small term to lose.
-        return _Leaf(m, v, sharded_like(update.astype(BFLOAT16), leaf.update), None, t, product)
-    update = storage.write(update, leaf.update, noise, Stream.UPDATE)
-    return _Leaf(m, v, sharded_like(update, leaf.update), None, t, product)
+    new_m = storage.write(formulas.first_moment(m, g, hyper), leaf.m, noise, Stream.FIRST_MOMENT)
+    new_v = storage.write(formulas.second_moment(v, g, hyper), leaf.v, noise, Stream.SECOND_MOMENT)
+    update = formulas.update(g, storage.read(new_m), storage.read(new_v), cast(coefficients, dtype))
+
+    if param is not None and scalars.decoupled_formula is not None:
+        update = scalars.decoupled_formula(update, param, cast(scalars.shrinkage, dtype))
+    elif dtype_of(leaf.gradient) == BFLOAT16:
+        # Stochastic rounding is there for a decay that is tiny beside the update, and for float16,
+        # which underflows. This update has neither problem, so it is rounded to nearest.
+        return new_m, new_v, update.astype(BFLOAT16)
+    return new_m, new_v, storage.write(update, leaf.gradient, noise, Stream.UPDATE)
+
+
+def _step_complex_leaf(leaf: _LeafInputs, noise: Noise, scalars: _StepScalars) -> _LeafOutputs:
+    """Steps the real and the imaginary part as two independent parameters, as PyTorch does."""
+
+    def step_part(part: Callable[[Leaf], Leaf]) -> _LeafOutputs:
+        inputs = leaf._replace(
+            m=part(leaf.m),
+            v=part(leaf.v),
+            gradient=part(leaf.gradient),
+            param=None if leaf.param is None else part(leaf.param),
+        )
+        return _step_leaf(inputs, noise, scalars)
+
+    real = step_part(jnp.real)
+    imaginary = step_part(jnp.imag)
+    return real._replace(
+        m=jax.lax.complex(real.m, imaginary.m),
+        v=jax.lax.complex(real.v, imaginary.v),
+        update=jax.lax.complex(real.update, imaginary.update),
+    )

@@ -1,4 +1,8 @@
-"""A decay beside its own complement, and schedules that give both."""
+"""An EMA's decay `d` together with its complement `1 - d`, and schedules that give both.
+
+An EMA moves by `1 - d` of the way to the weights. Computed from a float32 `d`, that would be
+inexact: `1 - float32(0.999999)` is 1.3% off. So each schedule computes both, by separate formulas.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,31 +18,38 @@ from optax_ema._schedules.ramp import as_float
 
 
 class Decay(NamedTuple):
-    """A decay `d` and its rate `1 - d`, because `1 - float32(0.999999)` is 1.3% off."""
+    """A decay `d`, and `1 - d`."""
 
     value: Scalar
-    rate: Scalar
+    complement: Scalar
 
     def at_most(self, cap: "Decay") -> "Decay":
-        return Decay(jnp.minimum(self.value, cap.value), jnp.maximum(self.rate, cap.rate))
+        """Returns the smaller of the two decays."""
+        value = jnp.minimum(self.value, cap.value)
+        return Decay(value, jnp.maximum(self.complement, cap.complement))
 
     def at_least(self, floor: "Decay") -> "Decay":
-        return Decay(jnp.maximum(self.value, floor.value), jnp.minimum(self.rate, floor.rate))
+        """Returns the larger of the two decays."""
+        value = jnp.maximum(self.value, floor.value)
+        return Decay(value, jnp.minimum(self.complement, floor.complement))
 
 
+# From a step count to the decay at that step.
 DecayFunction: TypeAlias = Callable[[Count], Decay]
 
+# With a decay of 0, an EMA becomes a copy of the weights.
 COPY = Decay(0.0, 1.0)
 
 
 @dataclasses.dataclass(frozen=True)
 class DecaySchedule:
-    """An ordinary schedule to its callers; to an average, it also gives the complement.
+    """A schedule for an EMA's decay. Calling it gives the decay alone, as any schedule would.
 
     Attributes:
-        at: The decay and its complement, as a function of the count.
-        description: Its `repr`.
-        starts_at_zero: Whether the decay at a count of 0 is known to be 0.
+        at: Gives the decay together with its complement. An EMA calls this.
+        description: The schedule's `repr`.
+        starts_at_zero: Whether the decay at a count of 0 is known to be 0. The EMA then skips the
+            work of starting from the weights of its first update, since that update copies them.
     """
 
     at: DecayFunction
@@ -53,19 +64,24 @@ class DecaySchedule:
 
 
 def constant(decay: Scalar) -> Decay:
+    """Returns a `Decay` for a number. For a Python float, the complement is taken in float64."""
     return Decay(decay, 1 - decay)
 
 
 def from_log(log_decay: jax.Array) -> Decay:
+    """Returns the `Decay` with this logarithm."""
     return Decay(exp(log_decay), -expm1(log_decay))
 
 
 def select_decay(condition: bool | jax.Array, if_true: Decay, if_false: Decay) -> Decay:
-    return Decay(*(jnp.where(condition, a, b) for a, b in zip(if_true, if_false, strict=True)))
+    """`jnp.where` for decays."""
+    value = jnp.where(condition, if_true.value, if_false.value)
+    complement = jnp.where(condition, if_true.complement, if_false.complement)
+    return Decay(value, complement)
 
 
 def as_decay_function(decay: Scalar | Schedule) -> DecayFunction:
-    """Checks a `decay` argument, and gives it as a function of the count."""
+    """Checks an EMA's `decay` argument: one of our schedules, a number, or any other schedule."""
     if isinstance(decay, DecaySchedule):
         return decay.at
     if not callable(decay):
@@ -73,8 +89,10 @@ def as_decay_function(decay: Scalar | Schedule) -> DecayFunction:
         return lambda count: fixed
     checks.check_schedule("decay", decay)
 
-    def clipped(count: Count) -> Decay:
-        value = checks.full_precision("the value of the decay schedule", decay(count))
-        return Decay(*(jnp.clip(as_float(part), 0, 1) for part in constant(value)))
+    def clipped_decay(count: Count) -> Decay:
+        unclipped = constant(checks.full_precision("the value of the decay schedule", decay(count)))
+        value = jnp.clip(as_float(unclipped.value), 0, 1)
+        complement = jnp.clip(as_float(unclipped.complement), 0, 1)
+        return Decay(value, complement)
 
-    return clipped
+    return clipped_decay

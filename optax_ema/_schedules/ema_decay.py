@@ -1,4 +1,4 @@
-"""Schedules for the decay of an average."""
+"""Schedules for the decay of an EMA. In their formulas, `k` is the step count, from 0."""
 
 import math
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_ema._common import checks
-from optax_ema._common.elementary import log1p
+from optax_ema._common.elementary import exp, expm1, log1p
 from optax_ema._common.messages import format_call
 from optax_ema._common.types import Count, Scalar, Schedule
 from optax_ema._schedules.decay_pair import (
@@ -28,7 +28,7 @@ def ema_warmup_schedule(
 ) -> Schedule:
     """The warmup `1 - (1 + k / inv_gamma)**-power` of ema-pytorch, DALLE2, diffusers and timm.
 
-    It is 0 at step 0, so the average forgets its initial value at once. With the defaults it
+    It is 0 at step 0, so the EMA forgets its initial value at once. With the defaults it
     reaches 0.99 at step 1,000, 0.999 at step 31,600 and its cap at step 1,000,000.
 
     Args:
@@ -62,8 +62,11 @@ def ema_warmup_schedule(
 
 @jax.jit
 def _warmup(k: jax.Array, inv_gamma: Scalar, power: Scalar, floor: Decay, cap: Decay) -> Decay:
-    rate, value = from_log(-power * log1p(jnp.maximum(k, 0) / inv_gamma))
-    return select_decay(k > 0, Decay(value, rate).at_least(floor).at_most(cap), COPY)
+    """Returns the decay of `ema_warmup_schedule` at step `k`."""
+    log_complement = -power * log1p(jnp.maximum(k, 0) / inv_gamma)
+    complement = exp(log_complement)  # (1 + k / inv_gamma)**-power
+    decay = Decay(-expm1(log_complement), complement)
+    return select_decay(k > 0, decay.at_least(floor).at_most(cap), COPY)
 
 
 def ema_num_updates_schedule(max_decay: Scalar) -> Schedule:
@@ -81,7 +84,8 @@ def ema_num_updates_schedule(max_decay: Scalar) -> Schedule:
 
     def at(count: Count) -> Decay:
         k = as_float(count)
-        return Decay((k + 2) / (k + 11), 9 / (k + 11)).at_most(cap)
+        decay = Decay(value=(k + 2) / (k + 11), complement=9 / (k + 11))
+        return decay.at_most(cap)
 
     return DecaySchedule(at, format_call("ema_num_updates_schedule", max_decay=max_decay))
 
@@ -119,13 +123,16 @@ def ema_cosine_schedule(init_decay: Scalar, end_decay: Scalar, total_steps: Coun
 
 
 def _decay_ramp(init_decay: Scalar, end_decay: Scalar, steps: Count, *, cosine: bool) -> Schedule:
+    """Returns `ema_cosine_schedule` or `ema_linear_schedule`."""
     init = constant(checks.fraction("init_decay", init_decay))
     end = constant(checks.fraction("end_decay", end_decay))
     total = check_steps("total_steps", steps)
 
     def at(count: Count) -> Decay:
         k = as_float(count)
-        return Decay(*(ramp(a, b, total, k, cosine=cosine) for a, b in zip(init, end, strict=True)))
+        value = ramp(init.value, end.value, total, k, cosine=cosine)
+        complement = ramp(init.complement, end.complement, total, k, cosine=cosine)
+        return Decay(value, complement)
 
     name = "ema_cosine_schedule" if cosine else "ema_linear_schedule"
     description = format_call(name, init_decay=init_decay, end_decay=end_decay, total_steps=steps)
@@ -139,7 +146,7 @@ def half_life_decay(half_life: Scalar, per_update: Scalar = 1) -> Scalar:
 
     Args:
         half_life: In steps, or in samples.
-        per_update: How much of that unit passes between two updates of the average: the stride
+        per_update: How much of that unit passes between two updates of the EMA: the stride
             for steps, the stride times the batch size for samples.
 
     Examples:
@@ -150,7 +157,9 @@ def half_life_decay(half_life: Scalar, per_update: Scalar = 1) -> Scalar:
         raise TypeError("half_life_decay takes numbers. For schedules, use ema_half_life_schedule.")
     half_life = checks.positive("half_life", half_life)
     halvings = checks.positive("per_update", per_update) / half_life
-    return 0.5**halvings if isinstance(halvings, float) else _halved(halvings).value
+    if isinstance(halvings, float):
+        return 0.5**halvings
+    return _halved(halvings).value
 
 
 def ema_half_life_schedule(
@@ -162,8 +171,8 @@ def ema_half_life_schedule(
     it by a float before it can overflow. Their values count as 0 where they are negative.
 
     Args:
-        half_life: In steps, samples or tokens: a float or a schedule. 0 copies.
-        per_update: How much of that unit passes between two updates of the average: a float or a
+        half_life: In steps, samples or tokens: a float or a schedule. At 0, the EMA is a copy.
+        per_update: How much of that unit passes between two updates of the EMA: a float or a
             schedule. With a stride, it is the sum of that many batches.
 
     Examples:
@@ -178,19 +187,26 @@ def ema_half_life_schedule(
         per_update = checks.positive("per_update", per_update)
 
     def at(count: Count) -> Decay:
-        values = (x(count) if callable(x) else x for x in (half_life, per_update))
-        return _half_life(*(jnp.broadcast_to(as_float(x), jnp.shape(count)) for x in values))
+        return _half_life_decay(_value_at(half_life, count), _value_at(per_update, count))
 
     description = format_call("ema_half_life_schedule", half_life=half_life, per_update=per_update)
     return DecaySchedule(at, description)
 
 
+def _value_at(number_or_schedule: Scalar | Schedule, count: Count) -> jax.Array:
+    """Returns the value at `count` as floats, in the shape of `count`, which may be an array."""
+    value = number_or_schedule(count) if callable(number_or_schedule) else number_or_schedule
+    return jnp.broadcast_to(as_float(value), jnp.shape(count))
+
+
 @jax.jit
-def _half_life(half_life: jax.Array, per_update: jax.Array) -> Decay:
-    copies = half_life <= 0
-    halvings = jnp.maximum(per_update, 0) / jnp.where(copies, 1, half_life)
-    return select_decay(copies, COPY, _halved(halvings))
+def _half_life_decay(half_life: jax.Array, per_update: jax.Array) -> Decay:
+    """Returns 0.5**(per_update / half_life), or 0 for a half-life of 0."""
+    is_copy = half_life <= 0
+    halvings = jnp.maximum(per_update, 0) / jnp.where(is_copy, 1, half_life)
+    return select_decay(is_copy, COPY, _halved(halvings))
 
 
 def _halved(times: jax.Array) -> Decay:
+    """Returns the decay 0.5**times."""
     return from_log(math.log(0.5) * times)

@@ -32,7 +32,7 @@ def warmup_cosine_schedule(
     total_steps: Count,
     end_value: Scalar = 0.0,
 ) -> Schedule:
-    """A linear warmup, then half a cosine, then a constant: the rate of JEPA-style recipes.
+    """A linear warmup, then half a cosine, then a constant: the learning rate of I-JEPA.
 
     Args:
         init_value: The value at step 0.
@@ -42,8 +42,8 @@ def warmup_cosine_schedule(
         end_value: The last value, and the floor of all values after the warmup.
 
     Examples:
-        >>> rate = oe.warmup_cosine_schedule(0.0, 1.0, warmup_steps=2, total_steps=6)
-        >>> [round(float(rate(step)), 2) for step in range(8)]
+        >>> learning_rate = oe.warmup_cosine_schedule(0.0, 1.0, warmup_steps=2, total_steps=6)
+        >>> [round(float(learning_rate(step)), 2) for step in range(8)]
         [0.0, 0.5, 1.0, 0.85, 0.5, 0.15, 0.0, 0.0]
     """
     init = checks.finite("init_value", init_value)
@@ -51,7 +51,8 @@ def warmup_cosine_schedule(
     end = checks.finite("end_value", end_value)
     warmup = check_steps("warmup_steps", warmup_steps, least=0)
     total = check_steps("total_steps", total_steps)
-    if isinstance(total - warmup, float) and total < warmup:
+    are_known = isinstance(total, float) and isinstance(warmup, float)  # They may be traced.
+    if are_known and total < warmup:
         raise ValueError(
             f"total_steps={total_steps} is less than warmup_steps={warmup_steps}. "
             "Count the warmup in total_steps."
@@ -59,8 +60,10 @@ def warmup_cosine_schedule(
 
     def schedule(count: Count) -> jax.Array:
         k = as_float(count)
-        descent = jnp.maximum(ramp(peak, end, total - warmup, k - warmup, cosine=True), end)
-        value = jnp.where(k < warmup, ramp(init, peak, warmup, k, cosine=False), descent)
+        descent = ramp(peak, end, total - warmup, k - warmup, cosine=True)
+        descent = jnp.maximum(descent, end)  # It is the floor even if it lies above the peak.
+        ascent = ramp(init, peak, warmup, k, cosine=False)
+        value = jnp.where(k < warmup, ascent, descent)
         return jnp.where(k > total, end, value)
 
     description = format_call(

@@ -1,4 +1,4 @@
-"""The line and the half cosine that the schedules are made of."""
+"""The line and the half cosine that several schedules are made of."""
 
 import functools
 import math
@@ -11,29 +11,36 @@ from optax_ema._common.types import Count, Leaf, Scalar
 
 
 def as_float(count: Leaf) -> jax.Array:
+    """Returns an array of JAX's default float: float32, or float64 in 64-bit mode."""
     return jnp.asarray(count, float)
 
 
 def check_steps(name: str, steps: Count, least: int = 1) -> Scalar:
-    """A length of time, as a float: it may lie beyond what an int32 counter reaches."""
+    """Checks a number of steps. It returns a float, since an int32 may be too small for it."""
     steps = checks.whole_number(name, steps, least, math.inf)
     return float(steps) if isinstance(steps, int) else as_float(steps)
 
 
 def ramp(start: Scalar, end: Scalar, steps: Scalar, k: jax.Array, *, cosine: bool) -> jax.Array:
-    """Goes from `start` at 0 to `end` at `steps`, along a line or half a cosine, and stays."""
-    return _ramp(start, end, abs(end - start), steps, k, cosine)
+    """Returns the value at step `k` of a line or a half cosine.
+
+    It goes from `start` at step 0 to `end` at step `steps`, and is constant before and after.
+    """
+    height = abs(end - start)  # Outside `jit`, Python takes this difference in float64.
+    return _ramp(start, end, height, steps, k, cosine)
 
 
 @functools.partial(jax.jit, static_argnames="cosine")
 def _ramp(
-    start: Scalar, end: Scalar, span: Scalar, steps: Scalar, k: jax.Array, cosine: bool
+    start: Scalar, end: Scalar, height: Scalar, steps: Scalar, k: jax.Array, cosine: bool
 ) -> jax.Array:
-    # Measured from the lower end no term is negative, so values near 0 keep their digits.
-    rising = start <= end
-    low, high = jnp.where(rising, start, end), jnp.where(rising, end, start)
-    climbed = jnp.clip(jnp.where(rising, k, steps - k), 0, steps)
-    share = climbed / jnp.maximum(steps, 1)
+    """Computes `ramp` upward from its lower end, so that values near 0 keep their digits."""
+    is_rising = start <= end
+    low = jnp.where(is_rising, start, end)
+    high = jnp.where(is_rising, end, start)
+    steps_from_low = jnp.clip(jnp.where(is_rising, k, steps - k), 0, steps)
+    fraction = steps_from_low / jnp.maximum(steps, 1)
     if cosine:
-        share = jnp.sin(jnp.pi / 2 * share) ** 2
-    return jnp.where(climbed < steps, jnp.minimum(low + span * share, high), high)
+        fraction = jnp.sin(jnp.pi / 2 * fraction) ** 2  # This is (1 - cos(pi * fraction)) / 2.
+    # Rounding must neither overshoot the upper end nor miss it.
+    return jnp.where(steps_from_low < steps, jnp.minimum(low + height * fraction, high), high)

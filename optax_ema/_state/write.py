@@ -13,7 +13,7 @@ from optax_ema._common.storage import read, store_like, zeros_for
 from optax_ema._common.trees import Leaves, is_numeric
 from optax_ema._common.types import Count, Leaf, Name, OptState, Params, Path, PyTree
 from optax_ema._common.variables import update_if_nnx_object
-from optax_ema._ema.leaves import TowardParams, update_toward
+from optax_ema._ema.targets import TowardParams, update_toward
 from optax_ema._ema.start import without_fresh_mark
 from optax_ema._state import flattened
 from optax_ema._state.classes import Role

@@ -15,7 +15,7 @@ from optax_ema._common.types import Name, OptState, PyTree, Scalar, Schedule
 from optax_ema._common.variables import strip_wrappers
 from optax_ema._ema import ParamsEmaState
 from optax_ema._ema.exponential import ema
-from optax_ema._ema.leaves import map_ema_states
+from optax_ema._ema.targets import map_ema_states
 from optax_ema._state.read import check_readable
 from optax_ema._state.search import find_all_emas, find_ema, merge_parts
 from optax_ema._state.write import as_stored, clear_fresh_mark, update_ema, with_ema_values

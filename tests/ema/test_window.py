@@ -103,7 +103,7 @@ def test_storage_options_and_wrappers_change_nothing():
     ("average", "steps", "message"),
     [
         (0.999, 10, r"a float, and no transformation.*ema\(0.999\)"),
-        (optax.chain(oe.nadam(), oe.ema()), 10, "Pass the average alone"),
+        (optax.chain(oe.nadam(), oe.ema()), 10, "Pass the EMA alone"),
         (optax.ema(0.9), 10, "optax.ema averages the updates"),
         (oe.ema(), 0, "steps=0 is out of range"),
     ],

@@ -91,5 +91,5 @@ def test_update_ema_shows_a_mask_function_the_tree():
 
 def test_primal_averaging_twice_is_refused():
     tx = oe.primal_averaging(oe.primal_averaging(oe.ema()))
-    with pytest.raises(TypeError, match="Wrap the average only once"):
+    with pytest.raises(TypeError, match="Wrap the EMA only once"):
         train(tx, ZERO, [FOUR])

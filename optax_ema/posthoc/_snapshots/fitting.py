@@ -57,7 +57,7 @@ def _overlaps(a: Profiles, b: Profiles) -> np.ndarray:
 
 def _weight_up_to(edges: np.ndarray, decay_at: DecayFunction) -> np.ndarray:
     """The share of the final average that was there at each edge: the product of later decays."""
-    rates = jax.jit(jax.vmap(lambda count: decay_at(count).rate))
+    rates = jax.jit(jax.vmap(lambda count: decay_at(count).complement))
     log_decay = np.zeros(len(edges))  # Summed over the calls from each edge to the next.
     for start in range(0, edges[-1], _CHUNK):
         counts = np.arange(start, min(start + _CHUNK, edges[-1]), dtype=np.int32)
