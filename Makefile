@@ -72,6 +72,7 @@ CORE = $(addprefix tests/, common sharding schedules ema state low_memory migrat
 	test_rules.py test_weight_decay.py)
 
 .PHONY: demo test test-newest test-oldest lint notebooks docs bench check-tpu check-gpu real-size
+.PHONY: format check-types
 .PHONY: bench-memory bench-smollm2 real-memory parity wheel constraints check-constraints upstream
 
 demo: $(DEMO)/ready
@@ -93,11 +94,18 @@ test-oldest: $(VENV)/oldest/ready
 	$(CACHED) $(VENV)/oldest/bin/python $(ELSEWHERE) $(CORE) \
 		-m "not extras$(if $(ONLY), and $(ONLY))"
 
+format: $(TOOLS)/ready
+	$(TOOLS)/bin/ruff check --fix --exit-zero --silent .
+	$(TOOLS)/bin/ruff format .
+
 lint: $(TOOLS)/ready
 	$(TOOLS)/bin/ruff check .
 	$(TOOLS)/bin/ruff format --check .
 	$(TOOLS)/bin/mypy
 	$(TOOLS)/bin/lint-imports --no-cache --no-logo
+
+check-types: $(TOOLS)/ready
+	$(TOOLS)/bin/mypy tests/typed_program.py
 
 notebooks: $(TOOLS)/ready
 	ls notebooks/*.ipynb | PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" xargs -n 1 -P 2 jupyter nbconvert \

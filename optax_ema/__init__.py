@@ -1,7 +1,7 @@
-"""Averages of the weights, PyTorch's NAdam and decoupled weight decay, for Optax."""
+"""PyTorch's NAdam, decoupled weight decay and EMAs of the weights, for Optax."""
 
 import importlib as _importlib
-import types as _types
+import typing as _typing
 
 from optax_ema import presets
 from optax_ema._ema import ParamsEmaState
@@ -32,6 +32,8 @@ from optax_ema._weight_decay import (
     add_decoupled_weight_decay,
     weight_decay_mask,
 )
+
+__version__ = "0.3.0"
 
 __all__ = [
     "DecoupledWeightDecayState",
@@ -71,9 +73,21 @@ __all__ = [
     "weight_decay_mask",
 ]
 
+# These modules are imported on first use, because some of them import Flax or Orbax.
+_LAZY_MODULES = ("linen", "nnx", "posthoc", "pytorch")
 
-def __getattr__(name: str) -> _types.ModuleType:
-    # These load on first use, because some import Flax or Orbax.
-    if name in ("linen", "nnx", "posthoc", "pytorch"):
-        return _importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if _typing.TYPE_CHECKING:
+    from optax_ema import linen as linen
+    from optax_ema import nnx as nnx
+    from optax_ema import posthoc as posthoc
+    from optax_ema import pytorch as pytorch
+else:
+    # A type checker that saw this function would accept any name, misspelt ones too.
+    def __getattr__(name: str) -> object:
+        if name in _LAZY_MODULES:
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY_MODULES})

@@ -1,9 +1,11 @@
 """What the package offers, and what it loads."""
 
+import re
+
 import pytest
 
 import optax_ema as oe
-from tests.helpers import python
+from tests.helpers import ROOT, python
 
 # Programs are written against these, so removing one needs an upgrade step in the changelog.
 PUBLIC = {
@@ -32,6 +34,24 @@ def test_public_names(name):
     module = getattr(oe, name) if name else oe
     assert module.__all__ == PUBLIC[name].split()
     assert all(getattr(module, public).__doc__ for public in module.__all__)
+
+
+def test_the_version_is_the_latest_in_the_changelog():
+    versions = re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    assert oe.__version__ == versions[0]
+
+
+def test_dir_lists_the_lazy_modules_without_importing_them():
+    result = python(
+        "-c",
+        """
+import sys, optax_ema as oe
+lazy = ["linen", "nnx", "posthoc", "pytorch"]
+print([name for name in dir(oe) if not name.startswith("_") and name not in oe.__all__] == lazy)
+print([name for name in lazy if f"optax_ema.{name}" in sys.modules])
+""",
+    )
+    assert result.stdout == "True\n[]\n"
 
 
 def test_it_works_without_torch_flax_and_orbax_and_says_how_to_get_orbax():
