@@ -1,4 +1,56 @@
-"""One model's paths in another layout: renamed, or with its layers in a stack."""
+"""The `rename` and `stacked` arguments, which relate a model's paths in two layouts.
+
+`migrate` uses them between an old state and a new one, and `pytorch.by_name` between torch's
+tensors and a pytree. Renaming comes first, and stacks are looked for among the renamed paths.
+
+Renaming (`Rename`)
+-------------------
+`rename` is a function of the whole name, or a dict of prefixes. A prefix matches whole keys.
+
+    rule                        rename                      old path    new paths
+    A prefix is replaced.       {"a": "x/y"}                a/w         x/y/w
+    Other paths stay.           {"a": "x/y"}                ab/w        ab/w
+    The longest prefix wins.    {"a": "x", "a/b": "y"}      a/b/w       y/w
+    None drops the leaf.        {"a": None}                 a/w         none
+    A tuple splits a tensor.    {"qkv": ("q", "k", "v")}    qkv/w       q/w, k/w, v/w
+    An inner prefix also        {"h": "x", "mlp": "ffn"},   h/0/mlp/w   x/0/ffn/w
+      matches further on.         of which "mlp" is inner
+
+Only `by_name` uses the last two rules.
+
+Stacks of layers (`Stacks`)
+---------------------------
+A model that runs its layers with `scan` holds each of their weights as one array, with an axis for
+the layers. `stacked` maps the path of each such stack to that axis. With `{"layers": 0}`, the 12
+leaves `layers/0/w` to `layers/11/w` of shape (8,) correspond to one leaf `layers/w` of (12, 8).
+
+1. A layer's number is a key of its own, as in `layers/3/w`, or a suffix, as in Linen's
+   `layers_3/w`. Removing it gives the path of the stacked leaf.
+2. A number belongs to a stack if the path up to it is listed in `stacked`. In `layers/3/mlp/0/w`
+   the 3 does. The 0 is "unlisted", and stays in the stacked path, `layers/mlp/0/w`.
+3. A stack takes only one number from a path. If each layer is itself a list, as in `layers/3/1`,
+   the 1 is unlisted.
+4. Linen's collections, `params` and `batch_stats`, are optional: "layers" also applies to
+   `params/layers`, and the reverse. An exact match wins, so each collection may have its own axis.
+
+Nested stacks
+-------------
+Stacks nest, as experts do inside scanned layers: `{"layers": 0, "layers/experts": 1}`.
+
+5. The inner stack's path is written without the outer stack's number.
+6. The axes are those of the leaf in which all stacks are stacked. A stack that stays split into
+   its layers has no axis in the leaf, so the axes after it move down by one. With 12 layers of 4
+   experts, the leaves `layers/3/experts/2/w` of shape (8,) can be stacked in three ways:
+
+       stacked leaf         shape        stacked over, on axis    stays split
+       layers/experts/w     (12, 4, 8)   layers 0, experts 1
+       layers/experts/2/w   (12, 8)      layers 0                 experts
+       layers/3/experts/w   (4, 8)       experts 0                layers
+
+   Each leaf in the first column is described by one `LayerGroup`.
+7. If each layer holds a scalar or a PRNG key, the stacked leaf has no other axes than those of its
+   stacks. Only their order counts then: even with `{"layers": 1}`, 12 scalars stack on axis 0.
+"""
 
 import itertools
 import math
@@ -6,200 +58,375 @@ import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from optax_ema._common.trees import format_path, is_under
+from optax_ema._common.trees import ancestors, format_path, is_under
 from optax_ema._common.types import Path, Shape, Unchecked
 
+# Whatever a caller keeps for each path, such as a state's leaf or a tensor's name.
 _Item = TypeVar("_Item")
+
+_LINEN_COLLECTIONS = ("params", "batch_stats")
 
 
 def split_path(name: str) -> Path:
+    """Splits a name at its slashes, and drops empty keys: "a/b/" gives `("a", "b")`."""
     return tuple(key for key in name.split("/") if key)
 
 
 def strip_collection(keys: Path) -> Path:
-    """The path below Linen's `params` or `batch_stats`."""
-    return tuple(itertools.dropwhile(("params", "batch_stats").__contains__, keys))
+    """Returns the path without the leading `params` or `batch_stats` of Linen's collections."""
+    while keys and keys[0] in _LINEN_COLLECTIONS:
+        keys = keys[1:]
+    return keys
 
 
 def matching_prefixes(keys: Path, prefixes: Mapping[Path, object]) -> list[Path]:
-    """Those that the path starts with, the longest first."""
-    return [keys[:n] for n in range(len(keys), -1, -1) if keys[:n] in prefixes]
+    """Returns those of `prefixes` that the path `keys` starts with, the longest first."""
+    return [prefix for prefix in reversed(ancestors(keys)) if prefix in prefixes]
 
 
 class Rename:
-    """The argument `rename`: a dict of prefixes, or a function of the name.
+    """The checked `rename` argument. Call it with an old name to get the new paths.
 
-    Either gives a path, None to leave the name out or, if it `may_fuse`, a tuple of paths.
+    Attributes:
+        prefixes: Maps each old prefix to its new prefixes: none if it is dropped, and several if it
+            is split. It is empty if `rename` is None or a function.
+
+    Examples:
+        >>> rename = Rename({"body": "backbone/encoder", "head": None})
+        >>> rename("body/kernel"), rename("head/kernel")
+        ([('backbone', 'encoder', 'kernel')], [])
     """
 
     def __init__(
         self, rename: Unchecked, split: Callable[[str], Path] = split_path, may_fuse: bool = False
     ) -> None:
-        self._split, self._may_fuse = split, may_fuse
+        """Checks `rename`, and parses its prefixes.
+
+        Args:
+            rename: What the user passed: None, a dict of prefixes, or a function of the name.
+            split: Turns a name into a path. For torch's names it splits at dots too.
+            may_fuse: Whether an old name may be a fused tensor, and so have several new names.
+        """
+        self._split = split
+        self._may_fuse = may_fuse
         self._function = rename if callable(rename) else None
-        pairs = {} if rename is None or callable(rename) else rename
-        if not (isinstance(pairs, Mapping) and all(isinstance(old, str) for old in pairs)):
+        self.prefixes: dict[Path, list[Path]] = {}
+        if rename is None or callable(rename):
+            return
+
+        if not (isinstance(rename, Mapping) and all(isinstance(old, str) for old in rename)):
             raise TypeError(
                 f'rename is {rename!r}. Pass a dict of prefixes, as {{"old/path": "new/path"}}, '
                 "or a function of the name."
             )
-        self.prefixes = {split(old): self._paths(old, new) for old, new in pairs.items()}
+        for old, new in rename.items():
+            self.prefixes[split(old)] = self._parse_new_names(old, new)
 
     def applies_to(self, name: str) -> bool:
+        """Returns whether `rename` is a function, or has a prefix that `name` starts with."""
         return self._function is not None or is_under(self._split(name), self.prefixes)
 
     def __call__(self, name: str, inner: Mapping[Path, object] | None = None) -> list[Path]:
-        """The new paths. The longest prefix counts, and those in `inner` count further on too."""
+        """Returns the new paths of `name`: usually one, none if dropped, or several if split.
+
+        Args:
+            name: The old name.
+            inner: Those keys of `self.prefixes` that also match in the middle of a name. The values
+                of this mapping are not used.
+        """
         if self._function is not None:
-            return self._paths(name, self._function(name))
-        return self._replaced(self._split(name), self.prefixes, inner or {})
+            return self._parse_new_names(name, self._function(name))
+        return self._replace_prefixes(self._split(name), self.prefixes, inner or {})
 
-    def _replaced(
-        self, keys: Path, first: Mapping[Path, object], inner: Mapping[Path, object]
+    def _replace_prefixes(
+        self, keys: Path, at_start: Mapping[Path, object], inner: Mapping[Path, object]
     ) -> list[Path]:
-        if not (keys and first):
+        """Renames a path's head by the prefixes `at_start`, and its tail by those in `inner`."""
+        if not keys or not at_start:
             return [keys]
-        old, *_ = *(olds := matching_prefixes(keys, first)), keys[:1]
-        rests = self._replaced(keys[len(old) :], inner, inner)
-        return [new + rest for new in (self.prefixes[old] if olds else [old]) for rest in rests]
 
-    def _paths(self, old: str, new: Unchecked) -> list[Path]:
-        names = new if self._may_fuse and isinstance(new, tuple | list) else [new]
-        if new is not None and not all(isinstance(name, str) for name in names):
+        matching = matching_prefixes(keys, at_start)
+        if matching:
+            head = matching[0]
+            new_heads = self.prefixes[head]
+        else:  # The first key stays, and the search resumes at the next one.
+            head = keys[:1]
+            new_heads = [head]
+
+        tail = keys[len(head) :]
+        new_tails = self._replace_prefixes(tail, at_start=inner, inner=inner)
+        pairs = itertools.product(new_heads, new_tails)
+        return [new_head + new_tail for new_head, new_tail in pairs]
+
+    def _parse_new_names(self, old: str, new: Unchecked) -> list[Path]:
+        """Returns the paths in `new`, which is what the user's dict or function gave for `old`."""
+        if new is None:
+            return []
+        is_fused = self._may_fuse and isinstance(new, tuple | list)
+        names = new if is_fused else [new]
+        if not all(isinstance(name, str) for name in names):
             raise TypeError(
                 f"rename gave {new!r} for {old!r}. Give the new path as text, or None to leave "
                 "it out."
             )
-        return [] if new is None else list(map(self._split, names))
+        return [self._split(name) for name in names]
 
 
 class LayerGroup(NamedTuple, Generic[_Item]):
-    """The numbered layers that would make the leaf at `keys`. Each has a number for each stack."""
+    """The separate layers that together correspond to one stacked leaf.
+
+    Attributes:
+        keys: The path of the stacked leaf, such as `layers/3/experts/w`.
+        stacks: The stacks that the leaf is stacked over, outermost first: `layers/experts` in that
+            example. Each is a key of `Stacks.axes`, or None for an unlisted number.
+        split_stacks: The listed stacks that stay split, so that `keys` still has their numbers:
+            `layers` in that example.
+        by_numbers: The item of each layer, under its numbers, one for each of `stacks`. In that
+            example, `(2,)` maps to the item of `layers/3/experts/2/w`.
+    """
 
     keys: Path
-    stacks: tuple[Path | None, ...]  # Their paths in `stacked`, if it has them, outermost first.
-    split_stacks: tuple[
-        Path, ...
-    ]  # Further stacks in `stacked`, of which the leaf is itself a layer.
+    stacks: tuple[Path | None, ...]
+    split_stacks: tuple[Path, ...]
     by_numbers: dict[tuple[int, ...], _Item]
 
     @property
     def layers(self) -> list[_Item]:
-        return [self.by_numbers[numbers] for numbers in sorted(self.by_numbers)]
+        """The items in the order of their numbers, in which the innermost stack varies fastest."""
+        return [self.by_numbers[layer_numbers] for layer_numbers in sorted(self.by_numbers)]
 
     @property
     def counts(self) -> Shape:
-        return tuple(len(set(each)) for each in zip(*self.by_numbers, strict=True))
+        """The number of layers in each of `stacks`: (12, 4) for 12 layers of 4 experts."""
+        numbers_per_stack = zip(*self.by_numbers, strict=True)
+        return tuple(len(set(stack_numbers)) for stack_numbers in numbers_per_stack)
 
     @property
     def is_ragged(self) -> bool:
+        """Whether a combination of numbers is missing, as when one layer has fewer experts."""
         return math.prod(self.counts) != len(self.by_numbers)
 
 
 class Stacks:
-    """The argument `stacked`: the paths of the stacks of layers, and the axis of each.
+    """The checked `stacked` argument. The rules that it follows are in the module's docstring.
 
-    The path of an inner stack has no number of an outer one, and its axis is that of a leaf in
-    which both are stacked.
+    A stack is identified by its path as the user listed it. A depth is an index into a path.
+
+    Attributes:
+        axes: Maps each stack to the axis that `scan` runs over, which may be negative.
+
+    Examples:
+        >>> stacks = Stacks({"layers": -1})
+        >>> (group,) = stacks.layer_groups([(("layers_1", "w"), "B"), (("layers_0", "w"), "A")])
+        >>> group.keys, group.layers, stacks.axes_in(group, ndim=3)
+        (('layers', 'w'), ['A', 'B'], (2,))
     """
 
     def __init__(self, stacked: Unchecked) -> None:
-        stacked = {} if stacked is None else stacked
-        if not isinstance(stacked, Mapping) or not all(map(_is_path_and_axis, stacked.items())):
+        """Checks and parses what the user passed: None, or a dict from path to axis."""
+        if stacked is None:
+            stacked = {}
+        if not _maps_names_to_axes(stacked):
             raise TypeError(
                 f"stacked is {stacked!r}. Pass a dict from the path of each stack to the axis that "
                 'scan runs over, as {"model/layers": 0}.'
             )
         self.axes = {split_path(name): int(axis) for name, axis in stacked.items()}
-        # An optimizer's leaves lie in no collection, and go by `params`, which sorts last.
-        self._paths = {strip_collection(path): path for path in sorted(self.axes)}
+        # An optimizer's leaves lie in no collection. If both `batch_stats/layers` and
+        # `params/layers` are listed, they must follow the latter, which wins by sorting last.
+        self._without_collection = {strip_collection(path): path for path in sorted(self.axes)}
 
     def numbered(self, keys: Path) -> dict[int, Path | None]:
-        """Where a path has a number, as `layers/3` or `layers_3`, and the stack that it is of."""
-        found, plain = dict[int, Path | None](), Path()
+        """Maps the depth of each number in a path to its stack, or to None if it is unlisted.
+
+        With the stack `layers`, the path `layers/3/mlp/0/w` gives `{1: ("layers",), 3: None}`.
+        """
+        stack_at_depth: dict[int, Path | None] = {}
+        prefix: Path = ()  # The keys so far, without the numbers that belong to stacks (rule 5).
         for depth, key in enumerate(keys):
-            stem, _, number = key.rpartition("_")
-            if number.isdecimal():
-                stack = self._listed(plain + split_path(stem))
-                found[depth] = None if stack in found.values() else stack
-            plain += (key,) if found.get(depth) is None else split_path(stem)
-        return found
+            stem, digits = _split_number(key)
+            if not digits:
+                prefix += (key,)
+                continue
+
+            prefix_up_to_number = prefix + split_path(stem)
+            stack = self._stack_at(prefix_up_to_number)
+            if stack is None or stack in stack_at_depth.values():  # Rules 2 and 3.
+                stack_at_depth[depth] = None
+                prefix += (key,)
+            else:
+                stack_at_depth[depth] = stack
+                prefix = prefix_up_to_number
+        return stack_at_depth
 
     def stacked_path(self, keys: Path) -> Path:
-        """The path that a leaf has, or would have, in its stack."""
-        return _without(keys, [d for d, s in self.numbered(keys).items() if s is not None])
+        """Returns a leaf's path once all listed stacks are stacked: `layers/w` for `layers/3/w`."""
+        return _remove_numbers(keys, list(self._listed_numbers(keys)))
 
     def containing(self, keys: Path) -> tuple[Path, ...]:
-        """The stacks that a leaf lies in, as a whole or as a layer."""
-        plain = self.stacked_path(keys)
-        stacks = (self._listed(plain[:length]) for length in range(len(plain) + 1))
-        return tuple(dict.fromkeys(stack for stack in stacks if stack is not None))
+        """Returns the stacks that a leaf lies in, outermost first, whether it is stacked or not."""
+        stacks = []
+        for prefix in ancestors(self.stacked_path(keys)):
+            stack = self._stack_at(prefix)
+            if stack is not None and stack not in stacks:
+                stacks.append(stack)
+        return tuple(stacks)
 
     def layer_groups(
         self, items: Iterable[tuple[Path, _Item]], unlisted: bool = False
     ) -> list[LayerGroup[_Item]]:
-        """Each way to stack the items. If `unlisted`, any number in a path may count layers."""
-        runs: dict[tuple[Path, tuple[int, ...]], LayerGroup[_Item]] = {}
-        for keys, item in items if self.axes or unlisted else ():
-            found = {d: s for d, s in self.numbered(keys).items() if unlisted or s is not None}
-            for depths in _subsets(list(found)):
-                apart = tuple(s for d, s in found.items() if d not in depths and s is not None)
-                run = LayerGroup[_Item](
-                    _without(keys, depths), tuple(map(found.get, depths)), apart, {}
-                )
-                numbers = tuple(int(keys[depth].rpartition("_")[2]) for depth in depths)
-                places = tuple(len(_without(keys[: d + 1], depths)) for d in depths)
-                runs.setdefault((run.keys, places), run).by_numbers[numbers] = item
-        return list(runs.values())
+        """Returns a `LayerGroup` for each stacked leaf that some of the items could make.
 
-    def axes_in(self, run: LayerGroup[_Item], ndim: int) -> tuple[int | None, ...]:
-        """The axis of each of a run's stacks in its leaf, counted from the front."""
-        whole = {s: self.axes[s] for s in (*run.stacks, *run.split_stacks) if s is not None}
-        whole = {s: axis + (ndim + len(run.split_stacks)) * (axis < 0) for s, axis in whole.items()}
-        # A scalar of each layer, or its random stream, has no axes but those of the stacks.
-        if ndim + len(run.split_stacks) == len(whole):
-            whole = {s: sorted(whole.values()).index(axis) for s, axis in whole.items()}
-        return tuple(
-            None
-            if s is None
-            else whole[s] - sum(whole[other] < whole[s] for other in run.split_stacks)
-            for s in run.stacks
-        )
+        An item in nested stacks is in several groups, one for each choice of the stacks to stack
+        over (rule 6). The caller keeps the groups whose `keys` exist in the other layout.
 
-    def _listed(self, path: Path) -> Path | None:
-        return path if path in self.axes else self._paths.get(strip_collection(path))
+        Args:
+            items: Pairs of a leaf's path and whatever the caller wants back in the groups.
+            unlisted: Whether numbers that belong to no listed stack may be stacked over too.
+        """
+        if not self.axes and not unlisted:
+            return []
+
+        groups: dict[tuple[Path, tuple[int, ...]], LayerGroup[_Item]] = {}
+        for keys, item in items:
+            stack_at_depth = self.numbered(keys) if unlisted else self._listed_numbers(keys)
+            for depths in _nonempty_subsets(list(stack_at_depth)):
+                # `a/0/b/w` and `a/b/0/w` both stack to `a/b/w`, but are not layers of one stack.
+                # So a group is also identified by where its numbers were.
+                group_id = (_remove_numbers(keys, depths), _number_positions(keys, depths))
+                if group_id not in groups:
+                    groups[group_id] = _empty_group(keys, stack_at_depth, depths)
+                groups[group_id].by_numbers[_numbers_at(keys, depths)] = item
+        return list(groups.values())
+
+    def axes_in(self, group: LayerGroup[_Item], ndim: int) -> tuple[int | None, ...]:
+        """Returns the axis of each of `group.stacks` in the stacked leaf, which has `ndim` axes.
+
+        The axes are counted from the front. That of an unlisted stack is unknown, and so None.
+        """
+        full_axes = self._fully_stacked_axes(group, ndim + len(group.split_stacks))
+        split_axes = [full_axes[stack] for stack in group.split_stacks]
+
+        axes: list[int | None] = []
+        for stack in group.stacks:
+            if stack is None:
+                axes.append(None)
+                continue
+            # The leaf lacks the axes of the stacks that stay split (rule 6).
+            missing_before = [axis for axis in split_axes if axis < full_axes[stack]]
+            axes.append(full_axes[stack] - len(missing_before))
+        return tuple(axes)
+
+    def _fully_stacked_axes(self, group: LayerGroup[_Item], full_ndim: int) -> dict[Path, int]:
+        """Returns each listed stack's axis, in the fully stacked leaf of `full_ndim` axes."""
+        axes = {}
+        for stack in group.stacks + group.split_stacks:
+            if stack is not None:
+                axis = self.axes[stack]
+                axes[stack] = axis + full_ndim if axis < 0 else axis
+
+        if len(axes) == full_ndim:  # Each layer holds a scalar, so only the order counts (rule 7).
+            in_order = sorted(axes.values())
+            return {stack: in_order.index(axis) for stack, axis in axes.items()}
+        return axes
+
+    def _listed_numbers(self, keys: Path) -> Mapping[int, Path]:
+        """Maps the depth of each number in a path to its stack, and skips unlisted numbers."""
+        return {depth: stack for depth, stack in self.numbered(keys).items() if stack is not None}
+
+    def _stack_at(self, path: Path) -> Path | None:
+        """Returns the stack that is listed at `path`, if need be in another collection (rule 4)."""
+        if path in self.axes:
+            return path
+        return self._without_collection.get(strip_collection(path))
 
 
 def check_stack_axes(
     keys: Path, shape: Shape, axes: Sequence[int | None], counts: Shape, remedy: str
 ) -> None:
-    """The leaf must hold that many layers along each axis that is given."""
-    for axis, layers in ((a, n) for a, n in zip(axes, counts, strict=True) if a is not None):
+    """Raises an error unless a stacked leaf has the expected number of layers on each stack's axis.
+
+    Args:
+        keys: The leaf's path.
+        shape: The leaf's shape.
+        axes: The axis of each stack, as `Stacks.axes_in` returns them. A None is skipped.
+        counts: The number of layers that each stack has in the other layout.
+        remedy: A sentence that ends the message if a number of layers differs.
+    """
+    for axis, count in zip(axes, counts, strict=True):
+        if axis is None:
+            continue
         if not 0 <= axis < len(shape) or axes.count(axis) > 1:
             raise ValueError(
-                f"stacked gives {format_path(keys)} the axis {axis}, but its shape is {shape}. Pass the "
-                "axis that scan runs over, and another for each stack that it lies in."
+                f"stacked gives {format_path(keys)} the axis {axis}, but its shape is {shape}. "
+                "Pass the axis that scan runs over, and another for each stack that it lies in."
             )
-        if shape[axis] != layers:
+        if shape[axis] != count:
             raise ValueError(
-                f"{format_path(keys)} has the shape {shape}, so {shape[axis]} layers along axis {axis}, "
-                f"but the other side has {layers}. Check the axis in stacked. {remedy}"
+                f"{format_path(keys)} has the shape {shape}, so {shape[axis]} layers along axis "
+                f"{axis}, but the other side has {count}. Check the axis in stacked. {remedy}"
             )
 
 
-def _without(keys: Path, depths: Sequence[int]) -> Path:
-    """The path less its numbers at those depths."""
-    stems = (key.rpartition("_")[0] if depth in depths else key for depth, key in enumerate(keys))
-    return tuple(filter(None, stems))
+def _maps_names_to_axes(stacked: Unchecked) -> bool:
+    """Returns whether `stacked` maps strings to integers. A bool does not count as one."""
+    if not isinstance(stacked, Mapping):
+        return False
+    for name, axis in stacked.items():
+        is_integer = isinstance(axis, numbers.Integral) and not isinstance(axis, bool)
+        if not (isinstance(name, str) and is_integer):
+            return False
+    return True
 
 
-def _subsets(items: list[int]) -> Iterator[tuple[int, ...]]:
-    for size in range(1, len(items) + 1):
-        yield from itertools.combinations(items, size)
-
-
-def _is_path_and_axis(item: tuple[Unchecked, Unchecked]) -> bool:
-    name, axis = item
-    return (
-        isinstance(name, str) and isinstance(axis, numbers.Integral) and not isinstance(axis, bool)
+def _empty_group(
+    keys: Path, stack_at_depth: Mapping[int, Path | None], depths: Sequence[int]
+) -> LayerGroup[_Item]:
+    """Returns the group, without layers yet, that stacks a path over its numbers at `depths`."""
+    split_stacks = []
+    for depth, stack in stack_at_depth.items():
+        if depth not in depths and stack is not None:
+            split_stacks.append(stack)
+    return LayerGroup(
+        keys=_remove_numbers(keys, depths),
+        stacks=tuple(stack_at_depth[depth] for depth in depths),
+        split_stacks=tuple(split_stacks),
+        by_numbers={},
     )
+
+
+def _split_number(key: str) -> tuple[str, str]:
+    """Returns a key's stem and digits: "layers_3" has both, "3" no stem, and "w" no digits."""
+    stem, _, suffix = key.rpartition("_")
+    return (stem, suffix) if suffix.isdecimal() else (key, "")
+
+
+def _numbers_at(keys: Path, depths: Sequence[int]) -> tuple[int, ...]:
+    """Returns the numbers that the keys at `depths` end in."""
+    split_keys = [_split_number(keys[depth]) for depth in depths]
+    return tuple(int(digits) for _, digits in split_keys)
+
+
+def _remove_numbers(keys: Path, depths: Sequence[int]) -> Path:
+    """Removes the numbers at `depths`: both `layers/3/w` and `layers_3/w` become `layers/w`."""
+    remaining = []
+    for depth, key in enumerate(keys):
+        if depth in depths:
+            key, _ = _split_number(key)
+        if key:
+            remaining.append(key)
+    return tuple(remaining)
+
+
+def _number_positions(keys: Path, depths: Sequence[int]) -> tuple[int, ...]:
+    """Returns, for each number at `depths`, how many keys of the stacked path come before it.
+
+    That is 1 for both `layers/3/w` and `layers_3/w`, although their depths differ.
+    """
+    return tuple(len(_remove_numbers(keys[: depth + 1], depths)) for depth in depths)
+
+
+def _nonempty_subsets(depths: list[int]) -> Iterator[tuple[int, ...]]:
+    """Yields the subsets, smallest first: `[1, 3]` gives `(1,)`, `(3,)` and `(1, 3)`."""
+    for size in range(1, len(depths) + 1):
+        yield from itertools.combinations(depths, size)
