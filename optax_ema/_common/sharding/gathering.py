@@ -1,4 +1,4 @@
-"""Bringing one layer of a stack to the host, and no more of it."""
+"""Copying an array to the host, or one layer of a stack without the other layers."""
 
 import functools
 
@@ -12,31 +12,56 @@ from optax_ema._common.types import Leaf
 
 
 def gather_to_host(array: jax.Array) -> np.ndarray:
-    """If the array lies on several hosts, all of them must ask."""
+    """Returns the whole array in NumPy. If it lies on several hosts, all of them must call this."""
     if array.is_fully_addressable:
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)
 
 
 def gather_layer(array: Leaf, layer: Layer) -> list[Tile]:
-    """NumPy tiles that cover the layer. All hosts that hold a part of the array must ask."""
-    if not isinstance(array, jax.Array) or (
-        array.is_fully_addressable and all(d.platform == "cpu" for d in array.devices())
-    ):
-        return tiles_of_layer(array, layer)  # These are views.
-    # JAX keeps the host's copy of an array for as long as the array lives, so this makes a new one.
-    shard = array.sharding.shard_shape(array.shape)
-    axes = tuple((axis, shard[axis] < array.shape[axis]) for axis in layer)
-    cut = gather_to_host(_cut(array, axes, tuple(layer.values())))
-    return tiles_of(cut.reshape(without_axes(array.shape, layer)))
+    """Returns NumPy tiles that cover one layer of a stack. An empty `layer` means the whole array.
+
+    Every host that holds a part of the array must call this.
+    """
+    if _is_in_local_cpu_memory(array):
+        return tiles_of_layer(array, layer)  # These are views, so nothing is copied.
+
+    shard_shape = array.sharding.shard_shape(array.shape)
+    axes = tuple((axis, shard_shape[axis] < array.shape[axis]) for axis in layer)
+    indices = tuple(layer.values())
+    on_host = gather_to_host(_cut(array, axes, indices))
+    layer_shape = without_axes(array.shape, layer)
+    return tiles_of(on_host.reshape(layer_shape))
+
+
+def _is_in_local_cpu_memory(array: Leaf) -> bool:
+    """Returns whether NumPy can read all of the array without a transfer."""
+    if not isinstance(array, jax.Array):
+        return True
+    if not array.is_fully_addressable:
+        return False
+    return all(device.platform == "cpu" for device in array.devices())
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _cut(x: jax.Array, axes: tuple[tuple[int, bool], ...], indices: tuple[int, ...]) -> jax.Array:
+def _cut(
+    array: jax.Array, axes: tuple[tuple[int, bool], ...], indices: tuple[int, ...]
+) -> jax.Array:
+    """Cuts one layer out of a stack on the devices. The stack's axes remain, with a length of 1.
+
+    Args:
+        array: The stack.
+        axes: For each of the stack's axes, the axis and whether it is split between devices.
+        indices: The layer's index along each of those axes.
+    """
     for (axis, is_sharded), index in zip(axes, indices, strict=True):
-        if is_sharded:  # A slice would first gather the whole axis.
-            is_wanted = jax.lax.broadcasted_iota(int, x.shape, axis) == index
-            x = jnp.where(is_wanted, x, jnp.zeros_like(x)).sum(axis, x.dtype, keepdims=True)
+        if is_sharded:
+            # A slice would first gather the whole axis, so the other layers are zeroed and summed.
+            is_wanted = jax.lax.broadcasted_iota(int, array.shape, axis) == index
+            array = jnp.where(is_wanted, array, jnp.zeros_like(array))
+            array = array.sum(axis, array.dtype, keepdims=True)
         else:
-            x = jax.lax.dynamic_slice_in_dim(x, index, 1, axis)
-    return jnp.copy(x)
+            array = jax.lax.dynamic_slice_in_dim(array, index, 1, axis)
+    # JAX keeps the host's copy of an array for as long as the array lives. So the result must be a
+    # new, short-lived array, even if there was nothing to cut.
+    return jnp.copy(array)

@@ -1,6 +1,15 @@
-"""Arrays that lie where a parameter lies: on its devices, with its sharding.
+"""Making arrays that lie where a parameter lies: on its devices, and with its sharding.
 
-A `ShapeDtypeStruct` in gives one out, so that `init` can make a restore template.
+Given a `ShapeDtypeStruct`, the functions that make an array return one too. So `init` on abstract
+parameters returns a template to restore a checkpoint into.
+
+Under `jit`, the way to shard an array depends on the type of the mesh's axes:
+
+- Explicit axes are part of an array's type, so they can be read and set: `sharded_like`.
+- Automatic axes are assigned later by XLA, which can only be given a hint: `with_dependency_on`.
+- Manual axes are those inside `shard_map`, where each device sees only its own shard.
+
+`follow_sharding` chooses among these.
 """
 
 from collections.abc import Callable, Iterable
@@ -14,54 +23,79 @@ from optax_ema._common.checks import is_traced
 from optax_ema._common.dtypes import clip_to_range, is_key
 from optax_ema._common.types import DType, Leaf, Scalar
 
-_CAN_RESHARD = hasattr(jax.sharding, "reshard")
+_CAN_RESHARD = hasattr(jax.sharding, "reshard")  # Older versions of JAX cannot.
 
 
 def zeros_like(leaf: Leaf, dtype: DType) -> Leaf:
+    """Returns zeros of `dtype` with the shape and sharding of `leaf`. A key keeps its own dtype."""
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return copy_of(leaf, dtype)
     zeros = jnp.zeros_like(leaf, None if is_key(leaf) else dtype)
-    return with_dependency_on(zeros, leaf) if is_traced(leaf) else zeros
+    if is_traced(leaf):
+        return with_dependency_on(zeros, leaf)
+    return zeros
 
 
 def copy_of(leaf: Leaf, dtype: DType) -> Leaf:
-    """A copy with a buffer of its own, which the donation of `leaf` does not delete."""
+    """Returns a copy of `leaf` in `dtype`. A PRNG key keeps its own dtype.
+
+    The copy has a buffer of its own, so it survives when `leaf` is donated.
+    """
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=leaf.sharding)
-    if isinstance(leaf, np.ndarray):  # JAX reads it later, when its owner may have changed it.
+    if isinstance(leaf, np.ndarray):
+        # JAX reads a NumPy array asynchronously, by when its owner may have changed it.
         leaf = leaf.copy()
-    return jnp.copy(leaf) if is_key(leaf) else jnp.array(clip_to_range(leaf, dtype), dtype)
+    if is_key(leaf):
+        return jnp.copy(leaf)
+    return jnp.array(clip_to_range(leaf, dtype), dtype)
 
 
 def scalar_factory(leaves: Iterable[Leaf]) -> Callable[[Scalar, DType], Leaf]:
-    """A maker of scalars that are replicated over the devices of `leaves`."""
+    """Returns a function `(value, dtype)` that makes a state's scalars, such as its step count.
+
+    The scalars are replicated over the devices of `leaves`. If any leaf is a template, so are they.
+    """
     leaves = list(leaves)
-    shardings = [committed_sharding(leaf) for leaf in leaves]
-    meshes = (
-        NamedSharding(s.mesh, PartitionSpec()) for s in shardings if isinstance(s, NamedSharding)
-    )
-    devices = (s for s in shardings if s is not None and s.num_devices == 1)
-    sharding = next(meshes, next(devices, None))
+    sharding = _scalar_sharding(leaves)
     is_template = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves)
 
-    def scalar(value: Scalar, dtype: DType) -> Leaf:
+    def make_scalar(value: Scalar, dtype: DType) -> Leaf:
         dtype = jax.dtypes.canonicalize_dtype(dtype)
         if is_template:
             return jax.ShapeDtypeStruct((), dtype, sharding=sharding)
         return jnp.array(value, dtype, device=sharding)
 
-    return scalar
+    return make_scalar
+
+
+def _scalar_sharding(leaves: list[Leaf]) -> Sharding | None:
+    """Returns replication over the leaves' first mesh, else their first single device, or None."""
+    shardings = [committed_sharding(leaf) for leaf in leaves]
+    for sharding in shardings:
+        if isinstance(sharding, NamedSharding):
+            return NamedSharding(sharding.mesh, PartitionSpec())
+    for sharding in shardings:
+        if sharding is not None and sharding.num_devices == 1:
+            return sharding
+    return None
 
 
 def committed_sharding(leaf: Leaf) -> Sharding | None:
-    """The sharding that a leaf is bound to, if any."""
-    if is_traced(leaf) or not getattr(leaf, "committed", True):
-        return None
-    return getattr(leaf, "sharding", None)
+    """Returns a leaf's sharding, or None if it has none, is traced, or may be moved by JAX."""
+    is_committed = not is_traced(leaf) and getattr(leaf, "committed", True)
+    return getattr(leaf, "sharding", None) if is_committed else None
 
 
 def concrete_sharding(sharding: Sharding | None) -> Sharding | None:
-    """`eval_shape` shards over a mesh without devices, which stands for the current one."""
+    """Returns `sharding` on the current mesh if its own mesh is abstract, and otherwise as it is.
+
+    The results of `jax.eval_shape` are sharded over an abstract mesh, which has no devices. If that
+    mesh is empty, they are not sharded at all, and the result is None.
+
+    Raises:
+        ValueError: If the current mesh does not have the shape of the abstract one.
+    """
     if not (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh)):
         return sharding
     if sharding.mesh.empty:
@@ -75,37 +109,57 @@ def concrete_sharding(sharding: Sharding | None) -> Sharding | None:
 
 
 def sharded_like(value: Leaf, leaf: Leaf) -> Leaf:
-    """`value`, split over the explicit mesh axes as `leaf` is. Only those are known under `jit`."""
-    own, wanted = jax.typeof(value).sharding, jax.typeof(leaf).sharding
-    if (
-        not _CAN_RESHARD
-        or AxisType.Explicit not in wanted.mesh.axis_types
-        or own.spec == wanted.spec
-    ):
+    """Returns `value`, split over the explicit mesh axes as `leaf` is.
+
+    Only explicit axes are known under `jit`. If `leaf` has none, `value` is returned as it is.
+    """
+    current = jax.typeof(value).sharding
+    wanted = jax.typeof(leaf).sharding
+    if not _CAN_RESHARD or AxisType.Explicit not in wanted.mesh.axis_types:
         return value
+    if current.spec == wanted.spec:
+        return value
+    # The mesh in an array's type is abstract. A concrete array also has one with devices.
     mesh = wanted.mesh if is_traced(leaf) else leaf.sharding.mesh
     return jax.sharding.reshard(value, NamedSharding(mesh, wanted.spec))
 
 
 def with_dependency_on(value: Leaf, leaf: Leaf) -> Leaf:
-    """`value`, seemingly computed from the traced `leaf`, whose automatic sharding then reaches it.
+    """Returns `value`, made to look as if it were computed from the traced `leaf`.
 
-    XLA drops the choice once it has sharded the program. JAX's `shard_alike` is no substitute: it
-    mixes up leaves of one shape, makes a program depend on earlier ones, and is gone in JAX 0.12.2.
+    XLA propagates automatic shardings along computations, so the result gets that of `leaf`. XLA
+    removes the `where` once it has sharded the program.
+
+    JAX's `shard_alike` is no substitute: it mixes up leaves of one shape, makes a program depend on
+    earlier ones, and is gone in JAX 0.12.2.
     """
-    return jnp.where(False, leaf if is_key(leaf) else leaf.astype(value.dtype), value)
+    never_selected = leaf if is_key(leaf) else leaf.astype(value.dtype)
+    return jnp.where(False, never_selected, value)
 
 
 def follow_sharding(value: Leaf, leaf: Leaf) -> Leaf:
-    """`value`, sharded as `leaf` is, as far as a traced program can see to that."""
-    own, mesh = (jax.typeof(x).sharding.mesh for x in (value, leaf))
-    if mesh.empty or AxisType.Manual in mesh.axis_types or not (own.empty or own == mesh):
+    """Returns `value`, sharded as `leaf` is, as far as a traced program can arrange that.
+
+    `leaf` may be traced, or be a concrete array that the traced function closes over.
+    """
+    value_mesh = jax.typeof(value).sharding.mesh
+    leaf_mesh = jax.typeof(leaf).sharding.mesh
+
+    # There is no sharding to follow without a mesh, or inside `shard_map`.
+    if leaf_mesh.empty or AxisType.Manual in leaf_mesh.axis_types:
         return value
-    is_explicit = AxisType.Explicit in mesh.axis_types
-    if is_traced(leaf) and (_CAN_RESHARD or not is_explicit):
+    is_on_another_mesh = not value_mesh.empty and value_mesh != leaf_mesh
+    if is_on_another_mesh:
+        return value
+
+    has_explicit_axes = AxisType.Explicit in leaf_mesh.axis_types
+    if is_traced(leaf) and (_CAN_RESHARD or not has_explicit_axes):
+        # A mesh may have both kinds of axes, so this sets the explicit ones and hints at the rest.
         return with_dependency_on(sharded_like(value, leaf), leaf)
-    if own.empty:  # The program may run on other devices than those of `leaf`.
+
+    # Here `leaf` is concrete, or it has explicit axes that this version of JAX cannot set.
+    if value_mesh.empty:  # The program may run on other devices than those of `leaf`.
         return value
-    if is_explicit:
+    if has_explicit_axes:
         return sharded_like(value, leaf)
     return jax.lax.with_sharding_constraint(value, leaf.sharding)
