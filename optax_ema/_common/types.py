@@ -1,4 +1,4 @@
-"""Names for the values that pass through the package."""
+"""Type aliases for the values that pass through the package."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -10,18 +10,19 @@ Params: TypeAlias = PyTree
 Updates: TypeAlias = PyTree
 OptState: TypeAlias = PyTree
 
-# An array of JAX or NumPy, a tracer, a Python number, or a ShapeDtypeStruct that stands for one.
+# A JAX or NumPy array, a tracer, a Python number, or a ShapeDtypeStruct that stands for an array.
 Leaf: TypeAlias = Any
-# A NumPy dtype, a name or a scalar type for one, or the dtype of a PRNG key.
+# A NumPy dtype, its name, its scalar type, or the dtype of a PRNG key.
 DType: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 # What a user passed, before it is checked.
 Unchecked: TypeAlias = Any
 
-# The keys that lead to a node: as JAX gives them, and as text.
+# The keys that lead to a node, as JAX gives them: `(DictKey("layers"), SequenceKey(0))`.
 KeyPath: TypeAlias = tuple[Any, ...]
+# The keys that lead to a node, as strings: `("layers", "0")`.
 Path: TypeAlias = tuple[str, ...]
-# Chooses among several averages: a key of `optax.named_chain`, or an index in `optax.chain`.
+# Selects one of several weight averages: a key of `optax.named_chain`, or an `optax.chain` index.
 Name: TypeAlias = str | int | None
 
 Scalar: TypeAlias = float | jax.Array

@@ -1,7 +1,12 @@
-"""Flax's wrappers around an array, known by their methods so that Flax need not be imported.
+"""Flax's wrappers around an array, recognized by their methods so that Flax need not be imported.
 
-Most are nodes of a tree, with the array as their child. Two are leaves themselves: a `jax.Ref`,
-which a Variable with `ref=True` holds, and a Variable with `hijax=True`.
+There are two kinds, which JAX flattens differently:
+
+- Most are pytree nodes with the array as their only child: an ordinary NNX Variable, or a Linen box
+  such as `nn.Partitioned`. Flattening a tree opens them, and `is_wrapper` recognizes them.
+- Two are pytree leaves themselves: the `jax.Ref` that a Variable with `ref=True` holds, and a
+  Variable with `hijax=True`. Flattening leaves them closed, so `value_of` opens them, and
+  `wrap_like` makes new ones.
 """
 
 import functools
@@ -11,25 +16,33 @@ import jax
 
 from optax_ema._common.types import Leaf, PyTree
 
-_REF = getattr(jax, "Ref", ())  # Older versions have none.
+# Older versions of JAX have no Ref. Nothing is an instance of the empty tuple.
+_REF = getattr(jax, "Ref", ())
 
 
-@functools.cache  # Asking each leaf takes a tenth of an eager step.
-def _may_wrap(kind: type) -> bool:
-    return issubclass(kind, (_REF, jax.core.Tracer)) or hasattr(kind, "get_value")
+@functools.cache  # Inspecting each leaf, rather than each class, takes a tenth of an eager step.
+def _may_be_wrapper(leaf_class: type) -> bool:
+    """Returns False if no instance of the class is a wrapper. A tracer may stand for one."""
+    return issubclass(leaf_class, (_REF, jax.core.Tracer)) or hasattr(leaf_class, "get_value")
 
 
 def value_of(leaf: Leaf) -> Leaf:
-    if not _may_wrap(leaf.__class__):
+    """Returns the array inside a `jax.Ref` or a Variable, and any other leaf as it is."""
+    if not _may_be_wrapper(leaf.__class__):
         return leaf
     if isinstance(leaf, _REF):
         return leaf[...]
-    return leaf.get_value() if hasattr(leaf, "get_value") else leaf
+    if hasattr(leaf, "get_value"):
+        return leaf.get_value()
+    return leaf
 
 
 def wrap_like(value: Leaf, leaf: Leaf) -> Leaf:
-    """`value`, in a new wrapper like the one that `leaf` is, if it is one."""
-    if not _may_wrap(leaf.__class__):
+    """Returns `value` in a new `jax.Ref` or Variable like `leaf`, which undoes `value_of`.
+
+    `value` is returned bare if `leaf` is neither, or if `value` is not a JAX array.
+    """
+    if not _may_be_wrapper(leaf.__class__):
         return value
     if isinstance(leaf, _REF):
         return jax.new_ref(value) if isinstance(value, jax.Array) else value
@@ -39,10 +52,29 @@ def wrap_like(value: Leaf, leaf: Leaf) -> Leaf:
 
 
 def is_wrapper(node: PyTree) -> bool:
+    """Returns whether a node is an NNX Variable or a Linen box."""
     return hasattr(node, "get_metadata") or hasattr(node, "unbox")
 
 
+def strip_wrappers(tree: PyTree) -> PyTree:
+    """Returns the tree with each NNX Variable, Linen box and `jax.Ref` replaced by its content.
+
+    That drops a wrapper's sharding metadata, which Flax would otherwise apply even to a scalar.
+    """
+    return jax.tree.map(_unwrap, tree, is_leaf=is_wrapper)
+
+
+def _unwrap(node: PyTree) -> PyTree:
+    """Returns the content of a wrapper of either kind, and any other leaf as it is."""
+    if not is_wrapper(node):
+        return value_of(node)
+    # Everything but the wrapper itself counts as a leaf, so this opens exactly one level.
+    (child,) = jax.tree.leaves(node, is_leaf=lambda inner: inner is not node)
+    return value_of(child)
+
+
 def is_nnx_state(tree: PyTree) -> bool:
+    """Returns whether a tree is an `nnx.State`."""
     return hasattr(type(tree), "flat_state")
 
 
@@ -53,7 +85,15 @@ def is_nnx_optimizer_variable(node: PyTree) -> bool:
 
 
 def update_if_nnx_object(tree: PyTree, changed: PyTree) -> PyTree:
-    """Returns `changed`, or an NNX object such as an optimizer once it has those values."""
+    """Returns the result of changing `tree`, which happens in place if it is an NNX object.
+
+    Args:
+        tree: What the user passed: a plain pytree, or an NNX object such as an `nnx.Optimizer`.
+        changed: A copy of `tree` that holds the new values.
+
+    Returns:
+        For an NNX object, `tree` itself, updated to the new values. Otherwise `changed`.
+    """
     nnx = sys.modules.get("flax.nnx")
     if nnx is None or not isinstance(tree, getattr(nnx, "Pytree", ())):
         return changed
@@ -61,15 +101,3 @@ def update_if_nnx_object(tree: PyTree, changed: PyTree) -> PyTree:
     state = nnx.state(changed, graph=False if is_tree_mode else None)
     nnx.update(tree, strip_wrappers(state))
     return tree
-
-
-def strip_wrappers(tree: PyTree) -> PyTree:
-    """The tree without NNX's Variables and Linen's boxes, whose metadata would shard a scalar."""
-
-    def content(node: PyTree) -> PyTree:
-        if not is_wrapper(node):
-            return value_of(node)
-        (child,) = jax.tree.leaves(node, is_leaf=lambda inner: inner is not node)
-        return value_of(child)
-
-    return jax.tree.map(content, tree, is_leaf=is_wrapper)
