@@ -1,11 +1,37 @@
-"""The one walk that finds the states in a tree, however it is wrapped, saved or restored."""
+"""The one walk that finds the states in a tree, however it is wrapped, saved or restored.
 
-import collections
+The walk goes down from the root, and asks `recognition` whether each node is a state.
+
+- A state is listed. The walk enters only its fields that hold other states, and so never takes a
+  moment or an EMA for a state.
+- Any other node is a container, and the walk enters all its children. A NamedTuple in which it
+  finds states is listed too, before them, as a holder.
+
+On the way it gathers the `Evidence` that doubtful nodes need, which is of two sorts:
+
+- *Inherited* evidence holds for a whole subtree: all that lies under a key such as "opt_state",
+  or inside a wrapper.
+- The evidence from a node's neighbors in a sequence holds for that node, and passes down only
+  through further sequences. In `({"head": {"mu": ..., "nu": ...}}, adam_state)`, the model is
+  beside a state, but its "head" is not, and so is not taken for RMSProp's state.
+
+Examples:
+    >>> import collections
+    >>> Run = collections.namedtuple("Run", "params opt_state")
+    >>> params = {"mu": 0.0, "nu": 0.0}
+    >>> tx = optax.MultiSteps(optax.chain(oe.nadam(), oe.ema()), 4)
+    >>> for state in states_in(Run(params, tx.init(params))):
+    ...     print(state.kind.name, state.path, state.is_optimizer)
+    Run () False
+    MultiStepsState ('opt_state',) True
+    NAdamState ('opt_state', 'inner_opt_state', '0') True
+    ParamsEmaState ('opt_state', 'inner_opt_state', '1') True
+"""
+
 import dataclasses
 import functools
 import itertools
-from collections.abc import Container, Iterator, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Container, Sequence
 
 import jax
 
@@ -13,213 +39,244 @@ from optax_ema._common.trees import Leaves, is_array, is_numeric, path_from_keys
 from optax_ema._common.types import Leaf, OptState, Path, PyTree
 from optax_ema._state import recognition
 from optax_ema._state.classes import Role, StateClass, state_class_of
-from optax_ema._state.recognition import OPTIMIZER_KEYS, Place, is_named_tuple
-
-
-class RouteKey(NamedTuple):
-    """A key on the way to a state: a dict's or a `named_chain`'s, a NamedTuple's, and so on."""
-
-    key: str
-    sort: Literal["key", "field", "label", "index", "inner"]
-    keeps_order: bool  # JAX and Orbax sort the keys of a plain dict.
-
-    @property
-    def is_link(self) -> bool:
-        return self.sort == "key" and self.keeps_order
+from optax_ema._state.recognition import OPTIMIZER_KEYS, Evidence, Hints, Recognizer
+from optax_ema._state.route import PARTITION_FIELD, KeyKind, Route, path_of, route_to_child
 
 
 @dataclasses.dataclass(eq=False)
 class FoundState:
-    """A state, as its NamedTuple or as the mapping that a checkpoint makes of it."""
+    """A state or a holder, with its place in the tree.
+
+    Attributes:
+        kind: Its class. For a restored state, that is the first class that fits its keys.
+        node: The NamedTuple, or the mapping that a checkpoint has made of it.
+        route: The keys that lead to it from the root.
+        inner_fields: Its fields that hold other states.
+        is_optimizer: True for the state of any transformation, and False for a holder.
+    """
 
     kind: StateClass
     node: PyTree
-    route: tuple[RouteKey, ...] = ()
-    inner_fields: Sequence[str] = ()  # The fields that hold states.
-    is_optimizer: bool = True  # False for a user's NamedTuple around states, such as a TrainState.
+    route: Route = ()
+    inner_fields: Sequence[str] = ()
+    is_optimizer: bool = True
 
     @functools.cached_property
     def path(self) -> Path:
-        return tuple(turn.key for turn in self.route)
+        """All the keys of its route, as text."""
+        return path_of(self.route)
 
     @functools.cached_property
     def names(self) -> Path:
-        return self.keys_of("key", "field")
+        """The names and fields on its route, such as `("opt_state", "actor")`."""
+        return self.keys_of(KeyKind.NAME, KeyKind.FIELD)
 
     @property
     def outer_names(self) -> Path:
-        """Those before any wrapper, which may tell one optimizer from another."""
-        outer = itertools.takewhile(lambda turn: turn.sort != "inner", self.route)
-        return tuple(turn.key for turn in outer if turn.sort in ("key", "field"))
+        """Its `names` outside any wrapper, which may tell an actor's optimizer from a critic's."""
+        names = []
+        for route_key in self.route:
+            if route_key.kind is KeyKind.INNER:
+                break
+            if route_key.kind in (KeyKind.NAME, KeyKind.FIELD):
+                names.append(route_key.key)
+        return tuple(names)
 
     @functools.cached_property
     def labels(self) -> Path:
-        return self.keys_of("label")
+        """Its label in each `optax.partition` around it, from the outermost."""
+        return self.keys_of(KeyKind.LABEL)
 
     @property
     def is_live(self) -> bool:
+        """Whether it is still a NamedTuple, and not a restored mapping."""
         return isinstance(self.node, tuple)
 
     @property
     def marks_absent(self) -> bool:
-        """False if leaves may be absent unmarked: outside NNX's `wrt`, or lost in a checkpoint."""
+        """Whether its trees have a `None` or a `MaskedNode` for each parameter that they omit.
+
+        A checkpoint may lose those marks. An NNX optimizer has none for the parameters outside its
+        `wrt`, and is known by its first field, which is a Variable and not a bare array.
+        """
         return self.is_live and is_numeric(self.node[0])
 
     @functools.cached_property
     def is_power_ema(self) -> bool:
-        return bool(jax.tree.leaves([self.field(f) for f in self.kind.with_role(Role.PROFILE)]))
+        """Whether it is the state of a power-function EMA. Other EMAs have an empty profile."""
+        profiles = [self.field(name) for name in self.kind.with_role(Role.PROFILE)]
+        return bool(jax.tree.leaves(profiles))
 
-    def keys_of(self, *sorts: str) -> Path:
-        return tuple(turn.key for turn in self.route if turn.sort in sorts)
+    def keys_of(self, *kinds: str) -> Path:
+        """Returns the keys on its route that are of one of these `KeyKind`s."""
+        return tuple(route_key.key for route_key in self.route if route_key.kind in kinds)
 
-    def is_a(self, kind: type) -> bool:
-        """Once restored, it is of any class that has its fields."""
-        other = state_class_of(kind)
-        return self.kind is other if self.is_live else set(self.kind.fields) == set(other.fields)
+    def is_a(self, cls: type) -> bool:
+        """Returns whether it is of a NamedTuple class or, if restored, has that class's fields."""
+        other = state_class_of(cls)
+        if self.is_live:
+            return self.kind is other
+        return set(self.kind.fields) == set(other.fields)
 
     def field(self, name: str) -> PyTree:
+        """Returns the value of a field, or None if a restored state lacks it."""
         return getattr(self.node, name) if self.is_live else self.node.get(name)
 
     def scalar(self, name: str) -> Leaf:
-        """A field of one array, out of its NNX wrapper."""
+        """Returns the one array in a field such as `count`, without any NNX Variable around it."""
         return Leaves(self.field(name))[()]
 
 
-def states_in(
-    tree: OptState, like: Sequence[FoundState] = (), weights_at: Container[Path] = ()
-) -> list[FoundState]:
-    """Returns every state in a tree, outer ones first.
+def states_in(tree: OptState, hints: Hints | None = None) -> list[FoundState]:
+    """Returns every state and holder in a tree, each before those that it holds.
 
     Args:
-        tree: Any tree, live or restored. `recognition` has the rules for what counts as a state.
-        like: The states of a live tree. They show what the dicts of a restored one may be.
-        weights_at: The paths at which that live tree has weights and no state.
+        tree: Any tree, live or restored.
+        hints: If `tree` is the old tree of a migration, the result of `hints_from` for the new one.
     """
-    start = Place.NEAR_AN_OPTIMIZER if like else Place.ANYWHERE
-    return list(_Walk(tree, like, weights_at).states_below(tree, (), start, start))
+    if hints is None:
+        hints = Hints()
+    # If the new tree has states, they are expected anywhere in the old one, except among weights.
+    evidence = Evidence.NEAR_AN_OPTIMIZER if hints.classes else Evidence.NONE
+    return _Walk(tree, hints).visit(tree, (), evidence, inherited=evidence)
+
+
+def hints_from(states: Sequence[FoundState], weight_subtrees: Container[Path]) -> Hints:
+    """Returns the hints that a tree gives, from its states and the paths of its weights."""
+    is_optimizer = {state.kind: state.is_optimizer for state in states}
+    holder_classes = {kind for kind in is_optimizer if not is_optimizer[kind]}
+    inner_fields = set[tuple[StateClass, str]]()
+    for state in states:
+        inner_fields.update((state.kind, field) for field in state.inner_fields)
+    return Hints(list(is_optimizer), holder_classes, inner_fields, weight_subtrees)
 
 
 class _Walk:
     """One call of `states_in`."""
 
-    def __init__(
-        self, tree: OptState, like: Sequence[FoundState], weights_at: Container[Path]
-    ) -> None:
-        self._tree = tree
-        self._weights_at = weights_at
-        self._like = {state.kind: state.is_optimizer for state in like}
-        self._nesting = set[tuple[StateClass, str]]()
-        for state in like:
-            self._nesting.update((state.kind, field) for field in state.inner_fields)
+    def __init__(self, tree: OptState, hints: Hints) -> None:
+        self._hints = hints
+        self._recognizer = Recognizer(tree, hints)
 
-    def states_below(
-        self, node: PyTree, route: tuple[RouteKey, ...], place: Place, region: Place
-    ) -> Iterator[FoundState]:
-        """Yields the states at and below a node. `region` holds for all of them, `place` for it."""
-        if tuple(turn.key for turn in route) in self._weights_at:
-            place = region = Place.ANYWHERE
-        kind = recognition.class_of(node, list(self._like))
-        if kind and self._is_optimizer(node, kind, place):
-            yield from self._optimizer_state(node, kind, route)
-            return
+    def visit(
+        self, node: PyTree, route: Route, evidence: Evidence, inherited: Evidence
+    ) -> list[FoundState]:
+        """Returns the states and holders at and below a node.
 
-        # A NamedTuple that holds states is listed too, and so is the dict that it was saved as.
-        is_holder = self._like.get(kind) is False if kind else False
-        kind = kind if is_named_tuple(node) or is_holder else None
-        below = children(node)
-        is_sequence = bool(below) and recognition.is_sequence(node)
-        if is_sequence:
-            place = max(place, recognition.place_in_sequence(child for _, child in below))
-        found: dict[str, list[FoundState]] = {}
-        for key, child in below:
-            inner = max(region, Place.NEAR_AN_OPTIMIZER) if key in OPTIMIZER_KEYS else region
-            child_route = (*route, _turn(key, node, kind, route))
-            child_place = max(place, inner) if is_sequence else inner
-            found[key] = list(self.states_below(child, child_route, child_place, inner))
-        nesting = [key for key, states in found.items() if states]
-        if kind and (nesting or is_holder):
-            yield FoundState(kind, node, route, nesting, is_optimizer=False)
-        yield from itertools.chain.from_iterable(found.values())
+        Args:
+            node: The node.
+            route: The route to it.
+            evidence: All the evidence that this node is a state.
+            inherited: The share of that evidence which also holds for everything below it.
+        """
+        if path_of(route) in self._hints.weight_subtrees:
+            evidence = Evidence.NONE
+            inherited = Evidence.NONE
 
-    def _is_optimizer(self, node: PyTree, kind: StateClass, place: Place) -> bool:
-        if self._like.get(kind) is False:
-            return False
-        if recognition.is_surely_state(node) or place is Place.INSIDE_A_WRAPPER:
-            return True
-        if place is Place.ANYWHERE:
-            return False
-        if not is_named_tuple(node) or kind in self._like:
-            return True
-        if type(node) in self._parameter_classes or recognition.holds_state(node):
-            return False
-        return place is Place.BESIDE_A_STATE or recognition.has_counter(node)
+        kind = recognition.class_of(node, self._hints.classes)
+        if kind is not None and self._recognizer.is_optimizer_state(node, kind, evidence):
+            return self._visit_state(node, kind, route)
 
-    def _optimizer_state(
-        self, node: PyTree, kind: StateClass, route: tuple[RouteKey, ...]
-    ) -> Iterator[FoundState]:
-        """Yields a state, and then those that it wraps."""
-        state = FoundState(kind, node, route)
-        wrapped = [(key, child) for key, child in children(node) if self._wraps(state, key, child)]
-        state.inner_fields = [key for key, _ in wrapped]
-        yield state
-        inside = Place.INSIDE_A_WRAPPER
-        for key, child in wrapped:
-            child_route = (*route, _turn(key, node, kind, route))
-            yield from self.states_below(child, child_route, inside, inside)
+        may_be_holder = recognition.is_named_tuple(node) or kind in self._hints.holder_classes
+        if kind is not None and may_be_holder:
+            return self._visit_holder(node, kind, route, inherited)
+        return self._visit_container(node, route, evidence, inherited)
 
-    def _wraps(self, state: FoundState, field: str, child: PyTree) -> bool:
-        """Returns whether a field of a state holds other states."""
-        role = state.kind.roles.get(field)
-        if role is Role.INNER:
-            return True
-        if role is None and ("state" in field or (state.kind, field) in self._nesting):
-            return True
-        if role is not None and state.is_live and state.kind.is_known:
-            return False
-        # A user's dict may merely have a state's keys, such as "count" and "ema".
-        return recognition.holds_state(child)
+    def _visit_state(self, node: PyTree, kind: StateClass, route: Route) -> list[FoundState]:
+        """Returns a state, followed by the states that it wraps."""
+        inside = Evidence.INSIDE_A_WRAPPER
+        inner_fields = []
+        wrapped = []
+        for field, child in children(node):
+            if self._recognizer.is_inner_field(node, kind, field, child):
+                inner_fields.append(field)
+                child_route = route_to_child(route, node, kind, field)
+                wrapped += self.visit(child, child_route, inside, inherited=inside)
+        return [FoundState(kind, node, route, inner_fields), *wrapped]
 
-    @functools.cached_property
-    def _parameter_classes(self) -> set[type]:
-        return recognition.parameter_classes(self._tree)
+    def _visit_holder(
+        self, node: PyTree, kind: StateClass, route: Route, inherited: Evidence
+    ) -> list[FoundState]:
+        """Returns a holder followed by its states, or nothing for a NamedTuple of weights."""
+        states_by_field = {}
+        for field, child in children(node):
+            child_route = route_to_child(route, node, kind, field)
+            evidence = _inherited_under(field, inherited)
+            states_by_field[field] = self.visit(child, child_route, evidence, inherited=evidence)
+
+        inner_fields = [field for field, states in states_by_field.items() if states]
+        if not inner_fields and kind not in self._hints.holder_classes:
+            return []
+        holder = FoundState(kind, node, route, inner_fields, is_optimizer=False)
+        return [holder, *itertools.chain.from_iterable(states_by_field.values())]
+
+    def _visit_container(
+        self, node: PyTree, route: Route, evidence: Evidence, inherited: Evidence
+    ) -> list[FoundState]:
+        """Returns the states below any other node, such as a dict or the tuple of a chain."""
+        members = children(node)
+        from_neighbors = Evidence.NONE
+        if members and recognition.is_sequence(node):
+            among_members = recognition.evidence_among(child for _, child in members)
+            from_neighbors = max(evidence, among_members)
+
+        states_by_key = {}
+        for key, child in members:
+            child_route = route_to_child(route, node, None, key)
+            child_inherited = _inherited_under(key, inherited)
+            child_evidence = max(from_neighbors, child_inherited)
+            states_by_key[key] = self.visit(child, child_route, child_evidence, child_inherited)
+        return list(itertools.chain.from_iterable(states_by_key.values()))
+
+
+def _inherited_under(key: str, inherited: Evidence) -> Evidence:
+    """Returns the evidence that the subtree under `key` inherits, given that of its parent."""
+    if key in OPTIMIZER_KEYS:
+        return max(inherited, Evidence.NEAR_AN_OPTIMIZER)
+    return inherited
 
 
 def children(node: PyTree) -> list[tuple[str, PyTree]]:
+    """Returns the key and the value of each direct child of a pytree node. A leaf has none."""
     if is_array(node):
         return []
-    pairs = jax.tree.leaves_with_path(node, is_leaf=lambda inner: inner is not node)
-    keyed = [(path_from_keys(keys)[0], child) for keys, child in pairs if keys]
-    # A checkpoint may have made a dict of a chain, in which "10" comes before "2".
-    was_a_chain = all(key.isdecimal() for key, _ in keyed)
-    return sorted(keyed, key=lambda child: int(child[0])) if was_a_chain else keyed
+    one_level = jax.tree.leaves_with_path(node, is_leaf=lambda other: other is not node)
+    pairs = [(path_from_keys(keys)[0], child) for keys, child in one_level if keys]
+    if all(key.isdecimal() for key, _ in pairs):
+        # A checkpoint may have made a dict of a chain, in which "10" sorts before "2".
+        return sorted(pairs, key=lambda pair: int(pair[0]))
+    return pairs
 
 
 def common_prefix_length(a: Path, b: Path) -> int:
-    """The number of keys that two different paths start with alike."""
-    return next(i for i, (x, y) in enumerate(itertools.zip_longest(a, b)) if x != y)
+    """Returns the number of leading keys that two paths share. The paths must differ."""
+    key_pairs = itertools.zip_longest(a, b)
+    return next(depth for depth, (in_a, in_b) in enumerate(key_pairs) if in_a != in_b)
 
 
 def are_in_one_partition(a: FoundState, b: FoundState) -> bool:
-    """Whether their ways fork at the labels of an `optax.partition`."""
-    return a.path[: common_prefix_length(a.path, b.path)][-1:] == ("inner_states",)
+    """Returns whether two states lie under different labels of one `optax.partition`."""
+    shared = a.path[: common_prefix_length(a.path, b.path)]
+    return shared[-1:] == (PARTITION_FIELD,)
 
 
 def are_in_one_chain(a: FoundState, b: FoundState) -> bool:
-    """False for two optimizers in a dict or a NamedTuple, such as a policy's and its critic's."""
+    """Returns whether two states belong to one optimizer, by the node at which their routes fork.
+
+    They do if that is a chain or a partition, or if one wraps the other. They do not if it is a
+    user's dict or NamedTuple, as in `{"actor": ..., "critic": ...}`.
+    """
     depth = common_prefix_length(a.path, b.path)
     if depth in (len(a.path), len(b.path)):  # One wraps the other.
         return True
-    turn = a.route[depth]
-    if a.is_live or turn.sort != "key":
-        return turn.keeps_order and turn.sort != "field"
-    # In these places, a checkpoint's dict was a named_chain.
-    return any(t.sort == "inner" or t.key == "opt_state" for t in a.route[:depth])
+
+    fork = a.route[depth]
+    if fork.kind is KeyKind.NAME and not a.is_live:
+        # A checkpoint makes a plain dict of a named_chain, so only its place can tell.
+        return _leads_into_an_optimizer(a.route[:depth])
+    return fork.keeps_order and fork.kind is not KeyKind.FIELD
 
 
-def _turn(key: str, node: PyTree, kind: StateClass | None, route: tuple[RouteKey, ...]) -> RouteKey:
-    is_ordered = isinstance(node, tuple | collections.OrderedDict)
-    if kind:
-        return RouteKey(key, "inner" if kind.roles.get(key) is Role.INNER else "field", is_ordered)
-    if route and route[-1].key == "inner_states":
-        return RouteKey(key, "label", True)
-    return RouteKey(key, "index", True) if key.isdecimal() else RouteKey(key, "key", is_ordered)
+def _leads_into_an_optimizer(route: Route) -> bool:
+    """Returns whether a route passes through a wrapper or the key "opt_state"."""
+    return any(each.kind is KeyKind.INNER or each.key == "opt_state" for each in route)
