@@ -8,7 +8,7 @@ from optax_ema._common.dtypes import NEGATIVE_ZERO, is_float, upcast
 from optax_ema._common.sharding.placing import sharded_like
 from optax_ema._common.storage import read, to_device
 from optax_ema._common.trees import Leaves, is_array
-from optax_ema._common.types import Leaf, Name, OptState, Params
+from optax_ema._common.types import Leaf, Name, OptState, Params, Path
 from optax_ema._ema.start import without_fresh_mark
 from optax_ema._state.read import check_readable, stored_values
 from optax_ema._state.search import find_ema, leaves_of
@@ -16,10 +16,10 @@ from optax_ema._state.walk import FoundState
 
 
 def ema_metrics(opt_state: OptState, params: Params, *, name: Name = None) -> dict[str, jax.Array]:
-    """Scalars to log about an EMA. It works under `jit`.
+    """Returns scalars to log about an EMA. It works under `jit`.
 
     Args:
-        opt_state: Any tree that holds an average.
+        opt_state: Any tree that holds an EMA.
         params: The live parameters.
         name: As in `ema_params`.
 
@@ -43,36 +43,57 @@ def ema_metrics(opt_state: OptState, params: Params, *, name: Name = None) -> di
     averaged = stored_values(leaves_of(parts, "ema_params"), live)
     checks.check_numeric(live, averaged)
 
+    gap_norm, weight_norm = _norms_of_gap_and_weights(averaged, live)
+    count, decay = _count_and_decay(parts)
+    # Weights that are all zero, with an EMA that is too, have a distance of 0 and not of 0 / 0.
+    distance = jnp.where(gap_norm == 0, 0, gap_norm / weight_norm)
+    return {"count": count, "decay": decay, "distance": distance}
+
+
+def _norms_of_gap_and_weights(averaged: dict[Path, Leaf], live: Leaves) -> jax.Array:
+    """Returns a vector of two norms: that of the EMA minus the weights, and that of the weights."""
     squares = [jnp.zeros(2)]
     for path, weight in live.items():
         # An Equinox model also holds functions, and Python floats that are settings.
-        if (path in averaged or is_array(weight)) and is_float(weight):
-            squares.append(_squared_gap_and_norm(averaged.get(path, weight), weight))
-    gap, norm = jnp.sqrt(jnp.stack(squares).sum(0))
-    count, decay = _count_and_decay(parts)
-    return {"count": count, "decay": decay, "distance": jnp.where(gap == 0, 0, gap / norm)}
+        is_weight = path in averaged or is_array(weight)
+        if is_weight and is_float(weight):
+            stored = averaged.get(path, weight)  # A leaf that is not averaged has no gap.
+            squares.append(_squared_gap_and_norm(stored, weight))
+    return jnp.sqrt(jnp.stack(squares).sum(0))
 
 
 def _count_and_decay(parts: list[FoundState]) -> tuple[jax.Array, jax.Array]:
-    """Returns those of the oldest part. A label of `optax.partition` may have started late."""
-    count, decay = jnp.int32(-1), jnp.asarray(0.0)
+    """Returns the count and the last decay of the part that has had the most calls.
+
+    The parts differ if a label of `optax.partition` has started late.
+    """
+    count = jnp.int32(-1)
+    decay = jnp.asarray(0.0)
     for part in parts:
-        own_count = read(part.scalar("ema_count"))
-        decay = jnp.where(own_count > count, read(part.scalar("ema_decay")), decay)
-        count = jnp.maximum(own_count, count)
+        part_count = read(part.scalar("ema_count"))
+        is_older = part_count > count
+        decay = jnp.where(is_older, read(part.scalar("ema_decay")), decay)
+        count = jnp.maximum(part_count, count)
     return count, without_fresh_mark(decay)
 
 
 @jax.jit  # Leaves of one shape are traced once.
 def _squared_gap_and_norm(stored: Leaf, weight: Leaf) -> jax.Array:
+    """Returns the squared norms of one leaf's EMA minus its weight, and of the weight."""
     # In a training step, XLA would otherwise have the optimizer's kernel write out the squares.
     stored, weight = jax.lax.optimization_barrier((to_device(stored), to_device(weight)))
     average = read(stored)
     live = sharded_like(upcast(weight, average.dtype), average)
+
     # A constant such as an attention mask may be infinite, or too large to square.
-    is_mask = (average == live) & jnp.isinf(abs(live) ** 2)
-    return jnp.stack([_sum_of_squares(average - live, is_mask), _sum_of_squares(live, is_mask)])
+    is_huge_constant = (average == live) & jnp.isinf(abs(live) ** 2)
+    squared_gap = _sum_of_squares(average - live, is_huge_constant)
+    squared_norm = _sum_of_squares(live, is_huge_constant)
+    return jnp.stack([squared_gap, squared_norm])
 
 
-def _sum_of_squares(x: jax.Array, is_left_out: jax.Array) -> jax.Array:
-    return jnp.where(is_left_out, NEGATIVE_ZERO, abs(x) ** 2).sum().astype(float)
+def _sum_of_squares(values: jax.Array, is_left_out: jax.Array) -> jax.Array:
+    """Returns the sum of the squared magnitudes of the elements that are not left out."""
+    # With +0.0 here, XLA may keep a whole array of zeros in memory. `NEGATIVE_ZERO` says why.
+    squares = jnp.where(is_left_out, NEGATIVE_ZERO, abs(values) ** 2)
+    return squares.sum().astype(float)

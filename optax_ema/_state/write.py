@@ -1,4 +1,8 @@
-"""Changing an average from outside the optimizer's step."""
+"""Changing an EMA from outside the optimizer's step.
+
+`reset_ema` and `set_ema_params` each say what a leaf of the state becomes, by its role, and
+`rewrite` puts those values into the tree. `update_ema` runs the EMA's own `update` instead.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -24,12 +28,12 @@ from optax_ema._state.walk import FoundState
 
 
 def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptState:
-    """Starts an average again from `params`, its count and warmup too. All else is untouched.
+    """Restarts an EMA from `params`, with its count and its warmup. All else is untouched.
 
     Call it when you load other weights in mid-run. Before the first update it is not needed.
 
     Args:
-        opt_state: Any tree that holds an average.
+        opt_state: Any tree that holds an EMA.
         params: The parameters to start from.
         name: As in `ema_params`.
 
@@ -42,31 +46,34 @@ def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptS
         {'w': Array(5., dtype=float32)}
     """
     parts = find_ema(opt_state, name)
-    leaves = as_stored(parts, params, "params")
+    weights = as_stored(parts, params, "params")
 
-    def fresh(leaf: StateLeaf) -> Leaf:
+    def reset_value(leaf: StateLeaf) -> Leaf | None:
+        if leaf.role is None:
+            return None  # Such as a key that the user has added to a restored state.
+        if leaf.role is Role.AVERAGE:
+            return weights[leaf.path]
         if leaf.role is Role.PROFILE:
+            # A negative `sigma_rel` marks a profile that changed in mid-run. A reset clears it.
             return abs(read(leaf.value))
-        return (
-            leaves[leaf.path] if leaf.role is Role.AVERAGE else leaf.role and zeros_for(leaf.value)
-        )
+        return zeros_for(leaf.value)
 
-    return rewrite(opt_state, fresh, parts)
+    return rewrite(opt_state, reset_value, parts)
 
 
 def set_ema_params(
     opt_state: OptState, values: Params, *, name: Name = None, step: Count | None = None
 ) -> OptState:
-    """Replaces the values of an average: the inverse of `ema_params`.
+    """Replaces the values of an EMA. It is the inverse of `ema_params`.
 
-    Use it to prune, re-tie or load an average. A debiased average gets full weight, and a residual
-    becomes zero.
+    Use it to prune, re-tie or load an EMA. A debiased EMA gets full weight, and the residual of a
+    compensated one becomes zero.
 
     Args:
-        opt_state: Any tree that holds an average.
+        opt_state: Any tree that holds an EMA.
         values: A tree like the parameters. Leaves that are not averaged are ignored.
         name: As in `ema_params`.
-        step: The calls of the average so far, from which its warmup goes on. None keeps the count,
+        step: The calls of the EMA so far, from which its warmup resumes. None keeps the count,
             and is an error if that is known to be 0, where a warmup would erase the values.
 
     Returns:
@@ -79,31 +86,18 @@ def set_ema_params(
     """
     parts = find_ema(opt_state, name)
     leaves = as_stored(parts, values, "values")
-    return with_ema_values(opt_state, parts, leaves, ema_count=checked_step(parts, step))
-
-
-def checked_step(parts: list[FoundState], step: Count | None) -> Count | None:
-    """The count for new values. None keeps the average's own, unless that is known to be 0."""
-    if step is not None:
-        return checks.whole_number("step", step, 0)
-    for count in (part.scalar("ema_count") for part in parts):
-        if has_values(count) and not np.any(np.asarray(count)):
-            raise ValueError(
-                "The average's count is 0, so a warmup would erase the values on the next step. "
-                "Pass step=, the number of steps that they have averaged. With a constant decay it "
-                "may be 0."
-            )
-    return None
+    count = checked_step(parts, step)
+    return with_ema_values(opt_state, parts, leaves, ema_count=count)
 
 
 def update_ema(tx: optax.GradientTransformation, ema_state: OptState, tree: PyTree) -> OptState:
-    """Advances an average toward any tree: batch statistics, a whole model, a saved checkpoint.
+    """Advances an EMA toward any tree: batch statistics, a whole model, a saved checkpoint.
 
     It starts from the tree that `init` saw, as PyTorch's EMAs do. Integer and bool leaves and PRNG
     keys are copied.
 
     Args:
-        tx: An average, or a chain of averages, with no optimizer in it.
+        tx: An EMA or another weight average, or a chain of them, with no optimizer in it.
         ema_state: Its state, from `tx.init(tree)`.
         tree: The values to move toward.
 
@@ -116,70 +110,159 @@ def update_ema(tx: optax.GradientTransformation, ema_state: OptState, tree: PyTr
         >>> oe.ema_params(state)
         {'mean': Array(0.5, dtype=float32), 'seen': Array(8, dtype=int32)}
     """
-    find_all_emas(ema_state)  # For its error.
-    passed, new_state = update_toward(TowardParams(), tx, tree, ema_state, tree)
-    if _are_same(passed, tree):
-        return new_state
+    find_all_emas(ema_state)  # It raises an error if there is none.
+    updates, new_state = _update_toward_tree(tx, ema_state, tree)
+
+    # An EMA returns the very updates that it was given, and an optimizer does not. But a `jit`
+    # around `tx.update` returns new arrays in either case, so those need a closer look.
+    if not _have_identical_leaves(updates, tree):
+        _check_updates_unchanged(tx, ema_state, tree)
+    return new_state
+
+
+def _update_toward_tree(
+    tx: optax.GradientTransformation, state: OptState, tree: PyTree
+) -> tuple[PyTree, OptState]:
+    """Calls `tx.update` with `tree` as both the updates and the parameters.
+
+    `TowardParams` has each EMA move toward the parameters themselves, without adding the updates.
+    """
+    return update_toward(TowardParams(), tx, tree, state, tree)
+
+
+def _have_identical_leaves(a: PyTree, b: PyTree) -> bool:
+    """Returns whether the leaves of two trees are the same objects, and not merely equal."""
+    ids_in_a = [id(leaf) for leaf in jax.tree.leaves(a)]
+    ids_in_b = [id(leaf) for leaf in jax.tree.leaves(b)]
+    return ids_in_a == ids_in_b
+
+
+def _check_updates_unchanged(
+    tx: optax.GradientTransformation, state: OptState, tree: PyTree
+) -> None:
+    """Raises an error if `tx` changes its updates. It traces `tx`, but does not run it."""
     arrays = jax.tree.map(lambda leaf: leaf if is_numeric(leaf) else None, tree)
-    if _passes_updates.eval_shape(tx, ema_state, arrays) is None:
+    if _true_if_updates_unchanged.eval_shape(tx, state, arrays) is None:
         raise ValueError(
             "tx changes its updates, so it is more than an average. Pass the average alone, "
             "with a state of its own from its init(tree)."
         )
-    return new_state
 
 
-def _are_same(a: PyTree, b: PyTree) -> bool:
-    return list(map(id, jax.tree.leaves(a))) == list(map(id, jax.tree.leaves(b)))
+@functools.partial(jax.jit, static_argnums=0)  # The trace is cached for each `tx`.
+def _true_if_updates_unchanged(
+    tx: optax.GradientTransformation, state: OptState, tree: PyTree
+) -> bool | None:
+    """Returns True if `tx` returns the very updates that it is given, and else None.
 
-
-@functools.partial(jax.jit, static_argnums=0)
-def _passes_updates(tx: optax.GradientTransformation, state: OptState, tree: PyTree) -> bool | None:
-    """True or None, which shows without running it. It sees through a `jit` around `tx.update`."""
-    with jax.disable_jit():
-        return _are_same(update_toward(TowardParams(), tx, tree, state, tree)[0], tree) or None
-
-
-def with_ema_values(
-    opt_state: OptState, parts: list[FoundState], leaves: Mapping[Path, Leaf], **numbers: Leaf
-) -> OptState:
-    """`opt_state` with new values in an average, and new `numbers` in the fields of those names."""
-
-    def value(leaf: StateLeaf) -> Leaf:
-        if leaf.role is Role.AVERAGE:
-            return leaves[leaf.path]
-        if leaf.role is Role.RESIDUAL:
-            return zeros_for(leaf.value)
-        if leaf.field == "ema_decay" and numbers.get("ema_decay") is None:
-            return clear_fresh_mark(leaf.value)
-        return 1.0 if leaf.role is Role.DEBIAS_WEIGHT else numbers.get(leaf.field)
-
-    return rewrite(opt_state, value, parts)
-
-
-def clear_fresh_mark(decay: Leaf) -> Leaf:
-    """Returns the `ema_decay` of a state whose first update is to keep its values."""
-    return decay if isinstance(decay, jax.ShapeDtypeStruct) else without_fresh_mark(read(decay))
+    The caller sees only the result's shape, which tells True from None, but not from False.
+    """
+    with jax.disable_jit():  # So a `jit` around `tx.update` makes no new tracers.
+        updates, _ = _update_toward_tree(tx, state, tree)
+    return True if _have_identical_leaves(updates, tree) else None
 
 
 def as_stored(parts: list[FoundState], tree: Params, argument: str) -> dict[Path, Leaf]:
-    stored, given = leaves_of(parts, "ema_params"), Leaves(tree)
+    """Returns the leaves of `tree` that an EMA has, by the paths under which it stores them.
+
+    Args:
+        parts: The parts of the EMA. If it is flattened, the result is one vector.
+        tree: A tree like the parameters.
+        argument: What to call `tree` in the error for when it does not fit the EMA.
+    """
+    stored = leaves_of(parts, "ema_params")
+    given = Leaves(tree)
     if flattened.is_flattened(stored, given):
         return {(): flattened.join(given, stored[()].dtype)}
     return stored.match(given, argument, allow_extra=True)
 
 
-def rewrite(
-    opt_state: OptState, value: Callable[[StateLeaf], Leaf], parts: Iterable[FoundState] = ()
+def checked_step(parts: list[FoundState], step: Count | None) -> Count | None:
+    """Returns the count to give an EMA along with new values, or None to keep its own.
+
+    It raises an error if `step` is not a count, or is None while the EMA's is known to be 0.
+    """
+    if step is not None:
+        return checks.whole_number("step", step, 0)
+    for part in parts:
+        count = part.scalar("ema_count")
+        if has_values(count) and not np.any(np.asarray(count)):
+            raise ValueError(
+                "The EMA's count is 0, so a warmup would erase the values on the next step. "
+                "Pass step=, the number of steps that they have averaged. With a constant decay it "
+                "may be 0."
+            )
+    return None
+
+
+def with_ema_values(
+    opt_state: OptState,
+    parts: list[FoundState],
+    leaves: Mapping[Path, Leaf],
+    *,
+    ema_count: Leaf | None = None,
+    ema_decay: Leaf | None = None,
 ) -> OptState:
-    """A copy in which each leaf of `parts`, or of all, has its `value`, unless that is None.
+    """Returns `opt_state` with new values in an EMA, which then has full weight and no residual.
+
+    Args:
+        opt_state: The whole tree.
+        parts: The parts of the EMA.
+        leaves: The new values, as `as_stored` returns them.
+        ema_count: The new count. None keeps the present one.
+        ema_decay: The new last decay. None keeps the present one, without the mark of a fresh EMA.
+    """
+
+    def new_value(leaf: StateLeaf) -> Leaf | None:
+        if leaf.role is Role.AVERAGE:
+            return leaves[leaf.path]
+        if leaf.role is Role.RESIDUAL:
+            return zeros_for(leaf.value)
+        if leaf.role is Role.DEBIAS_WEIGHT:
+            return 1.0
+        if leaf.field == "ema_count":
+            return ema_count
+        if leaf.field == "ema_decay":
+            return clear_fresh_mark(leaf.value) if ema_decay is None else ema_decay
+        return None
+
+    return rewrite(opt_state, new_value, parts)
+
+
+def clear_fresh_mark(decay: Leaf) -> Leaf:
+    """Returns an `ema_decay` without the negative value by which `init` marks a fresh EMA.
+
+    With that mark, the first update would replace the EMA's values by the live weights.
+    """
+    if isinstance(decay, jax.ShapeDtypeStruct):
+        return decay
+    return without_fresh_mark(read(decay))
+
+
+def rewrite(
+    opt_state: OptState,
+    new_value: Callable[[StateLeaf], Leaf | None],
+    parts: Iterable[FoundState] = (),
+) -> OptState:
+    """Returns a copy of a tree with some leaves replaced, each in the format of the old leaf.
 
     An NNX object is changed in place instead, as is usual in NNX.
+
+    Args:
+        opt_state: The whole tree.
+        new_value: Returns the new value for a leaf, or None to keep the leaf.
+        parts: The states for whose leaves `new_value` is called. By default it is called for all.
     """
-    inventory, paths, values = Inventory(opt_state), {part.path for part in parts}, {}
-    for leaf in (leaf for leaf in inventory.leaves if leaf.state.path in paths or not paths):
-        if (new := value(leaf)) is not None:
-            has_axis = np.shape(new) != np.shape(leaf.value)  # As a number has under pmap.
-            new = jnp.full(np.shape(leaf.value), new) if has_axis else new
-            values[leaf.tree_path] = store_like(new, leaf.value)
-    return update_if_nnx_object(opt_state, inventory.tree.rebuild(values))
+    inventory = Inventory(opt_state)
+    part_paths = {part.path for part in parts}
+    replacements = {}
+    for leaf in inventory.leaves:
+        if part_paths and leaf.state.path not in part_paths:
+            continue
+        value = new_value(leaf)
+        if value is None:
+            continue
+        if np.shape(value) != np.shape(leaf.value):  # Under pmap, a count has an axis of devices.
+            value = jnp.full(np.shape(leaf.value), value)
+        replacements[leaf.tree_path] = store_like(value, leaf.value)
+    return update_if_nnx_object(opt_state, inventory.tree.rebuild(replacements))

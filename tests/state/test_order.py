@@ -29,7 +29,7 @@ OPTIMIZERS = {
     "a stranger's": optax.GradientTransformation(collections.namedtuple("Heavy", "mu"), None),
     "partition": optax.partition({0: ADAM, 1: optax.set_to_zero()}, {"w": 0, "b": 1}),
 }
-TOO_EARLY = "{} comes before the optimizer.*pass the average's state alone"
+TOO_EARLY = "{} comes before the optimizer.*pass the EMA's state alone"
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -153,7 +153,7 @@ def on_disk(folder, state):
 def test_a_wrong_order_is_refused_live_and_restored_and_the_state_alone_reads(fault):
     state = WRONG_ORDERS[fault].init(PARAMS)
     for form in (state, through_flax(None, state)):
-        with refused(f"{fault}.*pass the average's state alone"):
+        with refused(f"{fault}.*pass the EMA's state alone"):
             oe.ema_params(form, PARAMS)
     is_average = lambda node: isinstance(node, oe.ParamsEmaState)  # noqa: E731
     (alone,) = filter(is_average, jax.tree.leaves(state, is_leaf=is_average))
