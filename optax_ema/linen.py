@@ -1,6 +1,10 @@
-"""For Flax Linen. The averaged weights themselves are `ema_params(state.opt_state, params)`."""
+"""Recomputes the batch statistics of a Flax Linen model for its averaged weights.
+
+The weights themselves need no helper: they are `ema_params(state.opt_state, params)`.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar, cast
 
 import flax.core
 
@@ -9,12 +13,14 @@ from optax_ema._common.types import PyTree
 
 __all__ = ["recompute_batch_stats"]
 
+_Variables = TypeVar("_Variables", bound=Mapping[str, PyTree])  # A dict or a FrozenDict.
+
 
 def recompute_batch_stats(
     apply_fn: Callable[[PyTree, PyTree], PyTree],
-    variables: Mapping[str, PyTree],
+    variables: _Variables,
     batches: Iterable[PyTree],
-) -> PyTree:
+) -> _Variables:
     """Recomputes BatchNorm's statistics for the weights in `variables`, as torch's `update_bn`.
 
     The live statistics belong to the live weights, and can ruin the averaged ones. The new ones are
@@ -46,10 +52,14 @@ def recompute_batch_stats(
             "Pass {'params': averaged, 'batch_stats': batch_stats}."
         )
 
-    def holding(stats: PyTree) -> PyTree:
-        return flax.core.copy(variables, {"batch_stats": stats})  # type: ignore[arg-type]
+    def update_stats(stats: PyTree, batch: PyTree) -> PyTree:
+        return apply_fn(_with_batch_stats(variables, stats), batch)
 
-    def step(stats: PyTree, batch: PyTree) -> PyTree:
-        return apply_fn(holding(stats), batch)
+    new_stats = _batch_stats.recompute(update_stats, variables["batch_stats"], batches)
+    return _with_batch_stats(variables, new_stats)
 
-    return holding(_batch_stats.recompute(step, variables["batch_stats"], batches))
+
+def _with_batch_stats(variables: _Variables, stats: PyTree) -> _Variables:
+    """Returns a copy of `variables`, of the same type, whose `batch_stats` are `stats`."""
+    copied = flax.core.copy(variables, {"batch_stats": stats})  # type: ignore[arg-type]
+    return cast(_Variables, copied)
