@@ -1,9 +1,42 @@
-"""Moving a running job between PyTorch and JAX: the optimizer's state, the average, the model."""
+"""Moves a running job between PyTorch and JAX: the optimizer's state, the EMA and the weights.
+
+To *load* is to go from a torch state dict to JAX. To *export* is to fill a copy of a torch state
+dict, the *template*, from JAX. Both raise an error rather than lose anything that was trained.
+
+Terms:
+
+- A *name* is torch's, such as `"fc.weight"`, cleaned of what wrappers add, such as `module.`.
+  `Arrays` is a dict of NumPy arrays by name.
+- A *path* leads to a leaf of a pytree, such as `("fc", "kernel")`. `Leaves(tree)` is a dict of a
+  pytree's leaves by path.
+- `convert` is the user's function from `Arrays` to a pytree for loading, or back for exporting.
+  `by_name` and `inverse` make one. `states.load_trees` and `states.export_trees` call it, and also
+  report which names go with which paths.
+- A *tie* is one weight under two names, such as an embedding that is also the output layer.
+  `tied_names(names, among, arrays)` maps each *alias* in `names` to its other name in `among`. It
+  takes shared memory or equal values for a tie.
+- The *live* weights are those being trained. "EMA" stands for any weight average, SWA too.
+- A transformation's state is found as a list of *parts* (`FoundState`): one for each label of an
+  `optax.partition`, and otherwise just one. `leaves_of(parts, field)` joins a field of them all.
+
+The modules, in reading order:
+
+- `_ema_state_dict`: recognizes the state dict of each torch library for EMAs.
+- `_load_ema`: `load_ema`.
+- `_export_ema`: `export_ema`.
+- `_algorithms`: what the states of Adam and NAdam hold, under torch's names and Optax's.
+- `_optimizer_state_dict`: reads and checks the state dict of a torch optimizer.
+- `_load_optimizer`: `load_nadam` and `load_adam`.
+- `_export_optimizer`: `export_nadam` and `export_adam`.
+- `_weights`: `load_weights` and `save_like`, for the model itself.
+"""
 
 from optax_ema._io.convert.by_name import by_name
 from optax_ema._io.convert.inverse import inverse
-from optax_ema.pytorch._average import export_ema, load_ema
-from optax_ema.pytorch._optimizer import export_adam, export_nadam, load_adam, load_nadam
+from optax_ema.pytorch._export_ema import export_ema
+from optax_ema.pytorch._export_optimizer import export_adam, export_nadam
+from optax_ema.pytorch._load_ema import load_ema
+from optax_ema.pytorch._load_optimizer import load_adam, load_nadam
 from optax_ema.pytorch._weights import load_weights, save_like
 
 __all__ = [

@@ -340,7 +340,7 @@ def test_many_rescaled_tensors_are_each_followed():
     def convert(arrays):
         return {name: 3 * arrays[name] + 1 for name in saved}
 
-    with pytest.raises(ValueError, match=r"average of \['w4'\] would be lost"):
+    with pytest.raises(ValueError, match=r"EMA of \['w4'\] would be lost"):
         load_ema(
             oe.ema().init({n: x for n, x in saved.items() if n != "w4"}),
             saved,
