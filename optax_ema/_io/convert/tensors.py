@@ -1,4 +1,8 @@
-"""State dicts as NumPy arrays under clean names, and back. Torch is imported only for tensors."""
+"""Reads state dicts as NumPy arrays under clean names, and turns arrays back into torch tensors.
+
+A *clean* name lacks the parts that torch's wrappers add, such as the `module.` of DataParallel.
+Torch is imported only when a torch tensor is read or made, so NumPy state dicts work without it.
+"""
 
 import fnmatch
 import glob
@@ -18,38 +22,42 @@ Arrays: TypeAlias = dict[str, np.ndarray]
 Tensor: TypeAlias = Any
 StateDict: TypeAlias = Mapping[str, Any]
 
-STATISTICS = ("running_mean", "running_var")
-EXTRA_STATE = "_extra_state"  # Any object that a module cares to save.
+STATISTICS = ("running_mean", "running_var")  # The endings of the names of batch statistics.
+EXTRA_STATE = "_extra_state"  # The name under which a torch module may save any object.
+
+# What torch.compile, activation checkpointing and FSDP insert anywhere in a name.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-# Ever wider: the name itself, with any numbers, by its first two keys, by its last, and anything.
-_PATTERNS = [("^$", ""), (r"\d+", "*"), (r"(\.[^.]*\.).*", r"\1*"), (r"^.*\.", "*."), (".+", "*")]
+# Arguments of `re.sub` that turn a name such as `model.h.0.fc.bias` into ever wider glob patterns.
+_GENERALIZATIONS = (
+    ("^$", ""),  # model.h.0.fc.bias
+    (r"\d+", "*"),  # model.h.*.fc.bias
+    (r"(\.[^.]*\.).*", r"\1*"),  # model.h.*
+    (r"^.*\.", "*."),  # *.bias
+    (".+", "*"),  # *
+)
+_MAX_PATTERNS_LENGTH = 100  # In characters, so that an error message stays short.
 
 
 class UnreadableError(TypeError):
-    pass
+    """A value in a state dict cannot be read as a NumPy array."""
 
 
-def check_mapping(name: str, value: object) -> None:
-    if not isinstance(value, Mapping):
-        raise TypeError(
-            f"{name} is a {type(value).__name__}. Pass a state dict, from .state_dict() or from "
-            "torch.load(path, weights_only=True)."
-        )
+# Single values.
 
 
 def is_tensor(value: Tensor) -> bool:
+    """Returns whether `value` is a torch tensor, without importing torch."""
     return hasattr(value, "detach") and hasattr(value, "dtype")
 
 
 def to_numpy(value: Tensor) -> np.ndarray:
-    """A read-only view: tied weights still share memory, and `convert` cannot change its input."""
-    if is_tensor(value):
-        import torch
+    """Returns a torch tensor, a JAX array or a number as a read-only NumPy array.
 
-        if value.dtype == torch.bfloat16:
-            value = value.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
-        else:
-            value = value.numpy(force=True)
+    It is a view where it can be, so tied weights still share memory. It is read-only so that a
+    user's `convert` cannot change its input.
+    """
+    if is_tensor(value):
+        value = _torch_to_numpy(value)
     elif isinstance(value, jax.Array):
         value = gather_to_host(value)
     view = np.asarray(value).view()
@@ -57,21 +65,47 @@ def to_numpy(value: Tensor) -> np.ndarray:
     return view
 
 
+def _torch_to_numpy(tensor: Tensor) -> np.ndarray:
+    import torch
+
+    if tensor.dtype == torch.bfloat16:
+        # Torch does not know NumPy's bfloat16, so the bits cross over as integers.
+        bits = tensor.detach().view(torch.int16).numpy(force=True)
+        return bits.view(BFLOAT16)
+    return tensor.numpy(force=True)
+
+
+def to_array(name: str, value: Tensor) -> np.ndarray:
+    """Returns `to_numpy(value)`, or raises an `UnreadableError` if that gives no numeric array."""
+    try:
+        array = to_numpy(value)
+        if array.dtype.kind not in "OSU":  # Objects, bytes and text.
+            return array
+    except (RuntimeError, TypeError, ValueError):
+        pass
+    raise UnreadableError(
+        f"{name!r} is a {type(value).__name__} of {getattr(value, 'dtype', 'no dtype')}, which "
+        "NumPy cannot hold. Make it a plain tensor first: with .full_tensor() if it is sharded, "
+        ".dequantize() if it is quantized, or .float() and its scale if it is float8."
+    )
+
+
 def to_number(value: Tensor) -> Any:
+    """Returns a tensor or an array of one element as a Python number."""
     return to_numpy(value).item()
 
 
 def to_tensor(value: Tensor) -> Tensor:
+    """Returns a copy of `value` as a torch tensor. NumPy's bfloat16 becomes float32."""
     import torch
 
     array = np.asarray(value)
-    return torch.from_numpy(
-        array.astype(np.float32 if array.dtype == BFLOAT16 else array.dtype, "C")
-    )
+    dtype = np.float32 if array.dtype == BFLOAT16 else array.dtype
+    return torch.from_numpy(array.astype(dtype, order="C"))
 
 
 def copy_like(value: Tensor, template: Tensor) -> Tensor:
-    """A copy of `value` as the kind of thing that `template` is: a tensor, an array or a number."""
+    """Returns a copy of `value` with the type, dtype, shape and device of `template`."""
     if is_tensor(template):
         return to_tensor(value).to(template).reshape(template.shape)
     if isinstance(template, np.ndarray):
@@ -79,83 +113,112 @@ def copy_like(value: Tensor, template: Tensor) -> Tensor:
     return type(template)(value)
 
 
+# Names.
+
+
 def clean_name(name: str) -> str:
-    """A name without what DataParallel, torch.compile, FSDP and checkpointing add to it."""
-    *parents, leaf = str(name).split(".")
+    """Returns a name without what DataParallel, torch.compile, FSDP and checkpointing add to it.
+
+    For `module._orig_mod.fc.weight`, that is `fc.weight`.
+    """
+    *parents, last = str(name).split(".")
     parents = [part for part in parents if part not in _WRAPPERS]
-    while parents[:1] == ["module"]:
+    while parents and parents[0] == "module":
         del parents[0]
-    return ".".join([*parents, leaf])
+    return ".".join([*parents, last])
 
 
 def clean_names(names: Iterable[str]) -> list[str]:
-    seen: dict[str, str] = {}
+    """Returns the clean names in order, or raises an error if two are the same."""
+    originals: dict[str, str] = {}
     for name in names:
-        if clean_name(name) in seen:
+        clean = clean_name(name)
+        if clean in originals:
             raise ValueError(
-                f"The names {seen[clean_name(name)]!r} and {name!r} both stand for {clean_name(name)!r}. "
+                f"The names {originals[clean]!r} and {name!r} both stand for {clean!r}. "
                 "Give each parameter one name."
             )
-        seen[clean_name(name)] = name
-    return list(seen)
+        originals[clean] = name
+    return list(originals)
+
+
+def names_for(count: int, param_names: Iterable[str] | None, order: str) -> list[str]:
+    """Returns the clean `param_names` for a checkpoint that has no names, after checking them.
+
+    Args:
+        count: The number of parameters in the checkpoint.
+        param_names: The names that the user has passed, if any.
+        order: A description of the order that they must be in, for error messages.
+    """
+    if param_names is None:
+        raise ValueError(f"The checkpoint has no names. Pass param_names, in the order of {order}.")
+    names = clean_names(param_names)
+    if len(names) == count:
+        return names
+    extra = names[count:]
+    fault = f"{extra} are left over" if extra else f"it ends with {names[-1:]}"
+    raise ValueError(
+        f"param_names has {len(names)} names for {count} parameters: {fault}. List them in the "
+        f"order of {order}, frozen ones too, and a tied weight once."
+    )
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Returns whether a clean name matches any of the glob patterns, which are cleaned too."""
     return any(fnmatch.fnmatchcase(name, clean_name(pattern)) for pattern in patterns)
 
 
 def patterns_for(names: Sequence[str], others: Sequence[str] = ()) -> str:
-    """A list to paste, of the narrowest shell patterns that are short and match no `others`."""
-    found = (sorted({re.sub(*form, glob.escape(name)) for name in names}) for form in _PATTERNS)
-    texts = [
-        json.dumps(p, ensure_ascii=False) for p in found if not any(matches(n, p) for n in others)
-    ]
-    return next((text for text in texts if len(text) < 100), min(texts, key=len))
+    """Returns a list of glob patterns as text, which a user can paste from an error message.
+
+    The patterns match all of `names` and none of `others`. They are the most specific ones whose
+    text is short, or else those with the shortest text.
+    """
+    texts = []
+    for regex, replacement in _GENERALIZATIONS:
+        patterns = sorted({re.sub(regex, replacement, glob.escape(name)) for name in names})
+        if not any(matches(other, patterns) for other in others):
+            texts.append(json.dumps(patterns, ensure_ascii=False))
+    for text in texts:
+        if len(text) < _MAX_PATTERNS_LENGTH:
+            return text
+    return min(texts, key=len)
 
 
-def to_array(name: str, value: Tensor) -> np.ndarray:
-    """`to_numpy`, for a value that may be anything."""
-    try:
-        if (array := to_numpy(value)).dtype.kind not in "OSU":
-            return array
-    except (RuntimeError, TypeError, ValueError):
-        pass
-    raise UnreadableError(
-        f"{name!r} is a {type(value).__name__} of {getattr(value, 'dtype', 'no dtype')}, which "
-        "NumPy cannot hold. Make it a plain tensor first: with .full_tensor() if it is sharded, "
-        ".dequantize() if it is quantised, or .float() and its scale if it is float8."
-    )
+# Whole state dicts. In each function, `name` is that of the user's argument, for error messages.
+
+
+def check_mapping(name: str, value: object) -> None:
+    """Raises an error if the argument called `name` is not a mapping, as a state dict is."""
+    if not isinstance(value, Mapping):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}. Pass a state dict, from .state_dict() or from "
+            "torch.load(path, weights_only=True)."
+        )
 
 
 def arrays_and_faults(name: str, state_dict: StateDict | None) -> tuple[Arrays, list[str]]:
-    """The arrays by clean name, and what is wrong with the values that are left out."""
-    state_dict = {} if state_dict is None else state_dict
+    """Returns the readable values by clean name, and an error message for each unreadable one.
+
+    A module's extra state may be any object, so it gets no message if it is unreadable.
+    """
+    if state_dict is None:
+        return {}, []
     check_mapping(name, state_dict)
-    arrays, faults = {}, []
+    arrays = {}
+    faults = []
     for key, value in zip(clean_names(state_dict), state_dict.values(), strict=True):
         try:
             arrays[key] = to_array(key, value)
         except UnreadableError as error:
-            faults += [str(error)] * (not key.endswith(EXTRA_STATE))
+            if not key.endswith(EXTRA_STATE):
+                faults.append(str(error))
     return arrays, faults
 
 
 def named_arrays(name: str, state_dict: StateDict | None) -> Arrays:
+    """Returns the values by clean name as NumPy arrays, or raises an error if one is unreadable."""
     arrays, faults = arrays_and_faults(name, state_dict)
     if faults:
         raise UnreadableError(f"In {name}, {faults[0]}")
     return arrays
-
-
-def names_for(count: int, param_names: Iterable[str] | None, order: str) -> list[str]:
-    """The names of a checkpoint's `count` nameless parameters."""
-    if param_names is None:
-        raise ValueError(f"The checkpoint has no names. Pass param_names, in the order of {order}.")
-    names = clean_names(param_names)
-    if len(names) != count:
-        odd = f"{names[count:]} are left over" if names[count:] else f"it ends with {names[-1:]}"
-        raise ValueError(
-            f"param_names has {len(names)} names for {count} parameters: {odd}. List them in the "
-            f"order of {order}, frozen ones too, and a tied weight once."
-        )
-    return names

@@ -1,46 +1,83 @@
-"""Recognising a weight that stands in a state dict under several names."""
+"""Recognizes a tied weight, which a state dict lists under several names."""
 
 import collections
+import math
 from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
+
+_SAMPLE_SIZE = 16
 
 
 def tied_names(
     names: Iterable[str], among: Iterable[str], arrays: Mapping[str, np.ndarray]
 ) -> dict[str, str]:
-    """For each of `names` that is a tied weight in `arrays`, its other name from `among`.
+    """Returns the other name of each of `names` that is tied to a tensor in `among`.
 
-    `arrays` may map a file anew on each access. Only two are held at a time.
+    An example is `{"lm_head.weight": "embed.weight"}`. Two tensors are tied if they share memory.
+    In a copy of a state dict they no longer do, so equal values count too, unless they are
+    constant, as two fresh biases of zeros are.
+
+    Args:
+        names: The tensors that may be tied. All must be in `arrays`.
+        among: The tensors that they may be tied to. Those that `arrays` lacks are skipped.
+        arrays: The tensors by name. It may map a file anew on each access, so only two are held at
+            a time.
     """
-    by_memory, by_sample = dict[Hashable, str](), collections.defaultdict(list)
-    names = [name for name in names if arrays[name].size]
-    for other in (other for other in among if names and other in arrays):
-        if (array := arrays[other]).size:
-            by_memory.setdefault(_address(array), other)
-            by_sample[_sample(array)].append(other)
-
-    def other_name(name: str) -> str | None:
-        array = arrays[name]
-        shared = by_memory.get(_address(array), name)
-        if shared != name and share_memory(array, arrays[shared]):
-            return shared
-        # A copy of a state dict no longer shares memory. Equal values show a tie, unless constant.
-        alike = by_sample.get(_sample(array), ())
-        if not alike or np.all(array == array.flat[0]):
-            return None
-        return next((n for n in alike if n != name and np.array_equal(arrays[n], array)), None)
-
-    return {name: tied for name in names if (tied := other_name(name))}
+    nonempty_names = [name for name in names if arrays[name].size]
+    if not nonempty_names:
+        return {}
+    index = _TensorIndex(among, arrays)
+    ties = {}
+    for name in nonempty_names:
+        other = index.find_tie(name)
+        if other:
+            ties[name] = other
+    return ties
 
 
 def share_memory(a: np.ndarray, b: np.ndarray) -> bool:
-    return _address(a) == _address(b)
+    """Returns whether two arrays have the same shape and start at the same address."""
+    return _shape_and_address(a) == _shape_and_address(b)
 
 
-def _address(array: np.ndarray) -> Hashable:
+class _TensorIndex:
+    """Tensors' names by address and by a sample of values, so that few are compared in full."""
+
+    def __init__(self, names: Iterable[str], arrays: Mapping[str, np.ndarray]) -> None:
+        self._arrays = arrays
+        self._by_address: dict[Hashable, str] = {}
+        self._by_sample: dict[Hashable, list[str]] = collections.defaultdict(list)
+        for name in names:
+            if name not in arrays:
+                continue
+            array = arrays[name]
+            if array.size:
+                self._by_address.setdefault(_shape_and_address(array), name)
+                self._by_sample[_shape_and_sample(array)].append(name)
+
+    def find_tie(self, name: str) -> str | None:
+        """Returns the first other tensor in the index that `name` is tied to, if there is one."""
+        array = self._arrays[name]
+        other = self._by_address.get(_shape_and_address(array))
+        # A file's mapping may reuse the address of a dropped one, so compare while both are alive.
+        if other is not None and other != name and share_memory(array, self._arrays[other]):
+            return other
+
+        similar = self._by_sample.get(_shape_and_sample(array), [])
+        if not similar or np.all(array == array.flat[0]):
+            return None
+        for other in similar:
+            if other != name and np.array_equal(self._arrays[other], array):
+                return other
+        return None
+
+
+def _shape_and_address(array: np.ndarray) -> Hashable:
     return array.shape, array.ctypes.data
 
 
-def _sample(array: np.ndarray) -> Hashable:
-    return array.shape, array.flat[:: -(-array.size // 16)].tobytes()
+def _shape_and_sample(array: np.ndarray) -> Hashable:
+    """Returns an array's shape, and the bytes of a few evenly spaced elements."""
+    stride = math.ceil(array.size / _SAMPLE_SIZE)
+    return array.shape, array.flat[::stride].tobytes()
