@@ -154,7 +154,7 @@ def rearrange(arrays):
 @pytest.mark.versions
 @pytest.mark.parametrize("chunk", [2**20, 700])
 def test_the_inverse_undoes_any_rearrangement(chunk, monkeypatch):
-    monkeypatch.setattr("optax_ema._io.convert.inverse._CHUNK", chunk)
+    monkeypatch.setattr("optax_ema._io.convert.numbering._CHUNK", chunk)
     other = {
         name: np.random.default_rng(1).integers(-99, 99, x.shape).astype(np.float32)
         for name, x in WEIGHTS.items()

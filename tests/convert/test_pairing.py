@@ -69,7 +69,7 @@ def test_moments_and_averages_are_not_rounded_to_the_dtype_of_the_weights(wrap):
 
 def test_a_by_name_is_never_probed(monkeypatch):
     monkeypatch.setattr("optax_ema._io.convert.states.destinations", None)
-    monkeypatch.setattr("optax_ema._io.convert.inverse._Numbering", None)
+    monkeypatch.setattr("optax_ema._io.convert.inverse.ElementNumbering", None)
     params, weights = {"kernel": jnp.zeros((3, 2))}, {"weight": normal(2, 3)}
     convert, state = by_name(params), optax.chain(optax.adam(1.0), oe.ema()).init(params)
     state = load_ema(

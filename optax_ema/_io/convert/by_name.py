@@ -1,4 +1,4 @@
-"""A ready `convert`, for a Flax model whose names mirror the torch model's."""
+"""`by_name`, a ready-made `convert` for a Flax model whose names mirror the torch model's."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -17,14 +17,16 @@ from optax_ema._common.trees import Leaves, format_path
 from optax_ema._common.types import Leaf, Params, Path, Unchecked
 from optax_ema._io.convert import calling, tensors
 from optax_ema._io.convert.calling import Convert
-from optax_ema._io.convert.fitting import Fitting, Rules, Slot
+from optax_ema._io.convert.fitting import build_pairing
 from optax_ema._io.convert.pairing import TensorPairing, Tensors
-from optax_ema._io.convert.spelling import keys_of
-from optax_ema._io.convert.tensors import StateDict, matches
-from optax_ema._io.convert.through import Function, Through
+from optax_ema._io.convert.specs import ByNameOptions, LeafSpec, split_name
+from optax_ema._io.convert.tensors import StateDict
+from optax_ema._io.convert.through import ArrayFunction, Through
 from optax_ema._io.convert.ties import tied_names
 
+# What `rename` may give: one path, several for a fused tensor, or None to leave the tensor out.
 _Paths = str | Sequence[str] | None
+
 RENAME_ADVICE = (
     "Pair them with by_name's rename= (--rename), which also splits a fused tensor. Leave a new or "
     "a tied leaf out of params."
@@ -38,11 +40,12 @@ def by_name(
     in_out: str | Iterable[str] = (),
     stacked: Mapping[str, int] | None = None,
     ignore: str | Iterable[str] = (),
-    through: Mapping[str, tuple[Function, Function]] | None = None,
+    through: Mapping[str, tuple[ArrayFunction, ArrayFunction]] | None = None,
 ) -> "ByName":
-    """A `convert` that pairs torch's tensors with the leaves of `params`, in both directions.
+    """Returns a `convert` that pairs torch's tensors with the leaves of `params` by their names.
 
-    Called on a state dict, it gives copies in a tree with the dtypes and shardings of `params`.
+    Called on a state dict, it returns copies of the tensors, in a pytree with the dtypes and
+    shardings of `params`. The same pairing serves for exporting.
 
     `a.0.b.weight` pairs with the leaf `kernel`, `w`, `scale`, `embedding` or `weight` under
     `a/0/b`, `a/layers/0/b`, `a_0/b` or `a/layers_0/b`, also below Linen's `params` and
@@ -52,23 +55,24 @@ def by_name(
     `(in, heads, dim)` and `(heads, dim, out)` of attention, and its bias `(heads, dim)`.
 
     A leaf without a tensor is an error. So is a tensor without a leaf, unless it is a tied weight,
-    a buffer, or a batch statistic beside parameters alone. It sees only names and shapes, so
-    compare the two models' outputs once.
+    a buffer, or a batch statistic when `params` has none. The pairing sees only names and shapes,
+    so compare the two models' outputs once.
 
     Args:
         params: The Flax parameters or variables, which may be `ShapeDtypeStruct`s.
         rename: Maps prefixes of torch names to prefixes of paths. A key with which no name starts
-            applies anywhere inside the names. Or it is a function of the torch name. A tuple of
-            paths splits a fused tensor along its output axis, and None leaves a tensor out.
-        in_out: Shell patterns for the torch names of matrices that are already `(in, out)`. Without
-            it, a kernel that fits only so is, and a square one is as the others of its module are.
+            applies anywhere inside the names. It may also be a function of the torch name. A tuple
+            of paths splits a fused tensor along its output axis, and None leaves a tensor out.
+        in_out: Glob patterns for the torch names of matrices that are already `(in, out)`. By
+            default the layout is inferred from the shape. A square kernel follows the other
+            kernels of its module.
         stacked: Maps the path of a stack of layers to its axis in the leaves, as
             `{"model/layers": 0, "model/layers/experts": 1}`. It applies after `rename`, and is
             needed only if several axes have the length of the stack.
-        ignore: Shell patterns for the torch names of tensors that may have no leaf.
-        through: Maps a shell pattern to two functions of a NumPy tensor in torch's layout, one for
-            the way in and one that undoes it for the way out. Floats reach them as float32 or
-            wider. An optimizer's moments skip a pair that adds a constant.
+        ignore: Glob patterns for the torch names of tensors that may have no leaf.
+        through: Maps a glob pattern to two functions of a NumPy tensor in torch's layout. The first
+            is applied on loading, and the second undoes it on exporting. Floats reach them as
+            float32 or wider. An optimizer's moments skip a pair that adds a constant.
 
     Examples:
         >>> params = {"head": {"kernel": jnp.zeros((2, 1))}}
@@ -76,110 +80,197 @@ def by_name(
         >>> print(convert({"fc.weight": np.float32([[1, 2]])})["head"]["kernel"].T)
         [[1. 2.]]
     """
-    in_out, ignore = checks.glob_patterns("in_out", in_out), checks.glob_patterns("ignore", ignore)
-    renamed = Rename(rename, keys_of, may_fuse=True)
-    return ByName(params, Rules(renamed, in_out, Stacks(stacked), ignore, Through(through)))
+    options = ByNameOptions(
+        in_out=checks.glob_patterns("in_out", in_out),
+        ignore=checks.glob_patterns("ignore", ignore),
+        rename=Rename(rename, split_name, may_fuse=True),
+        stacks=Stacks(stacked),
+        through=Through(through),
+    )
+    return ByName(params, options)
 
 
 def convert_or_default(convert: Unchecked) -> Convert:
-    if not (convert is None or callable(convert)):
+    """Returns a user's `convert`, or for None a `by_name` with no options and no model."""
+    if convert is None:
+        return by_name(None)
+    if not callable(convert):
         raise TypeError(f"convert is {convert!r}. Pass a function, such as by_name(params, ...).")
-    return by_name(None) if convert is None else convert
+    return convert
 
 
 class ByName:
-    """The rules of a `by_name`, and the shapes of the model that it was made for."""
+    """What `by_name` returns: its options, and the shapes of the model that it was made for."""
 
-    def __init__(self, params: Params, rules: Rules) -> None:
-        leaves, plain = Leaves(params), set(map(id, jax.tree.leaves(params)))
-        self.rules, self._slots = rules, _slots(leaves)
-        # It would otherwise keep the model's first weights in memory.
-        forms = {p: slot.form for p, slot in self._slots.items() if id(leaves[p]) in plain}
-        self._leaves = Leaves(leaves.rebuild(forms))
-        paths = [slot.keys for slot in self._slots.values()] if rules.stacks.axes else []
-        if unused := set(rules.stacks.axes).difference(*map(rules.stacks.containing, paths)):
-            raise ValueError(
-                f"stacked has {format_path(min(unused))}, under which params has no leaf. Pass the path "
-                f"of a stack. Those of params include {short_list(map('/'.join, paths))}."
-            )
+    def __init__(self, params: Params, options: ByNameOptions) -> None:
+        leaves = Leaves(params)
+        self._options = options
+        self._model_specs = _describe_leaves(leaves)
+        self._model_leaves = _without_values(params, leaves, self._model_specs)
+        _check_stacks_have_leaves(options.stacks, self._model_specs.values())
 
     def __call__(self, state_dict: StateDict) -> Params:
-        return self.load_state_dict(state_dict, self._leaves)
+        """Returns the model's pytree, filled from `state_dict`."""
+        return self.load_state_dict(state_dict, self._model_leaves)
 
     def pair(
         self,
-        forms: Mapping[str, Leaf],
+        tensor_structs: Mapping[str, Leaf],
         leaves: Leaves | None = None,
         *,
         ignore: tuple[str, ...] = (),
         may_resize: bool = False,
         remedy: str = RENAME_ADVICE,
     ) -> TensorPairing:
-        """With the tensors that `forms` describes. `leaves` may be others than the model's."""
-        slots = self._slots if leaves is None else _slots(leaves)
-        if not slots.keys().isdisjoint(self._slots):
-            slots = {p: slot._replace(is_wanted=False) for p, slot in self._slots.items()} | slots
-        rules = self.rules._replace(ignore=self.rules.ignore + ignore)
-        return Fitting(rules, slots, forms, int(may_resize)).pairing(remedy)
+        """Returns the record of where each tensor lies in each leaf. It reads no values.
+
+        Args:
+            tensor_structs: The shape and dtype of each tensor, by its name.
+            leaves: The leaves to pair, which are the model's by default. They may be a part of the
+                model, or another pytree altogether.
+            ignore: Glob patterns to add to the option `ignore`.
+            may_resize: Whether a leaf may differ from its tensor in the size of one axis.
+            remedy: The advice that ends the error for a leaf without a tensor.
+        """
+        return build_pairing(
+            self._model_specs if leaves is None else self._specs_with_rest_of_model(leaves),
+            tensor_structs,
+            self._options._replace(ignore=self._options.ignore + ignore),
+            max_resized_axes=1 if may_resize else 0,
+            remedy=remedy,
+        )
 
     def load_state_dict(
         self, state_dict: StateDict, leaves: Leaves, ignore: tuple[str, ...] = ()
     ) -> Params:
+        """Returns the pytree of `leaves`, filled from a state dict of torch tensors or arrays.
+
+        A value that NumPy cannot hold is an error, unless `ignore` names it or `rename` drops it.
+        """
         with calling.readable_arrays("state_dict", state_dict) as arrays:
-            unread = set(tensors.clean_names(state_dict)) - arrays.keys()
-            patterns = (*self.rules.ignore, *ignore, f"*{tensors.EXTRA_STATE}")
-            if lost := [n for n in unread if self.rules.rename(n) and not matches(n, patterns)]:
+            unreadable = set(tensors.clean_names(state_dict)) - arrays.keys()
+            may_be_lost = (*self._options.ignore, *ignore, f"*{tensors.EXTRA_STATE}")
+            not_dropped = [name for name in unreadable if self._options.rename(name)]
+            lost = [name for name in not_dropped if not tensors.matches(name, may_be_lost)]
+            if lost:
+                # `readable_arrays` adds why the value cannot be read.
                 raise calling.MissingTensorError(
                     f"{min(lost)!r} would be lost, unless ignore= names it."
                 )
             return self.load(arrays, arrays, leaves, ignore)
 
     def load(
-        self, arrays: Tensors, forms: Mapping[str, Leaf], leaves: Leaves, ignore: tuple[str, ...]
+        self,
+        arrays: Tensors,
+        tensor_structs: Mapping[str, Leaf],
+        leaves: Leaves,
+        ignore: tuple[str, ...],
     ) -> Params:
-        pairing = self.pair(forms, leaves, ignore=ignore)
-        paths = [path for path in leaves if path in pairing.pieces_of]
-        if calling.IS_NESTED.get():
-            return leaves.rebuild({path: _placed(pairing.leaf(path, arrays)) for path in paths})
+        """Returns the pytree of `leaves`, with their dtypes and shardings and the tensors' values.
+
+        Args:
+            arrays: The tensors by name, which may be read from a file on each access.
+            tensor_structs: Their shapes and dtypes, which need no reading.
+            leaves: The leaves to fill.
+            ignore: Glob patterns to add to the option `ignore`.
+        """
+        pairing = self.pair(tensor_structs, leaves, ignore=ignore)
+        paths = [path for path in leaves if path in pairing.pieces_by_leaf]
+        if calling.IS_INSIDE_USER_CONVERT.get():
+            # The values keep the tensors' dtypes, and unused tensors are left to the outer caller.
+            values = {path: _to_device(pairing.load_leaf(path, arrays)) for path in paths}
+            return leaves.rebuild(values)
+
         check_no_unused_tensors(pairing.unused, pairing.shapes, arrays)
-        # The largest come first, while the result still takes little room.
-        paths.sort(key=lambda path: -math.prod(pairing.leaves[path].shape))
-        return leaves.rebuild({path: _loaded(pairing, path, arrays) for path in paths})
+        # The largest leaves come first, while the result still takes little memory.
+        paths.sort(key=lambda path: -math.prod(pairing.leaf_structs[path].shape))
+        return leaves.rebuild({path: _load_like_leaf(pairing, path, arrays) for path in paths})
+
+    def _specs_with_rest_of_model(self, leaves: Leaves) -> dict[Path, LeafSpec]:
+        """Describes `leaves`. If they overlap the model, its other leaves are added, unrequested.
+
+        A `q/kernel` alone could not be cut out of `qkv.weight` without the sizes of `k` and `v`.
+        """
+        requested = _describe_leaves(leaves)
+        if requested.keys().isdisjoint(self._model_specs):
+            return requested
+        model = {p: spec._replace(is_requested=False) for p, spec in self._model_specs.items()}
+        return model | requested
 
 
-def check_no_unused_tensors(spare: list[str], used: Collection[str], arrays: Tensors) -> None:
-    """A tensor may be spare if it is tied, or if it is a statistic and the tree has none."""
-    if not any(name.endswith(tensors.STATISTICS) for name in used):
-        spare = [name for name in spare if not name.endswith(tensors.STATISTICS)]
-    ties = tied_names(spare, used, arrays)
-    if lost := [name for name in spare if name not in ties]:
+def check_no_unused_tensors(unused: list[str], used: Collection[str], arrays: Tensors) -> None:
+    """Raises an error if loading would lose a tensor in `unused`.
+
+    A tensor is not lost if it is tied to one in `used`. Batch statistics may be left out too, but
+    only all together.
+    """
+    uses_statistics = any(name.endswith(tensors.STATISTICS) for name in used)
+    if not uses_statistics:
+        unused = [name for name in unused if not name.endswith(tensors.STATISTICS)]
+    ties = tied_names(unused, used, arrays)
+    lost = [name for name in unused if name not in ties]
+    if lost:
         raise ValueError(
-            f"These tensors have no leaf, and would be lost: {short_list(lost)}. Add them to the model. "
-            f"If it does without them, pass ignore={tensors.patterns_for(lost)}."
+            f"These tensors have no leaf, and would be lost: {short_list(lost)}. Add them to the "
+            f"model. If it does without them, pass ignore={tensors.patterns_for(lost)}."
         )
 
 
-def _slots(leaves: Leaves) -> dict[Path, Slot]:
-    def form(leaf: Leaf) -> jax.ShapeDtypeStruct:
-        # A NumPy array keeps a 64-bit dtype, which JAX would narrow.
+def _describe_leaves(leaves: Leaves) -> dict[Path, LeafSpec]:
+    """Returns the `LeafSpec` of each leaf that needs a tensor. A Python int needs none."""
+    specs = {}
+    for path, leaf in calling.weights_in(leaves).items():
+        if isinstance(leaf, int):
+            continue
+        # A NumPy array keeps a 64-bit dtype, which JAX would reduce to 32 bits.
         dtype = leaf.dtype if isinstance(leaf, np.ndarray) else dtype_of(leaf)
-        return jax.ShapeDtypeStruct(np.shape(leaf), dtype, sharding=committed_sharding(leaf))
+        struct = jax.ShapeDtypeStruct(np.shape(leaf), dtype, sharding=committed_sharding(leaf))
+        specs[path] = LeafSpec(leaves.name(path), struct)
+    return specs
 
-    weights = calling.weights_in(leaves).items()
-    return {p: Slot(leaves.name(p), form(x)) for p, x in weights if not isinstance(x, int)}
+
+def _without_values(params: Params, leaves: Leaves, specs: Mapping[Path, LeafSpec]) -> Leaves:
+    """Returns `leaves` with structs for arrays, so that the initial weights can be freed.
+
+    An array that `Leaves` has taken out of a wrapper that JAX sees as a leaf, such as a `jax.Ref`,
+    is left alone. That wrapper cannot hold a struct, and loading needs it to wrap the new value.
+    """
+    plain_leaf_ids = {id(leaf) for leaf in jax.tree.leaves(params)}
+    structs = {p: spec.struct for p, spec in specs.items() if id(leaves[p]) in plain_leaf_ids}
+    return Leaves(leaves.rebuild(structs))
 
 
-def _loaded(pairing: TensorPairing, path: Path, arrays: Tensors) -> Leaf:
-    form = pairing.leaves[path]
-    if is_offloaded(form):
-        return store_like(pairing.leaf(path, arrays), form)
-    sharding = concrete_sharding(form.sharding)
-    blocks = pairing.blocks(path, arrays, local_bounds(form.shape, sharding), form.dtype)
+def _check_stacks_have_leaves(stacks: Stacks, specs: Iterable[LeafSpec]) -> None:
+    """Raises an error if `stacked` has a path under which the model has no leaf."""
+    if not stacks.axes:
+        return
+    leaf_keys = [spec.keys for spec in specs]
+    empty_stacks = set(stacks.axes)
+    for keys in leaf_keys:
+        empty_stacks.difference_update(stacks.containing(keys))
+    if empty_stacks:
+        leaf_names = short_list("/".join(keys) for keys in leaf_keys)
+        raise ValueError(
+            f"stacked has {format_path(min(empty_stacks))}, under which params has no leaf. Pass "
+            f"the path of a stack. Those of params include {leaf_names}."
+        )
+
+
+def _load_like_leaf(pairing: TensorPairing, path: Path, arrays: Tensors) -> Leaf:
+    """Returns a leaf's new value, with the dtype, the sharding and the memory of the old one."""
+    struct = pairing.leaf_structs[path]
+    if is_offloaded(struct):
+        return store_like(pairing.load_leaf(path, arrays), struct)
+    sharding = concrete_sharding(struct.sharding)
+    blocks = pairing.load_blocks(path, arrays, local_bounds(struct.shape, sharding), struct.dtype)
     if sharding is None:
-        return _placed(*blocks.values())
-    return distribute_blocks(blocks, form.shape, sharding)
+        (whole,) = blocks.values()
+        return _to_device(whole)
+    return distribute_blocks(blocks, struct.shape, sharding)
 
 
-def _placed(array: np.ndarray) -> Leaf:
-    # Outside 64-bit mode, a JAX array would not keep a 64-bit dtype.
-    return jax.device_put(array).block_until_ready() if dtype_of(array) == array.dtype else array
+def _to_device(array: np.ndarray) -> Leaf:
+    """Returns `array` as a JAX array, unless that would lose a 64-bit dtype outside 64-bit mode."""
+    if dtype_of(array) != array.dtype:
+        return array
+    return jax.device_put(array).block_until_ready()

@@ -1,4 +1,4 @@
-"""Calling the user's `convert`, and checking what it gives."""
+"""Calls a `convert` function, and turns its failures into errors that name a remedy."""
 
 import contextlib
 import contextvars
@@ -13,11 +13,13 @@ from optax_ema._common.trees import Leaves, is_numeric
 from optax_ema._common.types import Leaf, Path, PyTree
 from optax_ema._io.convert.tensors import Arrays, StateDict, arrays_and_faults, named_arrays
 
-# From names to a tree for the loaders, and from a tree to names for the exporters.
+# For loading, it maps `{torch name: array}` to a pytree. For exporting, it maps the other way.
 Convert: TypeAlias = Callable[[Any], Any]
-# While a user's function runs on moments or on made-up arrays, a `by_name` inside it must neither
-# round them to the model's dtypes nor judge what is left over. The caller sees to both.
-IS_NESTED = contextvars.ContextVar("is_nested", default=False)
+
+# True while `to_tree` runs a user's function, which may call a `by_name` itself. The arrays may
+# then be moments or made-up values, so that `by_name` must neither round them to the model's dtypes
+# nor raise an error for unused tensors. The caller of `to_tree` takes care of both.
+IS_INSIDE_USER_CONVERT = contextvars.ContextVar("is_inside_user_convert", default=False)
 
 
 class MissingTensorError(ValueError):
@@ -30,20 +32,35 @@ class ShapeMismatchError(ValueError):
 
 @contextlib.contextmanager
 def readable_arrays(name: str, state_dict: StateDict | None) -> Iterator[Arrays]:
-    """The tensors that NumPy can hold. The others matter only if one turns out to be lacking."""
+    """Yields the tensors of a state dict that NumPy can hold, and skips the others.
+
+    The skipped ones matter only if the `with` block raises a `MissingTensorError`. It is then
+    replaced by an error that begins with why they could not be read.
+
+    Args:
+        name: The name of the user's argument, for error messages.
+        state_dict: The state dict, or None for an empty one.
+    """
     arrays, faults = arrays_and_faults(name, state_dict)
     try:
         yield arrays
     except MissingTensorError as error:
         if not faults:
             raise
-        others = f" The same goes for {len(faults) - 1} more." * (len(faults) > 1)
-        raise ValueError(f"In {name}, {faults[0]}{others} Without it: {error}") from None
+        cause = faults[0]
+        if len(faults) > 1:
+            cause += f" The same goes for {len(faults) - 1} more."
+        raise ValueError(f"In {name}, {cause} Without it: {error}") from None
 
 
 @contextlib.contextmanager
 def blame_name_order(order: str | None) -> Iterator[None]:
-    """Where a checkpoint has only the `order` of its tensors, a misfit is first blamed on that."""
+    """Rewords a `ShapeMismatchError` in the `with` block to suspect the order of `param_names`.
+
+    Args:
+        order: For a checkpoint without names, a description of the order of its tensors. For one
+            with names it is None, and errors pass unchanged.
+    """
     try:
         yield
     except ShapeMismatchError as error:
@@ -56,7 +73,8 @@ def blame_name_order(order: str | None) -> Iterator[None]:
 
 
 def to_tree(convert: Convert, arrays: Arrays) -> Leaves:
-    token = IS_NESTED.set(True)
+    """Calls a user's loading `convert` on named arrays, and returns the leaves of its result."""
+    token = IS_INSIDE_USER_CONVERT.set(True)
     try:
         return Leaves(convert(dict(arrays)))
     except KeyError as error:
@@ -65,10 +83,11 @@ def to_tree(convert: Convert, arrays: Arrays) -> Leaves:
             "one or a buffer, pass weights=model.state_dict()."
         ) from error
     finally:
-        IS_NESTED.reset(token)
+        IS_INSIDE_USER_CONVERT.reset(token)
 
 
-def to_names(convert: Convert, tree: PyTree) -> Arrays:
+def to_named_arrays(convert: Convert, tree: PyTree) -> Arrays:
+    """Calls an exporting `convert` on a pytree, and returns its result as NumPy arrays by name."""
     try:
         return named_arrays("The result of convert", convert(tree))
     except KeyError as error:
@@ -79,22 +98,34 @@ def to_names(convert: Convert, tree: PyTree) -> Arrays:
 
 
 def random_streams(leaves: Leaves) -> set[Path]:
-    """NNX's keys and their counts, of which a torch checkpoint knows nothing."""
-    keys = {path for path, leaf in leaves.items() if is_numeric(leaf) and is_key(leaf)}
-    return keys | {(*path[:-1], "count") for path in keys if path[-1:] == ("key",)} & leaves.keys()
+    """Returns the paths of NNX's PRNG keys and their counts, which a torch checkpoint lacks."""
+    paths = set()
+    for path, leaf in leaves.items():
+        if not (is_numeric(leaf) and is_key(leaf)):
+            continue
+        paths.add(path)
+        # NNX keeps `dropout/rngs/count` beside `dropout/rngs/key`.
+        count_path = (*path[:-1], "count")
+        if path[-1:] == ("key",) and count_path in leaves:
+            paths.add(count_path)
+    return paths
 
 
 def weights_in(leaves: Leaves) -> dict[Path, Leaf]:
-    """The leaves that a torch checkpoint can have."""
+    """Returns the leaves that a torch checkpoint can have: all numeric ones but random streams."""
     streams = random_streams(leaves)
-    return {
-        p: x for p, x in leaves.items() if (is_numeric(x) or is_quantized(x)) and p not in streams
-    }
+    weights = {}
+    for path, leaf in leaves.items():
+        if (is_numeric(leaf) or is_quantized(leaf)) and path not in streams:
+            weights[path] = leaf
+    return weights
 
 
 def check_shape(what: str, converted: Leaf, expected: Leaf) -> None:
-    if np.shape(converted) != tuple(np.shape(expected)):
+    """Raises an error if `convert` gave the array that `what` describes an unexpected shape."""
+    expected_shape = tuple(np.shape(expected))
+    if np.shape(converted) != expected_shape:
         raise ShapeMismatchError(
-            f"convert gave {what} the shape {np.shape(converted)}, where "
-            f"{tuple(np.shape(expected))} is expected. Check its transposes."
+            f"convert gave {what} the shape {np.shape(converted)}, where {expected_shape} is "
+            "expected. Check its transposes."
         )

@@ -1,206 +1,267 @@
-"""Making a `Pairing`: names choose each leaf's tensors, and shapes show how they lie in it."""
+"""Builds a `TensorPairing` from names and shapes, in six stages.
 
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+Take two layers with a fused projection, under `rename={"qk": ("q", "k")}`:
+
+    tensors:  h.0.qk.weight and h.1.qk.weight    (9, 4)
+              h.0.out.weight and h.1.out.weight  (4, 4)
+              rope.inv_freq                      (3,)
+    leaves:   h/q/kernel                         (2, 4, 6)
+              h/k/kernel                         (2, 4, 3)
+              h/out/kernel                       (2, 4, 4)
+
+1. `specs.py` applies the options to each tensor. `h.0.qk.weight` gets the two target paths
+   `h/0/q/weight` and `h/0/k/weight`.
+2. `name_matching.py` finds each leaf's tensors. `h/q/kernel` gets the first parts of
+   `h.0.qk.weight` and `h.1.qk.weight`. A requested leaf without a tensor is an error.
+3. `layouts.py` lists the ways in which those fit the leaf. All three leaves are stacked along axis
+   0. `q` and `k` fit only transposed, but the square `out` fits both ways. If a stack does not fit,
+   it is tried again without the layers that `ignore` names.
+4. `orientation.py` chooses one layout for each leaf. `out` is transposed, as its sibling `qk` is.
+5. This module cuts each tensor into pieces, one for each of its leaves. The pieces of a fused
+   tensor lie one after another along its output axis, and must add up to it. Rows 0 to 5 of
+   `h.1.qk.weight` are layer 1 of `h/q/kernel`, and rows 6 to 8 are layer 1 of `h/k/kernel`.
+6. This module lists the tensors that are left over, for the caller to judge. `rope.inv_freq` is a
+   buffer, so it is not listed.
+
+Each of the first four modules has its rules in its docstring, numbered as 1a, 1b and so on.
+"""
+
+from collections.abc import Container, Mapping
 
 import jax.numpy as jnp
 import numpy as np
 
 from optax_ema._common.messages import short_list
-from optax_ema._common.names import LayerGroup, Rename, Stacks, check_stack_axes
+from optax_ema._common.names import Stacks
 from optax_ema._common.trees import format_path
 from optax_ema._common.types import Leaf, Path, Shape
-from optax_ema._io.convert import layouts, spelling, tensors
-from optax_ema._io.convert.calling import MissingTensorError, ShapeMismatchError
-from optax_ema._io.convert.layouts import Layout
+from optax_ema._io.convert.calling import MissingTensorError
+from optax_ema._io.convert.layouts import (
+    TensorLayout,
+    candidate_layouts,
+    count_differing_axes,
+    shape_mismatch,
+)
+from optax_ema._io.convert.name_matching import TensorGroup, match_names
+from optax_ema._io.convert.orientation import choose_layouts
 from optax_ema._io.convert.pairing import Piece, TensorPairing
-from optax_ema._io.convert.spelling import Part
-from optax_ema._io.convert.tensors import matches
-from optax_ema._io.convert.through import Through
+from optax_ema._io.convert.specs import (
+    ByNameOptions,
+    LeafSpec,
+    Orientation,
+    TensorSpec,
+    describe_tensors,
+)
+from optax_ema._io.convert.tensors import EXTRA_STATE
 
-_BUFFERS = ("inv_freq", "masked_bias", tensors.EXTRA_STATE)
-
-
-class Rules(NamedTuple):
-    """The options of `by_name`."""
-
-    rename: Rename
-    in_out: tuple[str, ...]
-    stacks: Stacks
-    ignore: tuple[str, ...]
-    through: Through
+_BUFFER_SUFFIXES = ("inv_freq", "masked_bias", EXTRA_STATE)
 
 
-class Slot(NamedTuple):
-    """A leaf, by its name. One that is not wanted only shows how the others are laid out."""
+def build_pairing(
+    leaves: Mapping[Path, LeafSpec],
+    tensor_structs: Mapping[str, Leaf],
+    options: ByNameOptions,
+    *,
+    max_resized_axes: int,
+    remedy: str,
+) -> TensorPairing:
+    """Returns the record of where each tensor lies in each leaf.
 
-    name: str
-    form: Leaf
-    is_wanted: bool = True
+    Args:
+        leaves: The description of each leaf.
+        tensor_structs: The shape and dtype of each tensor, by its name.
+        options: The options of `by_name`.
+        max_resized_axes: The number of axes in which a leaf's size may differ from its tensor's.
+        remedy: The advice that ends the error for a leaf without a tensor.
+    """
+    # Stage 1.
+    tensors = describe_tensors(tensor_structs, options)
 
-    @property
-    def keys(self) -> Path:
-        return spelling.keys_of(self.name)
+    # Stage 2.
+    groups = match_names(leaves, tensors, options.stacks)
+    _check_leaves_have_tensors(leaves, groups, tensors, tensor_structs, remedy)
 
-
-class Fitting:
-    """`forms` has the tensors' shapes and dtypes. In `slack` axes, a leaf may differ from them."""
-
-    def __init__(
-        self, rules: Rules, slots: Mapping[Path, Slot], forms: Mapping[str, Leaf], slack: int
-    ) -> None:
-        self._rules, self._slots, self._forms, self._slack = rules, slots, forms, slack
-        self._spelled = spelling.renamed(forms, rules.rename)
-        self._excused = {n for n in forms if not self._spelled[n] or matches(n, rules.ignore)}
-        passed = {name: rules.through.passages(name, x.shape) for name, x in forms.items()}
-        self._passages = {name: passages for name, (passages, _) in passed.items() if passages}
-        self._shapes = {name: shape for name, (_, shape) in passed.items()}
-
-    def pairing(self, remedy: str) -> TensorPairing:
-        """`remedy` is for a leaf without a tensor."""
-        keys = {path: slot.keys for path, slot in self._slots.items()}
-        runs = spelling.runs_of(keys, self._spelled, self._rules.stacks)
-        wanted = dict.fromkeys(path for path, slot in self._slots.items() if slot.is_wanted)
-        if lacking := [self._slots[path].name for path in wanted if path not in runs]:
-            spare = self._spare({name for run in runs.values() for name, _ in run.layers})
-            raise MissingTensorError(
-                f"Leaves without a tensor: {short_list(lacking)}. Tensors without a leaf: {short_list(spare)}. "
-                f"{remedy}"
-            )
-        options = {}
-        for path in runs:
-            try:
-                runs[path], options[path] = self._fitted(path, runs[path])
-            except ValueError:
-                if path in wanted:
-                    raise
-        parts = self._parts(runs, self._oriented(runs, options))
-        sent = {name: {piece.path for piece in own.values()} for name, own in parts.items()}
-        joined = {
-            n: self._joined(n, parts[n]) for n in self._forms if sent.get(n, set()) & wanted.keys()
-        }
-        return TensorPairing(
-            {path: slot.form for path, slot in self._slots.items()},
-            {name: shape for name, (_, shape) in joined.items()},
-            [piece for pieces, _ in joined.values() for piece in pieces],
-            {name: each for name, each in self._passages.items() if name in joined},
-            sent,
-            self._spare(joined),
-            self._excused - joined.keys(),
-            [name for name, (pieces, _) in joined.items() if self._is_guess(pieces[0])],
-        )
-
-    def _spare(self, used: Iterable[str]) -> list[str]:
-        left = self._forms.keys() - self._excused.union(used)
-        return [name for name, x in self._forms.items() if name in left and not is_buffer(name, x)]
-
-    def _is_guess(self, piece: Piece) -> bool:
-        name, is_oblong = piece.name, len(set(self._shapes[piece.name])) == 2
-        is_known = layouts.shown_by_bias(name, self._shapes) or matches(name, self._rules.in_out)
-        return piece.layout.is_in_out and is_oblong and not is_known
-
-    def _fitted(self, path: Path, run: LayerGroup[Part]) -> tuple[LayerGroup[Part], list[Layout]]:
-        """A stack that is too short for all its tensors does without the excused ones."""
+    # Stage 3.
+    candidates = {}
+    for path, leaf in leaves.items():
+        if path not in groups:
+            continue
         try:
-            return run, self._options(path, run)
+            groups[path], candidates[path] = _fit_group(
+                leaf, groups[path], tensors, options.stacks, max_resized_axes
+            )
         except ValueError:
-            kept = {n: part for n, part in run.by_numbers.items() if part[0] not in self._excused}
-            if not kept:
+            if leaf.is_requested:
                 raise
-        return run._replace(by_numbers=kept), self._options(path, run._replace(by_numbers=kept))
 
-    def _options(self, path: Path, run: LayerGroup[Part]) -> list[Layout]:
-        keys, shape = self._slots[path].keys, self._slots[path].form.shape
-        names, last = [name for name, _ in run.layers], "".join(keys[-1:])
-        name, tensor = names[0], self._shapes[names[0]]
-        if (odd := [n for n in names if self._shapes[n] != tensor]) or run.is_ragged:
-            fault = f"{odd[0]!r} has {self._shapes[odd[0]]}" if odd else "some are missing"
-            raise ShapeMismatchError(
-                f"The layers of {format_path(keys)} make no stack: {name!r} has the shape {tensor}, and "
-                f"{fault}. Use rename= to move the odd ones to leaves of their own."
-            )
-        # A tensor that has the leaf's own name has its layout too.
-        is_kernel = last in ("kernel", "w") and spelling.keys_of(name)[-1:] != (last,)
-        kind = "kernel" if is_kernel else "bias" * (last in ("bias", "b"))
-        given, is_part = self._rules.stacks.axes_in(run, len(shape)), len(self._spelled[name]) > 1
-        check_stack_axes(
-            keys, shape, given, run.counts, "Name further layers in ignore= or frozen=."
-        )
-        found = layouts.fitting(shape, tensor, kind, run.counts, given, is_part, self._slack)
-        if is_kernel and len(tensor) == 2 and matches(name, self._rules.in_out):
-            found = [layout for layout in found if layout.is_in_out]
-        elif False in layouts.shown_by_bias(name, self._shapes):
-            found = [layout for layout in found if not layout.is_in_out]
-        if (ways := len({layout.axes for layout in found})) != 1 and None in given:
-            raise ShapeMismatchError(
-                f"{format_path(keys)} has the shape {shape}, in which {len(names)} tensors like {name!r}, "
-                f"of {tensor}, can be stacked in {ways or 'no'} ways. Pass by_name the axis in "
-                "stacked=. Name further layers in ignore= or frozen=."
-            )
-        if not found:
-            raise self._misfit(name, f"{format_path(keys)}, of {shape}")
-        return found
+    # Stage 4.
+    layouts = choose_layouts(
+        candidates, groups, leaves, tensors, has_in_out_option=bool(options.in_out)
+    )
 
-    def _misfit(self, name: str, leaves: str) -> ShapeMismatchError:
-        return ShapeMismatchError(
-            f"{name!r} has the shape {self._shapes[name]}, which does not fit {leaves}. For a new "
-            "head or a grown vocabulary, load without that leaf, and pass save_like a config=. For "
-            "another layout, pass by_name a through=."
-        )
+    # Stage 5. A tensor is used if any of its leaves is requested.
+    parts_by_tensor = _cut_into_pieces(groups, layouts)
+    used_shapes: dict[str, Shape] = {}
+    pieces: list[Piece] = []
+    assumed_in_out = []
+    for name, tensor in tensors.items():
+        parts = parts_by_tensor.get(name, {})
+        if any(leaves[piece.path].is_requested for piece in parts.values()):
+            own_pieces, used_shapes[name] = _place_pieces(name, tensor, parts, max_resized_axes)
+            pieces.extend(own_pieces)
+            if _is_assumed_in_out(tensor, own_pieces[0].layout):
+                assumed_in_out.append(name)
 
-    def _oriented(
-        self, runs: Mapping[Path, LayerGroup[Part]], options: Mapping[Path, list[Layout]]
-    ) -> dict[Path, Layout]:
-        """A kernel that fits both transposed and not is as the others of its module are."""
-        known = {name: layouts.shown_by_bias(name, self._shapes) for name in self._shapes}
-        ways = {
-            path: {layout.is_in_out: layout for layout in each} for path, each in options.items()
+    # Stage 6.
+    unused = _unused_tensors(tensors, tensor_structs, used_shapes)
+    ignored = {name for name in tensors.keys() - used_shapes.keys() if tensors[name].may_be_unused}
+
+    return TensorPairing(
+        leaf_structs={path: leaf.struct for path, leaf in leaves.items()},
+        shapes=used_shapes,
+        pieces=pieces,
+        transforms={n: tensors[n].transforms for n in used_shapes if tensors[n].transforms},
+        destinations={name: _leaf_paths(parts) for name, parts in parts_by_tensor.items()},
+        unused=unused,
+        ignored=ignored,
+        assumed_in_out=assumed_in_out,
+    )
+
+
+def is_buffer(name: str, struct: Leaf) -> bool:
+    """Returns whether a tensor is a constant that torch models save and training never changes.
+
+    Those are integers, bools, RoPE's `inv_freq`, GPT-2's masks and a module's extra state.
+    """
+    # GPT-2 calls its causal mask `attn.bias`. Unlike a real bias, it has four axes.
+    is_causal_mask = f".{name}".endswith(".attn.bias") and len(struct.shape) == 4
+    if is_causal_mask or name.endswith(_BUFFER_SUFFIXES):
+        return True
+    return not jnp.issubdtype(struct.dtype, jnp.inexact)
+
+
+def _check_leaves_have_tensors(
+    leaves: Mapping[Path, LeafSpec],
+    groups: Mapping[Path, TensorGroup],
+    tensors: Mapping[str, TensorSpec],
+    tensor_structs: Mapping[str, Leaf],
+    remedy: str,
+) -> None:
+    """Raises an error if a requested leaf has no tensor. It lists the leftovers of both sides."""
+    missing = [leaf.name for p, leaf in leaves.items() if leaf.is_requested and p not in groups]
+    if not missing:
+        return
+    matched: set[str] = set()
+    for group in groups.values():
+        matched.update(part.name for part in group.layers)
+    unused = _unused_tensors(tensors, tensor_structs, matched)
+    raise MissingTensorError(
+        f"Leaves without a tensor: {short_list(missing)}. "
+        f"Tensors without a leaf: {short_list(unused)}. {remedy}"
+    )
+
+
+def _fit_group(
+    leaf: LeafSpec,
+    group: TensorGroup,
+    tensors: Mapping[str, TensorSpec],
+    stacks: Stacks,
+    max_resized_axes: int,
+) -> tuple[TensorGroup, list[TensorLayout]]:
+    """Returns the tensors that a leaf takes from `group`, and the layouts in which they fit.
+
+    It takes them all if they fit. Otherwise it drops those that may be unused: of `h.0.bias` to
+    `h.3.bias`, a stack of two layers takes the last two under `ignore="h.[01].*"`.
+    """
+    try:
+        return group, candidate_layouts(leaf, group, tensors, stacks, max_resized_axes)
+    except ValueError:
+        required = {
+            numbers: part
+            for numbers, part in group.by_numbers.items()
+            if not tensors[part.name].may_be_unused
         }
-        for path, (first, *_) in options.items():
-            is_matrix = first.is_in_out or first.order == (1, 0)
-            if is_matrix and len(ways[path]) == 1 and len(set(first.shape)) == 2:
-                # A `w` may be an embedding, which says nothing for certain about the kernels.
-                shown = {first.is_in_out, first.is_in_out and self._slots[path].keys[-1] != "w"}
-                known |= {name: known[name] or shown for name, _ in runs[path].layers}
-        modules = layouts.Modules(known, bool(self._rules.in_out))
+        if not required:
+            raise
+    shorter = group._replace(by_numbers=required)
+    return shorter, candidate_layouts(leaf, shorter, tensors, stacks, max_resized_axes)
 
-        def chosen(path: Path) -> Layout:
-            if len(ways[path]) == 1 or not self._slots[path].is_wanted:
-                return options[path][0]
-            name, _ = runs[path].layers[0]
-            return ways[path][modules.is_in_out(name)]
 
-        return {path: chosen(path) for path in options}
+def _cut_into_pieces(
+    groups: Mapping[Path, TensorGroup], layouts: Mapping[Path, TensorLayout]
+) -> dict[str, dict[int, Piece]]:
+    """Returns each tensor's pieces, by `TensorPart.position`.
 
-    def _parts(
-        self, runs: Mapping[Path, LayerGroup[Part]], chosen: Mapping[Path, Layout]
-    ) -> dict[str, dict[int, Piece]]:
-        parts: dict[str, dict[int, Piece]] = {}
-        for path, layout in chosen.items():
-            numbered = zip(runs[path].layers, np.ndindex(runs[path].counts), strict=True)
-            for (name, index), numbers in numbered:
-                layer = dict(zip(layout.axes, numbers, strict=True))
-                parts.setdefault(name, {})[index] = Piece(name, path, layer, layout, 0)
-        return parts
+    They all start at 0, until `_place_pieces` lines up those of a fused tensor.
+    """
+    parts_by_tensor: dict[str, dict[int, Piece]] = {}
+    for path, layout in layouts.items():
+        group = groups[path]
+        # Only the order of the layers counts, so `h.2` and `h.3` alone get the indices 0 and 1.
+        for part, indices in zip(group.layers, np.ndindex(group.counts), strict=True):
+            layer = dict(zip(layout.stack_axes, indices, strict=True))
+            piece = Piece(part.name, path, layer, layout, start=0)
+            parts_by_tensor.setdefault(part.name, {})[part.position] = piece
+    return parts_by_tensor
 
-    def _joined(self, name: str, parts: Mapping[int, Piece]) -> tuple[list[Piece], Shape]:
-        """The pieces of a tensor, one after another along its output axis, and its shape."""
-        if len(paths := self._spelled[name]) == 1:
-            return [parts[0]], parts[0].layout.shape
-        if lacking := [keys for index, keys in enumerate(paths) if index not in parts]:
+
+def _place_pieces(
+    name: str, tensor: TensorSpec, parts: Mapping[int, Piece], max_resized_axes: int
+) -> tuple[list[Piece], Shape]:
+    """Returns a tensor's pieces, each with its `start`, and the shape that they add up to."""
+    if not tensor.is_fused:
+        return [parts[0]], parts[0].layout.torch_shape
+
+    _check_all_parts_have_leaves(name, tensor, parts)
+    output_axis = parts[0].layout.output_axis
+    pieces = []
+    total = 0
+    for position in sorted(parts):
+        piece = parts[position]
+        pieces.append(piece._replace(start=total))
+        total += piece.layout.torch_shape[output_axis]
+
+    # Each piece implies a shape for the whole: its own, with the total along the output axis.
+    implied_shapes = set()
+    for piece in pieces:
+        own = piece.layout.torch_shape
+        implied_shapes.add((*own[:output_axis], total, *own[output_axis + 1 :]))
+    shape = min(implied_shapes)
+    if len(implied_shapes) > 1 or count_differing_axes(shape, tensor.shape) > max_resized_axes:
+        raise shape_mismatch(name, tensor.shape, f"its parts, which add up to {shape}")
+    return pieces, shape
+
+
+def _check_all_parts_have_leaves(name: str, tensor: TensorSpec, parts: Container[int]) -> None:
+    """Raises an error if a part of a fused tensor has no leaf, which would give its size."""
+    for position, keys in enumerate(tensor.target_paths):
+        if position not in parts:
             raise MissingTensorError(
                 f"rename splits {name!r} by the sizes of its leaves, but there is none for "
-                f"{format_path(lacking[0])}. Make by_name from all the parameters."
+                f"{format_path(keys)}. Make by_name from all the parameters."
             )
-        pieces, axis = [parts[index] for index in sorted(parts)], int(parts[0].layout.is_in_out)
-        *starts, size = np.cumsum([0, *(piece.layout.shape[axis] for piece in pieces)]).tolist()
-        shapes = {(*s[:axis], size, *s[axis + 1 :]) for s in (p.layout.shape for p in pieces)}
-        if len(shapes) > 1 or layouts.differing(min(shapes), self._shapes[name]) > self._slack:
-            raise self._misfit(name, f"its parts, which add up to {min(shapes)}")
-        return [p._replace(start=at) for p, at in zip(pieces, starts, strict=True)], shapes.pop()
 
 
-def is_buffer(name: str, form: Leaf) -> bool:
-    """Whether it is one of the constants that torch models save, and that no training changes."""
-    is_mask = f".{name}".endswith(".attn.bias") and len(form.shape) == 4
-    return is_mask or name.endswith(_BUFFERS) or not jnp.issubdtype(form.dtype, jnp.inexact)
+def _is_assumed_in_out(tensor: TensorSpec, layout: TensorLayout) -> bool:
+    """Returns whether nothing but its own non-square shape says that a matrix is `(in, out)`."""
+    if layout.orientation is not Orientation.IN_OUT:
+        return False
+    rows, columns = tensor.shape
+    is_confirmed = tensor.orientation_by_bias is not None or tensor.is_declared_in_out
+    return rows != columns and not is_confirmed
+
+
+def _unused_tensors(
+    tensors: Mapping[str, TensorSpec], tensor_structs: Mapping[str, Leaf], used: Container[str]
+) -> list[str]:
+    """Returns the tensors that are not in `used`, except for buffers and ignored tensors."""
+    unused = []
+    for name, tensor in tensors.items():
+        if name in used or tensor.may_be_unused or is_buffer(name, tensor_structs[name]):
+            continue
+        unused.append(name)
+    return unused
+
+
+def _leaf_paths(parts: Mapping[int, Piece]) -> set[Path]:
+    return {piece.path for piece in parts.values()}

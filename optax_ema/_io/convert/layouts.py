@@ -1,97 +1,248 @@
-"""How a tensor lies in a leaf, as far as their shapes show."""
+"""Stage 3 of pairing: lists the layouts in which a leaf's tensors fit its shape.
+
+The leaf's shape is converted to torch's order in every way that the rules allow, and each result
+is compared with the tensor's shape.
+
+3a. The layers of a stack must have one shape, and lie along an axis whose length is their count.
+    Eleven tensors fit a leaf of (3, 11, 2) along axis 1, which leaves (3, 2) for each layer. If no
+    axis fits, or several do, `stacked` must give the axis.
+3b. Attention heads are merged. For a matrix of (6, 4), a kernel `(in, heads, dim)` of (4, 2, 3)
+    counts as (4, 6). For a matrix of (4, 6), a kernel `(heads, dim, out)` of (2, 3, 4) counts as
+    (6, 4). For a vector of (6,), a bias `(heads, dim)` of (2, 3) counts as (6,).
+3c. A kernel `(*window, in, out)` is `(out, in, *window)` in torch, so a leaf of (3, 3, 4, 5) fits
+    a tensor of (5, 4, 3, 3). A matrix may also be `(in, out)` already, so a leaf of (2, 6) fits
+    both (6, 2) and (2, 6). Any leaf but a kernel keeps the order of its axes.
+3d. The shapes must then be equal, with two exceptions. A part of a fused tensor may differ in its
+    output axis: the `q/kernel` of (5, 12) fits a `qkv.weight` of (24, 5). And the caller may allow
+    `max_resized_axes` other axes to differ, as for an export with a grown vocabulary. Only the
+    layouts with the fewest differences are kept.
+3e. A matrix that `in_out` names keeps only its `(in, out)` layouts. Any other loses them if its
+    bias shows that it is `(out, in)`.
+
+A square kernel can still have a layout in each orientation. Stage 4 chooses between them.
+"""
 
 import collections
+import enum
 import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from optax_ema._common.names import Stacks, check_stack_axes
 from optax_ema._common.sharding.tiles import without_axes
+from optax_ema._common.trees import format_path
 from optax_ema._common.types import Path, Shape
-from optax_ema._io.convert.spelling import keys_of
+from optax_ema._io.convert.calling import ShapeMismatchError
+from optax_ema._io.convert.name_matching import TensorGroup
+from optax_ema._io.convert.specs import LeafSpec, Orientation, TensorSpec, split_name
 
 
-class Layout(NamedTuple):
-    axes: tuple[int, ...]  # Those of the leaf along which its layers are stacked.
-    order: tuple[int, ...]  # The transposition from the tensor to one layer.
-    shape: Shape  # That of one layer, in torch's layout.
-    is_in_out: bool = False  # Then the tensor's second axis is its output axis.
+class LeafKind(enum.Enum):
+    """Which of the rules 3b and 3c apply to a leaf."""
+
+    KERNEL = enum.auto()  # It may be transposed, and may have heads.
+    BIAS = enum.auto()  # It may have heads.
+    OTHER = enum.auto()  # It has the shape of its tensor.
 
 
-@functools.lru_cache(1024)
-def fitting(
-    leaf: Shape,
-    tensor: Shape,
-    kind: str,
-    counts: Shape,
-    given: tuple[int | None, ...],
-    is_part: bool,
-    slack: int,
-) -> list[Layout]:
-    """The best layouts of a leaf that stacks `counts` tensors, along the axes that are `given`.
+class TensorLayout(NamedTuple):
+    """How a tensor's axes become those of a leaf.
 
-    `kind` may be "kernel" or "bias". The leaf may hold a part of each tensor's outputs, and may
-    differ from it in `slack` further axes.
+    For eleven `Linear` weights of (2, 3) in a kernel of (11, 3, 2), it is
+    `TensorLayout(stack_axes=(0,), permutation=(1, 0), torch_shape=(2, 3), orientation=OUT_IN)`.
+
+    Attributes:
+        stack_axes: The leaf's axes along which layers are stacked, the outermost stack first.
+        permutation: The argument of `transpose` that puts the tensor's axes in the leaf's order.
+        torch_shape: The shape of one layer of the leaf, in torch's order and with heads merged.
+            It is the tensor's shape, unless that is fused or resized.
+        orientation: Whether the tensor is `(out, in)` or `(in, out)`.
     """
-    fits = collections.defaultdict[int, list[Layout]](list)
-    for axes in itertools.permutations(range(len(leaf)), len(counts)):
-        if all(
-            leaf[a] == n and g in (a, None) for a, n, g in zip(axes, counts, given, strict=True)
-        ):
-            for layout in _layouts(axes, without_axes(leaf, axes), len(tensor), kind):
-                free = [int(layout.is_in_out)] * is_part
-                fits[differing(*(without_axes(x, free) for x in (layout.shape, tensor)))].append(
-                    layout
-                )
-    return next((fits[misses] for misses in range(slack + 1) if fits[misses]), [])
+
+    stack_axes: tuple[int, ...]
+    permutation: tuple[int, ...]
+    torch_shape: Shape
+    orientation: Orientation
+
+    @property
+    def output_axis(self) -> int:
+        """The tensor's axis of output features, along which a fused tensor is split."""
+        return 1 if self.orientation is Orientation.IN_OUT else 0
 
 
-def differing(a: Shape, b: Shape) -> int:
-    return sum(x != y for x, y in zip(a, b, strict=True))
+def candidate_layouts(
+    leaf: LeafSpec,
+    group: TensorGroup,
+    tensors: Mapping[str, TensorSpec],
+    stacks: Stacks,
+    max_resized_axes: int,
+) -> list[TensorLayout]:
+    """Returns the layouts in which the tensors in `group` fit `leaf`.
+
+    There is at least one, and all have the same `stack_axes`. Otherwise it raises a `ValueError`.
+    """
+    keys = leaf.keys
+    leaf_shape = leaf.struct.shape
+    names = [part.name for part in group.layers]
+    _check_layers_form_a_stack(keys, names, tensors, is_ragged=group.is_ragged)
+
+    # The layers have one shape, so the first stands for all.
+    name = names[0]
+    tensor = tensors[name]
+    kind = _leaf_kind(keys, name)
+    given_axes = stacks.axes_in(group, len(leaf_shape))  # None for a stack that `stacked` lacks.
+    check_stack_axes(
+        keys, leaf_shape, given_axes, group.counts, "Name further layers in ignore= or frozen=."
+    )
+
+    layouts = _closest_layouts(
+        leaf_shape,
+        tensor.shape,
+        kind,
+        group.counts,
+        given_axes,
+        is_fused=tensor.is_fused,
+        max_resized_axes=max_resized_axes,
+    )
+    layouts = _keep_known_orientation(layouts, tensor, kind)
+
+    ways_to_stack = len({layout.stack_axes for layout in layouts})
+    if ways_to_stack != 1 and None in given_axes:
+        raise ShapeMismatchError(
+            f"{format_path(keys)} has the shape {leaf_shape}, in which {len(names)} tensors like "
+            f"{name!r}, of {tensor.shape}, can be stacked in {ways_to_stack or 'no'} ways. Pass "
+            "by_name the axis in stacked=. Name further layers in ignore= or frozen=."
+        )
+    if not layouts:
+        raise shape_mismatch(name, tensor.shape, f"{format_path(keys)}, of {leaf_shape}")
+    return layouts
 
 
-def _layouts(axes: tuple[int, ...], layer: Shape, ndim: int, kind: str) -> Iterator[Layout]:
-    shapes = [layer] * (len(layer) == ndim)
-    if (kind, ndim, len(layer)) in (("kernel", 2, 3), ("bias", 1, 2)):  # An axis is split in heads.
-        shapes = [(*layer[:i], math.prod(layer[i : i + 2]), *layer[i + 2 :]) for i in range(ndim)]
-    for shape in shapes:
-        if is_kernel := kind == "kernel" and ndim > 1:
-            yield Layout(axes, (*range(2, ndim), 1, 0), (shape[-1], shape[-2], *shape[:-2]))
-        if not is_kernel or ndim == 2:
-            yield Layout(axes, tuple(range(ndim)), shape, is_kernel)
+def shape_mismatch(name: str, shape: Shape, target: str) -> ShapeMismatchError:
+    """Returns the error for a tensor that does not fit the leaves that `target` describes."""
+    return ShapeMismatchError(
+        f"{name!r} has the shape {shape}, which does not fit {target}. For a new head or a grown "
+        "vocabulary, load without that leaf, and pass save_like a config=. For another layout, "
+        "pass by_name a through=."
+    )
 
 
-def shown_by_bias(name: str, shapes: Mapping[str, Shape]) -> set[bool]:
-    """Whether a matrix is `(in, out)`, if the length of its bias tells."""
-    shape, bias = shapes[name], shapes.get(f"{name.removesuffix('weight')}bias")
-    if len(shape) != 2 or shape[0] == shape[1]:
-        return set()
-    return {bool(axis) for axis in (0, 1) if bias == (shape[axis],)}
+def count_differing_axes(shape: Shape, other: Shape) -> int:
+    """Returns the number of axes in which two shapes of the same rank differ."""
+    return len([a for a, b in zip(shape, other, strict=True) if a != b])
 
 
-class Modules:
-    """Whether the kernels of each torch module are `(in, out)`, from those whose shapes tell."""
+def _check_layers_form_a_stack(
+    leaf_keys: Path, names: list[str], tensors: Mapping[str, TensorSpec], *, is_ragged: bool
+) -> None:
+    """Raises an error if the layers differ in shape, or if a nested stack has gaps (rule 3a)."""
+    shape = tensors[names[0]].shape
+    differing = [name for name in names if tensors[name].shape != shape]
+    if differing:
+        fault = f"{differing[0]!r} has {tensors[differing[0]].shape}"
+    elif is_ragged:
+        fault = "some are missing"
+    else:
+        return
+    raise ShapeMismatchError(
+        f"The layers of {format_path(leaf_keys)} make no stack: {names[0]!r} has the shape "
+        f"{shape}, and {fault}. Use rename= to move the odd ones to leaves of their own."
+    )
 
-    def __init__(self, known: Mapping[str, set[bool]], is_complete: bool) -> None:
-        self._own, self._below = (collections.defaultdict[Path, set[bool]](set) for _ in range(2))
-        self._is_complete = is_complete  # If so, `in_out` names those that could be doubted.
-        for name, ways in known.items():
-            module = keys_of(name)[:-2]
-            self._own[module] |= ways
-            for length in range(len(module) + 1):
-                self._below[module[:length]] |= ways
 
-    def is_in_out(self, name: str) -> bool:
-        """For a kernel that fits either way."""
-        module = keys_of(name)[:-2]
-        if len(own := self._own[module]) == 1:
-            return True in own
-        around = (self._below[module[:length]] for length in range(len(module), -1, -1))
-        if True in next(filter(None, around), ()) and not self._is_complete:
-            raise ValueError(
-                f"{name!r} fits its kernel both transposed and not, and the other kernels of its "
-                "module do not tell which is right. Pass by_name an in_out= that names all the "
-                "tensors that are already (in, out). The others are then transposed."
+def _leaf_kind(leaf_keys: Path, tensor_name: str) -> LeafKind:
+    """Returns the kind of a leaf, which its last key shows."""
+    last_key = leaf_keys[-1] if leaf_keys else ""
+    if last_key in ("bias", "b"):
+        return LeafKind.BIAS
+    if last_key in ("kernel", "w"):
+        # A tensor that has the leaf's own name, such as `fc.kernel`, has the leaf's layout too.
+        has_same_name = split_name(tensor_name)[-1:] == (last_key,)
+        return LeafKind.OTHER if has_same_name else LeafKind.KERNEL
+    return LeafKind.OTHER
+
+
+@functools.lru_cache(1024)  # The layers of a model repeat the same few shapes.
+def _closest_layouts(
+    leaf_shape: Shape,
+    tensor_shape: Shape,
+    kind: LeafKind,
+    layer_counts: Shape,
+    given_axes: tuple[int | None, ...],
+    *,
+    is_fused: bool,
+    max_resized_axes: int,
+) -> list[TensorLayout]:
+    """Returns the layouts that differ from `tensor_shape` in the fewest axes (rules 3a to 3d).
+
+    The list is empty if all differ in more than `max_resized_axes`. It is cached, so the caller
+    must not change it.
+    """
+    by_differences = collections.defaultdict(list)
+    for stack_axes in _possible_stack_axes(leaf_shape, layer_counts, given_axes):
+        layer_shape = without_axes(leaf_shape, stack_axes)
+        for layout in _layouts_of_layer(layer_shape, len(tensor_shape), kind, stack_axes):
+            free_axes = [layout.output_axis] if is_fused else []
+            differences = count_differing_axes(
+                without_axes(layout.torch_shape, free_axes), without_axes(tensor_shape, free_axes)
             )
-        return False
+            if differences <= max_resized_axes:
+                by_differences[differences].append(layout)
+    return by_differences[min(by_differences)] if by_differences else []
+
+
+def _possible_stack_axes(
+    leaf_shape: Shape, layer_counts: Shape, given_axes: tuple[int | None, ...]
+) -> Iterator[tuple[int, ...]]:
+    """Yields each way to give every stack an axis of the leaf (rule 3a).
+
+    A leaf that is no stack has no `layer_counts`, and its only way is `()`.
+    """
+    for axes in itertools.permutations(range(len(leaf_shape)), len(layer_counts)):
+        lengths = tuple(leaf_shape[axis] for axis in axes)
+        is_as_given = all(
+            given in (axis, None) for axis, given in zip(axes, given_axes, strict=True)
+        )
+        if lengths == layer_counts and is_as_given:
+            yield axes
+
+
+def _layouts_of_layer(
+    layer_shape: Shape, tensor_ndim: int, kind: LeafKind, stack_axes: tuple[int, ...]
+) -> Iterator[TensorLayout]:
+    """Yields each way to make one layer of a leaf from a tensor of that rank (rule 3c)."""
+    same_order = tuple(range(tensor_ndim))
+    for shape in _shapes_with_heads_merged(layer_shape, tensor_ndim, kind):
+        if kind is not LeafKind.KERNEL or tensor_ndim < 2:
+            yield TensorLayout(stack_axes, same_order, shape, Orientation.OUT_IN)
+            continue
+        *window, inputs, outputs = shape
+        permutation = (*range(2, tensor_ndim), 1, 0)
+        yield TensorLayout(stack_axes, permutation, (outputs, inputs, *window), Orientation.OUT_IN)
+        if tensor_ndim == 2:
+            yield TensorLayout(stack_axes, same_order, shape, Orientation.IN_OUT)
+
+
+def _shapes_with_heads_merged(layer_shape: Shape, tensor_ndim: int, kind: LeafKind) -> list[Shape]:
+    """Returns the shapes of the tensor's rank that a layer may count as (rule 3b)."""
+    if len(layer_shape) == tensor_ndim:
+        return [layer_shape]
+    if kind is LeafKind.KERNEL and tensor_ndim == 2 and len(layer_shape) == 3:
+        first, middle, last = layer_shape
+        return [(first * middle, last), (first, middle * last)]
+    if kind is LeafKind.BIAS and tensor_ndim == 1 and len(layer_shape) == 2:
+        return [(math.prod(layer_shape),)]
+    return []
+
+
+def _keep_known_orientation(
+    layouts: list[TensorLayout], tensor: TensorSpec, kind: LeafKind
+) -> list[TensorLayout]:
+    """Returns the layouts that `in_out` and the tensor's bias allow (rule 3e)."""
+    if kind is LeafKind.KERNEL and len(tensor.shape) == 2 and tensor.is_declared_in_out:
+        return [layout for layout in layouts if layout.orientation is Orientation.IN_OUT]
+    if tensor.orientation_by_bias is Orientation.OUT_IN:
+        return [layout for layout in layouts if layout.orientation is Orientation.OUT_IN]
+    return layouts

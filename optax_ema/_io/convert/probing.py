@@ -1,8 +1,26 @@
-"""Finding out where a `convert` sends each of its inputs, by running it on marked ones."""
+"""Finds which outputs of a user's `convert` each input reaches, by running it on made-up arrays.
+
+Take four inputs, of which two are rearranged, one is computed with, and one is dropped:
+
+    >>> def run(x):
+    ...     return {"ab": np.concatenate([x["a"], x["b"]]), "c1": x["c"] + 1}
+    >>> inputs = dict.fromkeys("abcd", np.zeros(2))
+    >>> destinations(run, inputs, "abcd")
+    ({'a': {'ab'}, 'b': {'ab'}, 'c': {'c1'}, 'd': set()}, ['c'])
+
+1. One run fills each input with a marker, a number of its own. `ab` then holds the markers of `a`
+   and `b`, so they reach it unchanged. The markers of `c` and `d` appear nowhere.
+2. A NaN survives arithmetic, so a second run fills `c` and `d` with NaN, and the others with zeros.
+   `c1` has a NaN, so one of them is computed with. No NaN would mean that both are dropped.
+3. To tell which, those inputs are numbered in binary: `c` is 0 and `d` is 1. For each bit, one run
+   has NaN in the inputs with a 0 there, and another in those with a 1. An input reaches the outputs
+   that have a NaN in all its runs. That is `c1` for `c`, and none for `d`. So n inputs need about
+   2 log2(n) runs, and not n.
+"""
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -10,60 +28,112 @@ from optax_ema._common.dtypes import is_key
 from optax_ema._common.trees import is_numeric
 from optax_ema._common.types import Leaf
 
+# The keys of the inputs and the outputs: names and paths for loading, the reverse for exporting.
 _In = TypeVar("_In", bound=Hashable)
 _Out = TypeVar("_Out", bound=Hashable)
+_Run: TypeAlias = Callable[[dict[_In, Leaf]], Mapping[_Out, Leaf]]
+
+# The float32 bits of the first marker, 6.9e-5, which is just above float16's least normal number.
+_FIRST_MARKER_BITS = 0x3890_0000
 
 
-def quietly(
-    run: Callable[[dict[_In, Leaf]], Mapping[_Out, Leaf]], inputs: dict[_In, Leaf]
-) -> dict[_Out, np.ndarray]:
-    """A run on made-up inputs. Whatever `convert` warns of, it has said on the real ones."""
+def destinations(
+    run: _Run[_In, _Out], inputs: Mapping[_In, Leaf], traced: Iterable[_In]
+) -> tuple[dict[_In, set[_Out]], list[_In]]:
+    """Returns the outputs that each traced input reaches, and the inputs that are computed with.
+
+    Args:
+        run: Calls `convert` on a dict of arrays, and returns a mapping of arrays.
+        inputs: Real inputs, of which only the keys and the shapes are used.
+        traced: The keys of the inputs to follow. The other inputs are filled with zeros.
+    """
+    reached = _trace_markers(run, inputs, traced)
+    unseen = [source for source, outputs in reached.items() if not outputs]
+    reached.update(_trace_nans(run, inputs, unseen))
+    computed_with = [source for source in unseen if reached[source]]
+    return reached, computed_with
+
+
+def run_quietly(run: _Run[_In, _Out], inputs: dict[_In, Leaf]) -> dict[_Out, np.ndarray]:
+    """Returns the numeric outputs of a run as NumPy arrays, with its warnings silenced.
+
+    Whatever `convert` has to warn of, it does so when it is called on the real inputs.
+    """
     with warnings.catch_warnings(action="ignore"):
         outputs = run(inputs)
     return {key: np.asarray(x) for key, x in outputs.items() if is_numeric(x) and not is_key(x)}
 
 
-def destinations(
-    run: Callable[[dict[_In, Leaf]], Mapping[_Out, Leaf]],
-    inputs: Mapping[_In, Leaf],
-    traced: Iterable[_In],
-) -> tuple[dict[_In, set[_Out]], list[_In]]:
-    """The outputs that each traced input ends up in, and the inputs that change on the way."""
+def _trace_markers(
+    run: _Run[_In, _Out], inputs: Mapping[_In, Leaf], traced: Iterable[_In]
+) -> dict[_In, set[_Out]]:
+    """Returns the outputs that each traced input reaches with its values unchanged (step 1)."""
+    reached: dict[_In, set[_Out]] = {source: set() for source in traced}
+    markers = _make_markers(len(reached))
+    marker_of_source = dict(zip(reached, markers, strict=True))
+    source_of_marker = dict(zip(markers, reached, strict=True))
+    for key, output in _run_on_constants(run, inputs, marker_of_source).items():
+        for value in _distinct_values(output):
+            if value in source_of_marker:
+                reached[source_of_marker[value]].add(key)
+    return reached
 
-    def probe(values: Mapping[_In, float]) -> dict[_Out, np.ndarray]:
-        filled = {
-            k: np.broadcast_to(np.float32(values.get(k, 0)), np.shape(x)) for k, x in inputs.items()
-        }
-        return quietly(run, filled)
 
-    def reached_by(sources: list[_In]) -> set[_Out]:
-        outputs = probe(dict.fromkeys(sources, np.nan)) if sources else {}
-        return {key for key, output in outputs.items() if np.any(output != output)}
+def _trace_nans(
+    run: _Run[_In, _Out], inputs: Mapping[_In, Leaf], sources: list[_In]
+) -> dict[_In, set[_Out]]:
+    """Returns the outputs that each of `sources` reaches through arithmetic (steps 2 and 3)."""
+    reached_by_any = _outputs_with_nan(run, inputs, sources)
+    if not reached_by_any:
+        return {source: set() for source in sources}
 
-    # One run with each input filled with a number of its own shows all that is merely rearranged.
-    # Only the top 16 bits differ, as far as they go, so that a cast to half precision keeps them.
-    found: dict[_In, set[_Out]] = {key: set() for key in traced}
-    step = 2**16 if len(found) < 2**14 else 1
-    marks = (0x3890_0000 + step * np.arange(len(found), dtype=np.uint32)).view(np.float32).tolist()
-    owner = dict(zip(marks, found, strict=True))
-    for key, output in probe(dict(zip(found, marks, strict=True))).items():
-        uniform = output.size and np.all(output == output.flat[0])
-        for mark in (output.flat[:1] if uniform else np.unique(output)).tolist():
-            if mark in owner:
-                found[owner[mark]].add(key)
+    # For each source, the outputs with a NaN in each of the runs in which it was NaN.
+    results: dict[_In, list[set[_Out]]] = {source: [] for source in sources}
+    bit_count = (len(sources) - 1).bit_length()
+    for bit in range(bit_count):
+        for bit_value in (0, 1):
+            half = [source for i, source in enumerate(sources) if (i >> bit) & 1 == bit_value]
+            reached_by_half = _outputs_with_nan(run, inputs, half)
+            for source in half:
+                results[source].append(reached_by_half)
+    return {source: reached_by_any.intersection(*results[source]) for source in sources}
 
-    # What does not show was dropped or computed with. NaN tells the two apart: for each bit of
-    # these inputs' numbers, one run has it in those with a 0 there, and one in those with a 1.
-    unseen = [source for source, outputs in found.items() if not outputs]
-    if reached := reached_by(unseen):
-        bits = range((len(unseen) - 1).bit_length())
-        halves = [
-            [
-                reached_by([s for i, s in enumerate(unseen) if i >> bit & 1 == side])
-                for side in (0, 1)
-            ]
-            for bit in bits
-        ]
-        for index, source in enumerate(unseen):
-            found[source] = reached.intersection(*(halves[bit][index >> bit & 1] for bit in bits))
-    return found, [source for source in unseen if found[source]]
+
+def _outputs_with_nan(
+    run: _Run[_In, _Out], inputs: Mapping[_In, Leaf], sources: list[_In]
+) -> set[_Out]:
+    """Returns the outputs that hold a NaN when `sources` are filled with NaN."""
+    if not sources:
+        return set()
+    outputs = _run_on_constants(run, inputs, dict.fromkeys(sources, np.nan))
+    # Only a NaN differs from itself.
+    return {key for key, output in outputs.items() if np.any(output != output)}
+
+
+def _run_on_constants(
+    run: _Run[_In, _Out], inputs: Mapping[_In, Leaf], constants: Mapping[_In, float]
+) -> dict[_Out, np.ndarray]:
+    """Returns the outputs when each input is filled with its constant, or else with zeros."""
+    filled = {}
+    for key, array in inputs.items():
+        constant = np.float32(constants.get(key, 0))
+        filled[key] = np.broadcast_to(constant, np.shape(array))  # It takes no memory.
+    return run_quietly(run, filled)
+
+
+def _make_markers(count: int) -> list[float]:
+    """Returns `count` distinct float32 numbers.
+
+    They differ only in their top 16 bits, so that a cast to half precision keeps them. If there
+    are too many for that, they are consecutive float32 numbers instead.
+    """
+    spacing = 2**16 if count < 2**14 else 1
+    bits = _FIRST_MARKER_BITS + spacing * np.arange(count, dtype=np.uint32)
+    return bits.view(np.float32).tolist()
+
+
+def _distinct_values(array: np.ndarray) -> list[float]:
+    """Returns the distinct values of an array. A constant one, as most are, needs no sorting."""
+    if array.size and np.all(array == array.flat[0]):
+        return array.flat[:1].tolist()
+    return np.unique(array).tolist()

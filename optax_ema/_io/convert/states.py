@@ -1,10 +1,14 @@
-"""Converting the trees of an optimizer's state, and checking that nothing is lost on the way.
+"""Converts the pytrees in an optimizer's state, and checks that nothing is lost on the way.
 
-A `by_name` says where each tensor goes. A user's own function is probed for that.
+Such a pytree has the structure of the parameters: it is an EMA, or one of the moments. Beside the
+converted values, the loaders and exporters need the *destinations*: which leaves each tensor goes
+to, or which tensors each leaf goes to. A `by_name` has those in its pairing. A user's own function
+is probed for them, as `probing.py` explains.
 """
 
 import functools
 from collections.abc import Container, Mapping, Sequence
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -19,88 +23,223 @@ from optax_ema._io.convert.calling import (
     MissingTensorError,
     ShapeMismatchError,
     check_shape,
-    to_names,
+    to_named_arrays,
     to_tree,
     weights_in,
 )
-from optax_ema._io.convert.inverse import Inverse
+from optax_ema._io.convert.inverse import ByNameInverse
+from optax_ema._io.convert.pairing import TensorPairing
 from optax_ema._io.convert.probing import destinations
 from optax_ema._io.convert.tensors import Arrays, to_numpy
 from optax_ema._io.convert.ties import share_memory
 
-_WEIGHTS = "Check by_name's rename=. For a frozen or tied one, pass weights=model.state_dict()."
+# The converted values of each set of tensors or each pytree, and the destinations of those traced.
+_Loaded: TypeAlias = tuple[Sequence[Mapping[Path, Leaf]], dict[str, set[Path]]]
+_Exported: TypeAlias = tuple[list[Arrays], dict[Path, set[str]]]
+
+_MISSING_TENSOR_ADVICE = (
+    "Check by_name's rename=. For a frozen or tied one, pass weights=model.state_dict()."
+)
 
 
 def load_trees(
     convert: Convert,
     stored: Leaves,
-    each: Sequence[Arrays],
+    tensor_sets: Sequence[Arrays],
     traced: list[str],
-    witnesses: Arrays | None,
+    reference_weights: Arrays | None,
     are_moments: bool = False,
-) -> tuple[Sequence[Mapping[Path, Leaf]], dict[str, set[Path]]]:
-    """The leaves that each set of tensors gives, and where those in `traced` go, unless excused.
+) -> _Loaded:
+    """Converts sets of torch tensors to the leaves of an optimizer's state.
 
-    If the tensors are named by their order alone, `witnesses` are weights under their true names.
+    Args:
+        convert: A `by_name`, or a user's function from named arrays to a pytree.
+        stored: The leaves that the state holds, each of which must get a value.
+        tensor_sets: Sets of tensors with the same names: an EMA, or the first and second moments.
+        traced: The tensors whose destinations the caller needs.
+        reference_weights: None if the checkpoint names its tensors. If they were named by their
+            order alone, this has the model's weights under their true names, and may be empty.
+        are_moments: Whether the sets are the two moments, which `convert` may only rearrange.
+
+    Returns:
+        The leaves that each set gives, and the paths that each traced tensor goes to. A `by_name`
+        lists no paths for a tensor that it ignores, nor for a buffer without a leaf.
     """
-    if not isinstance(convert, ByName):
-        run = functools.partial(to_tree, convert)
-        trees, (sent, computed_with) = list(map(run, each)), destinations(run, each[0], traced)
-        _check_loaded(stored, trees[0], sent)
+    if isinstance(convert, ByName):
+        pairing = convert.pair(tensor_sets[0], stored, remedy=_MISSING_TENSOR_ADVICE)
+        if reference_weights is not None:
+            _check_assumed_in_out(pairing, tensor_sets[0], reference_weights)
         if are_moments:
-            _refuse_arithmetic(
-                computed_with, {stored.name(p): trees[1][p] for p in weights_in(stored)}
-            )
-        return trees, sent
-    pairing = convert.pair(each[0], stored, remedy=_WEIGHTS)
-    for name in pairing.guessed:
-        if witnesses is not None and np.shape(witnesses.get(name, ())) != each[0][name].shape:
+            pairing = pairing.for_moments(set(traced))
+        return _load_by_pairing(pairing, stored, tensor_sets, traced)
+    return _load_by_function(convert, stored, tensor_sets, traced, are_moments=are_moments)
+
+
+def _check_assumed_in_out(
+    pairing: TensorPairing, arrays: Arrays, reference_weights: Arrays
+) -> None:
+    """Raises an error if a matrix may only seem to be `(in, out)` because it has the wrong name.
+
+    If `param_names` swaps an `up.weight` of (3, 2) with a `down.weight` of (2, 3), each fits the
+    other's kernel untransposed. So the model's own weight of that name must confirm the shape.
+    """
+    for name in pairing.assumed_in_out:
+        if name not in reference_weights or np.shape(reference_weights[name]) != arrays[name].shape:
             raise ShapeMismatchError(
                 f"{name!r} fits its kernel only if it is not transposed. If that is right, pass "
                 "weights=, or name it in by_name's in_out=."
             )
-    pairing = pairing.for_moments(set(traced)) if are_moments else pairing
-    accounted = {*pairing.unused, *pairing.sent} - pairing.ignored
-    sent = {name: pairing.sent.get(name, set()) for name in traced if name in accounted}
-    paths = [path for path in stored if path in pairing.pieces_of]
-    return [{p: pairing.leaf(p, arrays) for p in paths} for arrays in each], sent
+
+
+def _load_by_pairing(
+    pairing: TensorPairing, stored: Leaves, tensor_sets: Sequence[Arrays], traced: list[str]
+) -> _Loaded:
+    """Loads each set of tensors by a `by_name`'s pairing, which also has the destinations."""
+    reported = {*pairing.unused, *pairing.destinations} - pairing.ignored
+    leaf_paths = {n: pairing.destinations.get(n, set()) for n in traced if n in reported}
+
+    paths = [path for path in stored if path in pairing.pieces_by_leaf]
+    trees = []
+    for arrays in tensor_sets:
+        trees.append({path: pairing.load_leaf(path, arrays) for path in paths})
+    return trees, leaf_paths
+
+
+def _load_by_function(
+    convert: Convert,
+    stored: Leaves,
+    tensor_sets: Sequence[Arrays],
+    traced: list[str],
+    *,
+    are_moments: bool,
+) -> _Loaded:
+    """Loads each set of tensors with a user's function, and probes it for the destinations."""
+    run = functools.partial(to_tree, convert)
+    trees = [run(arrays) for arrays in tensor_sets]
+    leaf_paths, computed_with = destinations(run, tensor_sets[0], traced)
+    _check_all_leaves_loaded(stored, trees[0], leaf_paths)
+    if are_moments:
+        second_moments = {stored.name(path): trees[1][path] for path in weights_in(stored)}
+        _check_only_rearranges(computed_with, second_moments)
+    return trees, leaf_paths
+
+
+def _check_all_leaves_loaded(
+    stored: Leaves, loaded: Leaves, leaf_paths: Mapping[str, set[Path]]
+) -> None:
+    """Raises an error unless `loaded` has an array of the right shape for every stored weight."""
+    for path in weights_in(stored):
+        if path not in loaded:
+            raise MissingTensorError(
+                f"convert gave nothing for the parameter at {stored.quoted_name(path)}. If the "
+                "checkpoint lacks it because it is frozen or tied, pass weights=model.state_dict()."
+            )
+        if np.shape(loaded[path]) != np.shape(stored[path]):
+            sources = [repr(name) for name, paths in leaf_paths.items() if path in paths]
+            made_of = " and ".join(sources) or "weights"
+            description = f"{stored.quoted_name(path)}, made of {made_of},"
+            check_shape(description, loaded[path], stored[path])
 
 
 def export_trees(
     convert: Convert,
-    each: Sequence[Leaves],
+    trees: Sequence[Leaves],
     params: Params,
     traced: list[Path],
     are_moments: bool = False,
-) -> tuple[list[Arrays], dict[Path, set[str]]]:
-    """The same for the way out. `params` fill the gaps of an average, or zeros those of moments."""
-    form = each[0] if params is None else Leaves(params)
-    if params is not None:
-        each[0].match(form, "params", allow_extra=True)
+) -> _Exported:
+    """Converts the pytrees of an optimizer's state to NumPy arrays under torch's names.
 
-    def value(stored: Leaves, path: Path) -> np.ndarray:
-        if path in stored:
-            return to_numpy(dequantized(jax.tree.map(to_numpy, stored[path])))
-        return np.zeros(np.shape(form[path]), np.float32) if are_moments else to_numpy(form[path])
+    Args:
+        convert: The `inverse` of a `by_name`, or any function from a pytree to named arrays.
+        trees: The pytrees to convert, such as an EMA, or the first and second moments.
+        params: The whole model, or None. A leaf of it that a pytree lacks, as a frozen one, is
+            filled in: with its own value for an EMA, and with zeros for moments.
+        traced: The leaves whose destinations the caller needs.
+        are_moments: Whether the pytrees are the two moments, which `convert` may only rearrange.
+
+    Returns:
+        The arrays that each pytree gives, and the names that each traced leaf goes to.
+    """
+    if params is None:
+        model = trees[0]
+    else:
+        model = Leaves(params)
+        trees[0].match(model, "params", allow_extra=True)  # Raises an error if a leaf differs.
+    value_sets = [_complete_values(tree, model, are_moments=are_moments) for tree in trees]
+    if isinstance(convert, ByNameInverse):
+        return _export_by_pairing(convert, model, value_sets, traced, are_moments=are_moments)
+    return _export_by_function(convert, model, value_sets, traced, are_moments=are_moments)
+
+
+def _complete_values(tree: Leaves, model: Leaves, *, are_moments: bool) -> dict[Path, np.ndarray]:
+    """Returns a NumPy array for every weight of `model`, which is that of `tree` if it has one."""
+    values = {}
+    for path in weights_in(model):
+        if path in tree:
+            # A quantized leaf is a node of several arrays.
+            values[path] = to_numpy(dequantized(jax.tree.map(to_numpy, tree[path])))
+        elif are_moments:
+            values[path] = np.zeros(np.shape(model[path]), np.float32)
+        else:
+            values[path] = to_numpy(model[path])
+    return values
+
+
+def _export_by_pairing(
+    convert: ByNameInverse,
+    model: Leaves,
+    value_sets: Sequence[Mapping[Path, Leaf]],
+    traced: list[Path],
+    *,
+    are_moments: bool,
+) -> _Exported:
+    """Exports each set of values by a `by_name`'s pairing, which also has the destinations."""
+    tensor_names = {}
+    for path in traced:
+        tensor_names[path] = {piece.name for piece in convert.pairing.pieces_by_leaf.get(path, ())}
+    if are_moments:
+        trained: set[str] = set().union(*tensor_names.values())
+        convert = ByNameInverse(convert.pairing.for_moments(trained))
+    exported = [to_named_arrays(convert, model.rebuild(values)) for values in value_sets]
+    return exported, tensor_names
+
+
+def _export_by_function(
+    convert: Convert,
+    model: Leaves,
+    value_sets: Sequence[Mapping[Path, Leaf]],
+    traced: list[Path],
+    *,
+    are_moments: bool,
+) -> _Exported:
+    """Exports each set of values with a user's function, and probes it for the destinations."""
 
     def run(values: Mapping[Path, Leaf]) -> Arrays:
-        return to_names(convert, form.rebuild(values))
+        return to_named_arrays(convert, model.rebuild(values))
 
-    inputs = [{path: value(stored, path) for path in weights_in(form)} for stored in each]
-    if not isinstance(convert, Inverse):
-        made, (sent, computed_with) = list(map(run, inputs)), destinations(run, inputs[0], traced)
-        if are_moments:
-            _refuse_arithmetic(list(map(form.name, computed_with)), made[1])
-        return made, sent
-    sent = {p: {piece.name for piece in convert.pairing.pieces_of.get(p, ())} for p in traced}
+    exported = [run(values) for values in value_sets]
+    tensor_names, computed_with = destinations(run, value_sets[0], traced)
     if are_moments:
-        convert = Inverse(convert.pairing.for_moments(set[str]().union(*sent.values())))
-    return list(map(run, inputs)), sent
+        computed_names = [model.name(path) for path in computed_with]
+        _check_only_rearranges(computed_names, second_moments=exported[1])
+    return exported, tensor_names
 
 
-def _refuse_arithmetic(computed_with: list[str], squares: Mapping[str, Leaf]) -> None:
-    negative = [n for n, x in squares.items() if is_float(x) and np.any(np.asarray(x).real < 0)]
-    if changed := computed_with or negative:
+def _check_only_rearranges(computed_with: list[str], second_moments: Mapping[str, Leaf]) -> None:
+    """Raises an error if a user's function does arithmetic on moments.
+
+    Args:
+        computed_with: The inputs whose values it changes, according to the probing.
+        second_moments: The converted second moments. They are means of squares, so a negative one
+            shows a change of sign. The probing misses that if the rest of the input is unchanged.
+    """
+    negative = []
+    for name, moment in second_moments.items():
+        if is_float(moment) and np.any(np.asarray(moment).real < 0):
+            negative.append(name)
+    changed = computed_with or negative
+    if changed:
         raise ValueError(
             f"convert changes the values of {changed[:10]}, as by a factor or a sign. Moments do "
             "not transform as weights do, and a negative second moment gives NaN. Pass a convert "
@@ -108,30 +247,27 @@ def _refuse_arithmetic(computed_with: list[str], squares: Mapping[str, Leaf]) ->
         )
 
 
-def _check_loaded(stored: Leaves, loaded: Leaves, sent: Mapping[str, set[Path]]) -> None:
-    """Every leaf of the state must get an array of its own shape."""
-    for path in weights_in(stored):
-        if path not in loaded:
-            raise MissingTensorError(
-                f"convert gave nothing for the parameter at {stored.quoted_name(path)}. If the checkpoint "
-                "lacks it because it is frozen or tied, pass weights=model.state_dict()."
-            )
-        if np.shape(loaded[path]) != np.shape(stored[path]):
-            names = " and ".join(repr(name) for name, paths in sent.items() if path in paths)
-            check_shape(
-                f"{stored.quoted_name(path)}, made of {names or 'weights'},",
-                loaded[path],
-                stored[path],
-            )
-
-
 def check_ties_share_memory(
-    ties: Mapping[str, str], live: Arrays, sent: Mapping[str, set[Path]], stored: Leaves
+    ties: Mapping[str, str], live: Arrays, leaf_paths: Mapping[str, set[Path]], stored: Leaves
 ) -> None:
-    """Two names with equal values that go to two leaves may be a weight and its frozen copy."""
+    """Raises an error if a tie may as well be a weight and its frozen copy, and that matters.
+
+    Equal values do not tell the two cases apart, but shared memory does. It matters if both names
+    go to leaves of the state, since the copy would then be given the state of the original.
+
+    Args:
+        ties: Maps a name that has no state in the checkpoint to the name that it seems tied to.
+        live: The model's weights.
+        leaf_paths: The paths that each tensor goes to.
+        stored: The leaves that the state holds.
+    """
+
+    def reaches_state(name: str) -> bool:
+        return any(path in stored for path in leaf_paths.get(name, ()))
+
     for alias, name in ties.items():
-        are_apart = all(any(path in stored for path in sent.get(n, ())) for n in (alias, name))
-        if are_apart and not share_memory(live[alias], live[name]):
+        both_reach_state = reaches_state(alias) and reaches_state(name)
+        if both_reach_state and not share_memory(live[alias], live[name]):
             raise ValueError(
                 f"In weights, {alias!r} has the values of {name!r} but not its memory, so it may "
                 "be a tie or a frozen copy. For a tie, pass the model's own state_dict(). Leave a "
@@ -139,12 +275,18 @@ def check_ties_share_memory(
             )
 
 
-def check_exported(sent: Mapping[Path, set[str]], wanted: Container[str]) -> None:
-    """Every traced leaf must reach a name that the template has a place for."""
-    for path, names in sent.items():
-        if not any(name in wanted for name in names):
-            fate = f"names it {sorted(names)}, which the template lacks" if names else "drops it"
-            raise ValueError(
-                f"The state of the parameter at {format_path(path)} would be lost: convert {fate}. "
-                "Check convert and param_names."
-            )
+def check_exported(tensor_names: Mapping[Path, set[str]], template_names: Container[str]) -> None:
+    """Raises an error if a leaf goes to no name in the template, the state dict being filled.
+
+    Args:
+        tensor_names: The names that each leaf goes to.
+        template_names: The names for which the template has a place.
+    """
+    for path, names in tensor_names.items():
+        if any(name in template_names for name in names):
+            continue
+        fault = f"names it {sorted(names)}, which the template lacks" if names else "drops it"
+        raise ValueError(
+            f"The state of the parameter at {format_path(path)} would be lost: convert {fault}. "
+            "Check convert and param_names."
+        )
