@@ -1,4 +1,8 @@
-"""A model's weights, in and out. Files need the posthoc extra, unlike the rest of the package."""
+"""Loading a model's weights from PyTorch's formats, and exporting them as a Hugging Face folder.
+
+Reading and writing files needs the `posthoc` extra, unlike the rest of `optax_ema.pytorch`. So the
+modules for files are imported inside the functions that use them.
+"""
 
 import functools
 import os
@@ -30,7 +34,7 @@ def load_weights(
     convert: Convert | None = None,
     ignore: str | Iterable[str] = (),
 ) -> Params:
-    """A tree with the structure, dtypes and shardings of `params`, and the values of `source`.
+    """Returns the values of `source`, with the structure, dtypes and shardings of `params`.
 
     It reads a tensor at a time, straight into the shards, and each host keeps only its own. Files
     need the `posthoc` extra, and nothing needs torch. A leaf without a tensor is an error, and so
@@ -39,11 +43,12 @@ def load_weights(
     Args:
         params: The parameters or the variables, or a part of them. They may be
             `ShapeDtypeStruct`s. NNX's random streams are returned as they are.
-        source: A folder such as `like` may be in `save_like`, a `.safetensors` file, or a state
-            dict.
+        source: A state dict, a `.safetensors` file, or the folder of a transformers model, a
+            diffusers component or a PEFT adapter. A trainer's run folder stands for its latest
+            checkpoint.
         convert: A `by_name`, which is `by_name(params)` by default. It may also be your own
             function from `{torch name: NumPy array}` to the tree, which gets all tensors at once.
-        ignore: Shell patterns for the torch names of tensors that may have no leaf.
+        ignore: Glob patterns for the torch names of tensors that may have no leaf.
 
     Examples:
         >>> shapes = {"fc": {"kernel": jax.ShapeDtypeStruct((2, 1), "float32")}}
@@ -51,41 +56,75 @@ def load_weights(
         >>> oe.pytorch.load_weights(shapes, weights, ignore="head.*")["fc"]["kernel"].T
         Array([[1., 2.]], dtype=float32)
     """
-    leaves, ignore = Leaves(params), checks.glob_patterns("ignore", ignore)
+    leaves = Leaves(params)
+    ignore = checks.glob_patterns("ignore", ignore)
     if not calling.weights_in(leaves):
         raise ValueError(
             "params has no array to fill. Pass nnx.state(model), or Linen's variables."
         )
     convert = convert_or_default(convert)
     if isinstance(source, str | os.PathLike):
-        from optax_ema._io.checkpoints.stored import read
-        from optax_ema._io.huggingface.model_folder import open_model_folder
-
-        like = open_model_folder(source, argument="source")
-        if isinstance(convert, ByName):
-            return convert.load(like, like.lazy_tensors, leaves, ignore)
-        source = read(like.lazy_tensors)
+        return _load_from_path(source, convert, leaves, ignore)
     if isinstance(convert, ByName):
         return convert.load_state_dict(source, leaves, ignore)
-    with calling.readable_arrays("source", source) as arrays:
-        made = _converted(convert, arrays, leaves, ignore)
-    return by_name(None).load(made, made, leaves, ())
+    return _load_with_custom_convert(source, convert, leaves, ignore)
 
 
-def _converted(convert: Convert, arrays: Arrays, leaves: Leaves, ignore: tuple[str, ...]) -> Arrays:
-    """What a user's own function makes, under the leaves' own names, if that loses no tensor."""
-    run = functools.partial(calling.to_tree, convert)
-    made, (sent, _) = run(arrays), destinations(run, arrays, arrays)
-    used = [name for name, paths in sent.items() if not paths.isdisjoint(leaves)]
-    left = arrays.keys() - {*used, *(name for name in arrays if tensors.matches(name, ignore))}
-    check_no_unused_tensors(
-        [n for n in arrays if n in left and not is_buffer(n, arrays[n])], used, arrays
-    )
-    return {
-        leaves.name(p): tensors.to_numpy(x)
-        for p, x in calling.weights_in(made).items()
-        if p in leaves
-    }
+def _load_from_path(
+    path: str | os.PathLike[str], convert: Convert, leaves: Leaves, ignore: tuple[str, ...]
+) -> Params:
+    """Returns the tree of `leaves`, with the values of the model in a folder or a file."""
+    from optax_ema._io.checkpoints import stored
+    from optax_ema._io.huggingface.opening import open_model_folder
+
+    folder = open_model_folder(path, argument="source")
+    if isinstance(convert, ByName):
+        # It pairs the tensors by their names and shapes, and then reads one at a time.
+        return convert.load(folder, folder.lazy_tensors, leaves, ignore)
+    state_dict = stored.read(folder.lazy_tensors)
+    return _load_with_custom_convert(state_dict, convert, leaves, ignore)
+
+
+def _load_with_custom_convert(
+    state_dict: StateDict, convert: Convert, leaves: Leaves, ignore: tuple[str, ...]
+) -> Params:
+    """Returns the tree of `leaves`, with the values that the user's own function computes."""
+    with calling.readable_arrays("source", state_dict) as arrays:
+        converted = _convert_to_leaf_names(convert, arrays, leaves, ignore)
+    # The arrays have their leaves' own names, so a plain `by_name` pairs them. It checks their
+    # shapes, and gives them the dtypes and shardings of the leaves.
+    return by_name(None).load(converted, converted, leaves, ())
+
+
+def _convert_to_leaf_names(
+    convert: Convert, arrays: Arrays, leaves: Leaves, ignore: tuple[str, ...]
+) -> Arrays:
+    """Calls the user's function, and returns its value for each of `leaves`, by the leaf's name."""
+    converted = calling.to_tree(convert, arrays)
+    _check_loses_no_tensor(convert, arrays, leaves, ignore)
+    named_arrays = {}
+    for path, value in calling.weights_in(converted).items():
+        if path in leaves:
+            named_arrays[leaves.name(path)] = tensors.to_numpy(value)
+    return named_arrays
+
+
+def _check_loses_no_tensor(
+    convert: Convert, arrays: Arrays, leaves: Leaves, ignore: tuple[str, ...]
+) -> None:
+    """Raises an error if a tensor reaches no leaf, unless it is ignored, a buffer or tied."""
+    # `destinations` runs the function on marked arrays, to see which leaves each tensor ends up in.
+    run_convert = functools.partial(calling.to_tree, convert)
+    paths_of_tensor, _ = destinations(run_convert, arrays, arrays)
+
+    used = []
+    unused = []
+    for name, paths in paths_of_tensor.items():
+        if not paths.isdisjoint(leaves):
+            used.append(name)
+        elif not tensors.matches(name, ignore) and not is_buffer(name, arrays[name]):
+            unused.append(name)
+    check_no_unused_tensors(unused, used, arrays)
 
 
 def save_like(
@@ -101,13 +140,14 @@ def save_like(
     """Writes `params` as a new folder that loads wherever `like` loads.
 
     The folder has the names, shapes, dtypes and shards of the tensors of `like`, and copies of its
-    configs, tokenizer, chat templates and model code. Weights that are wider than their tensor are
-    rounded without bias, in the same way on each call. It is written a shard at a time, and whole
-    or not at all. It needs the `posthoc` extra, but not torch.
+    configs, tokenizer, chat templates and model code. Weights of a higher precision than their
+    tensor are stochastically rounded, in the same way on each call. The folder is written a shard
+    at a time, and whole or not at all. This needs the `posthoc` extra, but not torch.
 
     A leaf without a tensor is an error, and so is a new NaN or infinity. A tensor without a leaf is
-    an error too, unless it is a buffer or frozen, which are copied, or is tied to one that has a
-    leaf. If `params` lie on several hosts, every process calls it, and the first writes.
+    copied if it is a buffer or frozen, gets the new value if it is tied to a tensor that has a
+    leaf, and is otherwise an error. If `params` lie on several hosts, call this in every process.
+    The first one writes.
 
     Args:
         directory: A local folder that does not exist yet.
@@ -116,16 +156,16 @@ def save_like(
             safetensors. A trainer's run folder stands for its latest checkpoint.
         convert: As in `load_weights`. Your own function must have an `inverse`, and then needs
             several times the model's memory.
-        frozen: Shell patterns for the torch names of tensors that are copied if they have no leaf.
+        frozen: Glob patterns for the torch names of tensors that are copied if they have no leaf.
         dtype: The dtype of all float tensors, which the config then states.
         config: Entries for `config.json`. With it, one axis of a tensor may differ from that in
             `like`, as for a new head or a grown vocabulary.
     """
     from optax_ema._io.checkpoints import output
     from optax_ema._io.huggingface.export import ExportRequest, export_model
-    from optax_ema._io.huggingface.model_folder import open_model_folder
+    from optax_ema._io.huggingface.opening import open_model_folder
 
     out = output.check_destination(directory, is_like=True)
-    export_model(
-        ExportRequest(out, open_model_folder(like), convert, frozen, dtype, config), params
-    )
+    like_folder = open_model_folder(like)
+    request = ExportRequest(out, like_folder, convert, frozen, dtype, config)
+    export_model(request, params)

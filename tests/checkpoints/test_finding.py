@@ -11,6 +11,7 @@ import pytest
 
 from optax_ema import posthoc
 from optax_ema._io.checkpoints import finding, listing
+from optax_ema._io.checkpoints.steps import ORBAX_TEMPORARY_SUFFIX
 from tests.helpers import MODEL, lay_out, manage, python, refused
 
 STATE = "trainer_state.json"
@@ -254,6 +255,10 @@ def test_a_save_that_was_cut_short_is_passed_over(command, tmp_path, last):
     assert f"passed over, as an unfinished save: {name}" in command("merge", run, "--out=best")
     with refused(f"{name} is empty, or an unfinished save"):
         merged([run / "checkpoint-3", run / name], coefficients=[1, 1])
+
+
+def test_the_temporary_suffix_is_that_of_orbax():
+    assert ocp.path.step.TMP_DIR_SUFFIX == ORBAX_TEMPORARY_SUFFIX
 
 
 def test_three_checkpoints_take_few_questions_to_the_disk(tmp_path, monkeypatch):

@@ -12,9 +12,9 @@ from optax_ema._io.checkpoints import listing
 from tests.helpers import DATA, MODEL, lay_out, refused
 
 TEXTS = {
-    "long": lambda: b" " * listing.MOST_BYTES + b"{}",
-    "wide": lambda: b"[" + b"[]," * listing.MOST_VALUES + b"[]]",
-    "not ASCII": lambda: '"🙂"'.encode() + b" " * (listing.MOST_BYTES // 4),
+    "long": lambda: b" " * listing.MAX_JSON_BYTES + b"{}",
+    "wide": lambda: b"[" + b"[]," * listing.MAX_JSON_VALUES + b"[]]",
+    "not ASCII": lambda: '"🙂"'.encode() + b" " * (listing.MAX_JSON_BYTES // 4),
     "deep": lambda: b"[" * 10**5 + b"]" * 10**5,
     "cut": lambda: b'{"weight_map": {',
     "no dict": lambda: b'{"weight_map": [1], "format": 1, "averages": []}',
@@ -42,13 +42,14 @@ def test_an_index_of_the_largest_models_is_within_the_limits():
     name, shard = "model.layers.60.mlp.experts.{}.down_proj.weight_scale_inv", "model-{0}-of-{0}"
     names = {name.format(i): shard.format("00163") + ".safetensors" for i in range(200_000)}
     assert (
-        listing.parsed(json.dumps({"weight_map": names}, indent=2).encode())["weight_map"] == names
+        listing.parse_json(json.dumps({"weight_map": names}, indent=2).encode())["weight_map"]
+        == names
     )
 
 
 def test_a_tokenizers_config_has_no_limit(tmp_path, monkeypatch):
     like = lay_out(tmp_path / "like", {MODEL: 1, "tokenizer_config.json": {"a": [0] * 100}})
-    monkeypatch.setattr(listing, "MOST_VALUES", 50)
+    monkeypatch.setattr(listing, "MAX_JSON_VALUES", 50)
     oe.pytorch.save_like(tmp_path / "out", {"w": np.float32([2])}, like=like)
     assert (tmp_path / "out/tokenizer_config.json").exists()
 
@@ -56,7 +57,7 @@ def test_a_tokenizers_config_has_no_limit(tmp_path, monkeypatch):
 def test_no_snapshot_is_written_that_could_not_be_read(tmp_path, monkeypatch):
     tx, params = oe.power_ema(), {"w": np.float32([1])}
     state = oe.update_ema(tx, tx.init(params), params)
-    monkeypatch.setattr(listing, "MOST_VALUES", 10)
+    monkeypatch.setattr(listing, "MAX_JSON_VALUES", 10)
     with refused("has over"):
         posthoc.SnapshotWriter(tmp_path, state).save(state)
     assert not any(tmp_path.iterdir())

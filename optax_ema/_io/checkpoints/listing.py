@@ -1,4 +1,4 @@
-"""Files and folders as records, so that the disk is asked about each only once."""
+"""Files and folders as cached records, so that the disk is asked about each only once."""
 
 import contextlib
 import functools
@@ -7,93 +7,152 @@ import os
 import pathlib
 from typing import Any
 
-from optax_ema._io.checkpoints.orbax import STEP_METADATA, epath, is_in_bucket
+from optax_ema._io.checkpoints.paths import epath, is_in_bucket
 from optax_ema._io.checkpoints.stored import Location, reporting_read_errors
 
-# A parsed value takes some 70 bytes, however short its text. So the bytes alone bound nothing.
-MOST_BYTES, MOST_VALUES = 25_000_000, 1_000_000
-_LONGEST_PATH = 1000
+# The files that Orbax writes at the top of a checkpoint, and in the folder of each tree.
+ORBAX_STEP_METADATA = "_CHECKPOINT_METADATA"
+_ORBAX_TREE_METADATA = "_METADATA"
+
+# Limits on the JSON that is parsed. A parsed value takes about 70 bytes, however short its text
+# is, so a limit on the bytes alone would not bound the memory.
+MAX_JSON_BYTES = 25_000_000
+MAX_JSON_VALUES = 1_000_000
+_MAX_PATH_LENGTH = 1000
 
 
 class DiskEntry:
-    """A file or a folder. What was once found out about it is kept."""
+    """A file or a folder, which need not exist. It caches all that it learns from the disk.
+
+    Entries compare by identity. Those that are reached through `entries`, `parent` and `at` from
+    one opened entry are shared, so `child.parent is folder` holds.
+
+    Attributes:
+        path: The absolute path.
+        name: The last part of the path.
+        is_denied: Whether the permission to list the folder is missing. It is valid only once
+            `entries` has been read.
+    """
 
     def __init__(self, path: epath.Path, parent: "DiskEntry | None" = None) -> None:
-        self.path, self.name, self._parent = path, path.name, parent
-        self.is_denied = False  # Known once `entries` is.
+        self.path = path
+        self.name = path.name
+        self.is_denied = False
+        self._parent = parent
 
     @functools.cached_property
     def parent(self) -> "DiskEntry":
+        """The folder that holds this entry."""
         return self._parent or DiskEntry(self.path.parent)
 
     @functools.cached_property
     def is_folder(self) -> bool:
-        return self.path.is_dir() if is_in_bucket(self.path) else os.path.isdir(self.path)
+        """Whether this is a folder, or a link to one."""
+        if is_in_bucket(self.path):
+            return self.path.is_dir()
+        return os.path.isdir(self.path)
 
     @functools.cached_property
     def entries(self) -> dict[str, "DiskEntry"]:
-        """Those that are not hidden, by name. A file has none."""
+        """The contents of the folder by name, sorted and without hidden ones. A file has none."""
         try:
             paths = sorted(self.path.iterdir()) if self.is_folder else []
-        except PermissionError:  # As for lost+found, which matters only if it is a step.
-            paths, self.is_denied = [], True
+        except PermissionError:
+            # A folder such as lost+found is an error only if it turns out to be a checkpoint.
+            self.is_denied = True
+            return {}
         return {path.name: DiskEntry(path, self) for path in paths if not path.name.startswith(".")}
 
     @functools.cached_property
     def json(self) -> Any:
+        """The parsed contents of a JSON file. Raises an error if it is damaged or too large."""
         with reporting_read_errors(self.path), self.path.open("rb") as file:
-            return parsed(file.read(MOST_BYTES + 1))
+            # One byte more than the limit is enough to show that the file exceeds it.
+            return parse_json(file.read(MAX_JSON_BYTES + 1))
 
     @property
     def is_item(self) -> bool:
-        """Whether it holds one tree of Orbax's."""
-        return "_METADATA" in self.entries
+        """Whether this folder holds one Orbax tree."""
+        return _ORBAX_TREE_METADATA in self.entries
 
     @property
     def is_orbax(self) -> bool:
-        """Whether it is one checkpoint: a tree, or several items that were saved together."""
-        # Orbax's own is_orbax_checkpoint also says yes to a folder of PyTreeCheckpointer's saves.
-        default = self.entries.get("default")
-        return STEP_METADATA in self.entries or self.is_item or bool(default and default.is_item)
+        """Whether this is one Orbax checkpoint: a tree, or several items saved together."""
+        # Orbax's is_orbax_checkpoint would also accept a folder of PyTreeCheckpointer's saves.
+        if ORBAX_STEP_METADATA in self.entries or self.is_item:
+            return True
+        return "default" in self.entries and self.entries["default"].is_item
+
+    def has_name_starting_with(self, *prefixes: str) -> bool:
+        """Returns whether the name of any entry in this folder starts with one of `prefixes`."""
+        return any(name.startswith(prefixes) for name in self.entries)
 
     def at(self, relative: str) -> "DiskEntry":
-        """What a file of this folder names by a path, which may not exist."""
-        if len(relative) > _LONGEST_PATH:
-            raise ValueError(f"it names a path of over {_LONGEST_PATH:,} characters")
-        path, entry = pathlib.PurePath(relative), self
+        """Returns the entry at a path under this folder, whether or not it exists.
+
+        The path comes from a file, such as an index, so it is not trusted. Call this under
+        `reporting_read_errors` for that file, which is the "it" of the messages.
+        """
+        if len(relative) > _MAX_PATH_LENGTH:
+            raise ValueError(f"it names a path of over {_MAX_PATH_LENGTH:,} characters")
+        path = pathlib.PurePath(relative)
         if path.anchor or ".." in path.parts:
             raise ValueError(f"it names {relative[:80]!r}, which leads outside its folder")
+        entry = self
         for name in path.parts:
             entry = entry.entries.get(name) or DiskEntry(entry.path / name, entry)
         return entry
 
 
-def locate(location: Location) -> epath.Path:
-    """An absolute path with no `..`, as Orbax needs. Links keep their names, which hold steps."""
-    if is_in_bucket(text := os.fspath(location)):
-        # gcsfs keeps each listing for the life of the process. With TensorFlow, etils needs none.
-        with contextlib.suppress(ImportError):
-            epath.backend.fsspec_backend.fs(text).invalidate_cache()
-        return epath.Path(text)
-    path = pathlib.Path()
-    for part in pathlib.Path(os.path.expanduser(text)).absolute().parts:
-        path = path.resolve().parent if part == ".." else path / part
-    return epath.Path(path)
-
-
 def open_entry(location: Location, remedy: str) -> DiskEntry:
+    """Returns the entry at a path. If there is none, raises an error that ends with `remedy`."""
     path = locate(location)
-    if not (os.path.lexists(path) or (is_in_bucket(path) and path.exists())):
+    exists = os.path.lexists(path) or (is_in_bucket(path) and path.exists())
+    if not exists:
         raise FileNotFoundError(f"{path} does not exist. {remedy}")
     return DiskEntry(path)
 
 
-def parsed(text: bytes) -> Any:
-    check_size(text, 1 if text.isascii() else 4)  # One wide character widens a whole string.
+def locate(location: Location) -> epath.Path:
+    """Returns an absolute path without `..`, as Orbax needs.
+
+    For a path in a bucket, it also drops the cached listings, so that new files are seen.
+    """
+    text = os.fspath(location)
+    if is_in_bucket(text):
+        # gcsfs keeps each listing for the life of the process. If TensorFlow is installed, etils
+        # uses that instead, and gcsfs may be missing.
+        with contextlib.suppress(ImportError):
+            epath.backend.fsspec_backend.fs(text).invalidate_cache()
+        return epath.Path(text)
+
+    # Links keep their names, which may hold steps. One is resolved only where `..` follows it.
+    absolute = pathlib.Path(os.path.expanduser(text)).absolute()
+    path = pathlib.Path()
+    for part in absolute.parts:
+        path = path.resolve().parent if part == ".." else path / part
+    return epath.Path(path)
+
+
+def parse_json(text: bytes) -> Any:
+    """Returns the value of a JSON text. Raises an error if it is too large to parse."""
+    # One wide character makes Python store the whole string in up to 4 bytes per character.
+    check_size(text, width=1 if text.isascii() else 4)
     return json.loads(text)
 
 
 def check_size(text: bytes, width: int = 1) -> None:
-    most = MOST_BYTES // width
-    if len(text) > most or sum(map(text.count, (b",", b":", b"[", b"{"))) > MOST_VALUES:
-        raise ValueError(f"it has over {most:,} bytes or {MOST_VALUES:,} values of JSON")
+    """Raises an error if a JSON text has too many bytes or values, without parsing it.
+
+    Args:
+        text: The JSON text.
+        width: The bytes that each character will take in memory.
+    """
+    max_bytes = MAX_JSON_BYTES // width
+    if len(text) > max_bytes or _estimate_values(text) > MAX_JSON_VALUES:
+        raise ValueError(f"it has over {max_bytes:,} bytes or {MAX_JSON_VALUES:,} values of JSON")
+
+
+def _estimate_values(text: bytes) -> int:
+    """Counts the marks that can precede a key or a value in JSON."""
+    return sum(text.count(mark) for mark in (b",", b":", b"[", b"{"))

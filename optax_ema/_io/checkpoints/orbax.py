@@ -1,4 +1,4 @@
-"""Orbax checkpoints, through Orbax."""
+"""Reading the trees of Orbax checkpoints, a few arrays at a time."""
 
 import contextlib
 import re
@@ -10,110 +10,166 @@ import numpy as np
 
 from optax_ema._common.dtypes import is_key
 from optax_ema._common.types import KeyPath, Leaf, PyTree
-from optax_ema._io.checkpoints.stored import LazyArray, Location, Part, reporting_read_errors
+from optax_ema._io.checkpoints.listing import ORBAX_STEP_METADATA
+from optax_ema._io.checkpoints.paths import ORBAX_MISSING, epath, is_in_bucket
+from optax_ema._io.checkpoints.stored import LazyArray, Part, reporting_read_errors
 
 try:
     import orbax.checkpoint as ocp
-    from etils import epath
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "optax_ema.posthoc needs Orbax. Run: pip install orbax-checkpoint", name=error.name
-    ) from error
+    raise ModuleNotFoundError(ORBAX_MISSING, name=error.name) from error
 
-STEP_METADATA = "_CHECKPOINT_METADATA"
-
-
-def is_in_bucket(location: Location) -> bool:
-    return "://" in str(location)
+_64_BIT_DTYPES = (np.float64, np.complex128, np.int64, np.uint64)
 
 
 def check_writable(path: epath.Path) -> None:
-    if odd := re.search(r"\[.+\]|\\", path.as_posix()):
+    """Raises an error if Orbax could not read back a checkpoint that it saved at `path`."""
+    brackets_or_backslash = re.search(r"\[.+\]|\\", path.as_posix())
+    if brackets_or_backslash:
         raise ValueError(
-            f"{path} has '{odd[0]}' in it. Orbax would save there, but could not read it back. "
-            "Choose a path without square brackets and backslashes."
+            f"{path} has '{brackets_or_backslash[0]}' in it. Orbax would save there, but could not "
+            "read it back. Choose a path without square brackets and backslashes."
         )
 
 
 def is_committed(path: epath.Path, names: Container[str]) -> bool:
-    """Orbax ends a save by a rename, or else by a marker file, as it must in a bucket."""
-    is_marked = ocp.path.atomicity.COMMIT_SUCCESS_FILE in names
-    if is_marked or is_in_bucket(path):
-        return is_marked
-    if STEP_METADATA not in names:  # An item has none, nor had the oldest Orbax.
+    """Returns whether Orbax has finished saving a checkpoint that has its final name.
+
+    Orbax finishes a save either by renaming a temporary folder, or by adding a marker file to a
+    folder that it wrote in place. In a bucket it always uses the marker.
+
+    Args:
+        path: The folder of the checkpoint.
+        names: The names of the entries in that folder.
+    """
+    if ocp.path.atomicity.COMMIT_SUCCESS_FILE in names:
         return True
-    # An older Orbax left no marker after a rename, but it has noted the time of its commit.
+    if is_in_bucket(path):
+        return False
+    if ORBAX_STEP_METADATA not in names:
+        # The folder of one item has no such file, and the oldest versions of Orbax wrote none.
+        return True
+    # Older versions left no marker after a rename, but recorded the time of the commit.
     try:
         return ocp.metadata.get_step_metadata(path).commit_timestamp_nsecs is not None
-    except (OSError, ValueError):  # Some of its saves have left that file empty.
+    except (OSError, ValueError):  # Some of their saves left the metadata file empty.
         return True
 
 
 class Item:
-    """One saved tree. `tree` has its structure, in dicts and lists."""
+    """The `Store` for one tree that Orbax saved.
 
-    batch, reads_rows = 2**25, False  # With more, Orbax's threads keep much of it.
+    Attributes:
+        path: The path that error messages name.
+        tree: The saved structure, in dicts and lists, with a `LazyArray` for each leaf.
+    """
+
+    batch = 2**25  # After a larger batch, Orbax's threads keep much of its memory.
+    reads_rows = False
 
     def __init__(self, path: epath.Path, named: epath.Path | None = None) -> None:
-        self.path, self._folder = named or path, path
-        with reporting_read_errors(self.path), _handler(path) as handler:
+        """Reads the metadata of the tree in `path`. Errors name `named` instead, if it is given."""
+        self.path = named or path
+        self._folder = path
+        with reporting_read_errors(self.path), _open_handler(path) as handler:
             self._metadata = handler.metadata(path).tree
-
-        def stored(keys: KeyPath, leaf: Leaf) -> LazyArray:
-            shape, dtype = getattr(leaf, "shape", ()), getattr(leaf, "dtype", str)
-            return LazyArray(shape, dtype, self, jax.tree_util.keystr(keys))
-
-        self.tree = jax.tree.map_with_path(stored, self._metadata)
+        self.tree = jax.tree.map_with_path(self._lazy_array, self._metadata)
 
     def read(self, wanted: Mapping[str, Part]) -> dict[str, Leaf]:
-        def request(leaf: LazyArray, metadata: Leaf) -> Any:
-            return _request(leaf, metadata, wanted[leaf.key]) if leaf.key in wanted else None
+        """Reads the wanted arrays by key, in one partial restore."""
 
-        requests = _trimmed(jax.tree.map(request, self.tree, self._metadata))
-        item = jax.tree.map(lambda _: 0, requests)
-        with reporting_read_errors(self.path), _handler(self._folder) as handler:
-            arguments = ocp.args.PyTreeRestore(item, requests, partial_restore=True)
-            arrays = jax.tree.leaves(handler.restore(self._folder, args=arguments))
-        keys = (leaf.key for leaf in jax.tree.leaves(self.tree) if leaf.key in wanted)
-        return {
-            key: np.asarray(x) if isinstance(x, jax.Array) and not (wanted[key] or is_key(x)) else x
-            for key, x in zip(keys, arrays, strict=True)
-        }
+        def restore_args_if_wanted(leaf: LazyArray, metadata: Leaf) -> Any:
+            if leaf.key not in wanted:
+                return None
+            return _restore_args(leaf, metadata, wanted[leaf.key])
+
+        restore_args = jax.tree.map(restore_args_if_wanted, self.tree, self._metadata)
+        restore_args = _drop_empty_branches(restore_args)
+        structure = jax.tree.map(lambda _: 0, restore_args)
+        with reporting_read_errors(self.path), _open_handler(self._folder) as handler:
+            arguments = ocp.args.PyTreeRestore(structure, restore_args, partial_restore=True)
+            restored = jax.tree.leaves(handler.restore(self._folder, args=arguments))
+
+        keys = [leaf.key for leaf in jax.tree.leaves(self.tree) if leaf.key in wanted]
+        arrays = {}
+        for key, array in zip(keys, restored, strict=True):
+            # This undoes `_restore_args` for an array of uint32 that was no PRNG key after all.
+            needs_numpy = isinstance(array, jax.Array) and not wanted[key] and not is_key(array)
+            arrays[key] = np.asarray(array) if needs_numpy else array
+        return arrays
+
+    def _lazy_array(self, key_path: KeyPath, metadata: Leaf) -> LazyArray:
+        """Returns the `LazyArray` of a leaf. The metadata of a string has no shape and no dtype."""
+        shape = getattr(metadata, "shape", ())
+        dtype = getattr(metadata, "dtype", str)
+        return LazyArray(shape, dtype, self, jax.tree_util.keystr(key_path))
 
 
-def _trimmed(tree: PyTree) -> PyTree:
-    """Without the keys that lead to no leaf, which Orbax would work through. No dict is emptied."""
-    if isinstance(tree, dict):
-        return {key: _trimmed(x) for key, x in tree.items() if jax.tree.leaves(x)} or tree
-    return type(tree)(map(_trimmed, tree)) if isinstance(tree, list | tuple) else tree
-
-
-def _request(leaf: LazyArray, metadata: Leaf, sharding: Part) -> Any:
-    # Only as a JAX array does a PRNG key, whose metadata says uint32, come back as one.
-    if leaf.dtype == np.uint32 and getattr(metadata, "sharding", None) and not sharding:
+def _restore_args(leaf: LazyArray, metadata: Leaf, sharding: Part) -> Any:
+    """Returns the arguments that tell Orbax to restore a leaf as a JAX array, NumPy or a string."""
+    # A PRNG key, whose metadata says uint32, comes back as a key only if it is restored as a JAX
+    # array. So every JAX array of uint32 gets a sharding, which is a single device by default.
+    was_jax_array = bool(getattr(metadata, "sharding", None))
+    if leaf.dtype == np.uint32 and was_jax_array and not sharding:
         sharding = jax.numpy.zeros((), device=jax.local_devices()[0]).sharding
-    # In a notebook, Orbax reads on a thread that lacks the caller's 64-bit mode.
-    if sharding and leaf.dtype not in (np.float64, np.complex128, np.int64, np.uint64):
+
+    # In a notebook, Orbax reads on a thread that lacks the caller's 64-bit mode. So arrays of
+    # 64 bits are always read whole, with NumPy.
+    if sharding and leaf.dtype not in _64_BIT_DTYPES:
         return ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)
-    # NumPy arrays do not need the devices that wrote them.
-    return ocp.RestoreArgs(restore_type=str if leaf.dtype.kind == "U" else np.ndarray)
+    if leaf.dtype.kind == "U":
+        return ocp.RestoreArgs(restore_type=str)
+    # A NumPy array does not need the devices that wrote the checkpoint.
+    return ocp.RestoreArgs(restore_type=np.ndarray)
 
 
-def _handler(item: epath.Path) -> contextlib.closing[Any]:
-    """One that waits for no other process, so that one host of many can read."""
-    me, kinds = jax.process_index(), ocp.type_handlers
-    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    # A trainer may have registered others, as MaxText does with SingleReplicaArrayHandler.
-    store = ocp.v1.options.ArrayOptions.Saving().array_metadata_store  # It tells the PRNG keys.
-    standard = kinds.create_type_handler_registry(
-        (jax.Array, kinds.ArrayHandler(array_metadata_store=store)),
-        (np.ndarray, kinds.NumpyHandler()),
-        (str, kinds.StringHandler()),
-        *((number, kinds.ScalarHandler()) for number in (int, float, bytes, np.number)),
+def _drop_empty_branches(tree: PyTree) -> PyTree:
+    """Removes the dict keys that lead to no leaf, on which Orbax would spend time.
+
+    A list keeps its length, and a dict in it that has no leaf at all is left as it is.
+    """
+    if isinstance(tree, list | tuple):
+        return type(tree)(_drop_empty_branches(child) for child in tree)
+    if not isinstance(tree, dict):
+        return tree
+    kept = {}
+    for key, child in tree.items():
+        if jax.tree.leaves(child):
+            kept[key] = _drop_empty_branches(child)
+    return kept or tree
+
+
+def _open_handler(folder: epath.Path) -> contextlib.closing[Any]:
+    """Returns an Orbax handler that waits for no other process, so one host of many can read."""
+    process = jax.process_index()
+    this_process_only = ocp.options.MultiprocessingOptions(
+        primary_host=process, active_processes={process}
     )
-    # An old Orbax kept small arrays in the file `checkpoint`, which for ArraySave is a folder.
-    aggregate = ".none" if (item / "checkpoint").is_dir() else None
+    # Old versions of Orbax kept small arrays in an "aggregate" file called `checkpoint`, which the
+    # handler still looks for. ArraySave makes a folder of that name, so there it gets another name.
+    aggregate_filename = ".none" if (folder / "checkpoint").is_dir() else None
     handler = ocp.PyTreeCheckpointHandler(
-        aggregate, multiprocessing_options=alone, type_handler_registry=standard
+        aggregate_filename,
+        multiprocessing_options=this_process_only,
+        type_handler_registry=_standard_type_handlers(),
     )
     return contextlib.closing(handler)
+
+
+def _standard_type_handlers() -> Any:
+    """Returns a registry of Orbax's standard handlers for each type of leaf.
+
+    A trainer may have changed the global one, as MaxText does with SingleReplicaArrayHandler.
+    """
+    handlers = ocp.type_handlers
+    # This store records which arrays are PRNG keys.
+    metadata_store = ocp.v1.options.ArrayOptions.Saving().array_metadata_store
+    return handlers.create_type_handler_registry(
+        (jax.Array, handlers.ArrayHandler(array_metadata_store=metadata_store)),
+        (np.ndarray, handlers.NumpyHandler()),
+        (str, handlers.StringHandler()),
+        (int, handlers.ScalarHandler()),
+        (float, handlers.ScalarHandler()),
+        (bytes, handlers.ScalarHandler()),
+        (np.number, handlers.ScalarHandler()),
+    )

@@ -1,4 +1,4 @@
-"""Writing a result whole or not at all, and never over anything."""
+"""Writing a result atomically: it appears whole or not at all, and never replaces anything."""
 
 import contextlib
 import os
@@ -14,106 +14,152 @@ from optax_ema._common.dtypes import key_data_or_leaf
 from optax_ema._common.trees import Leaves, is_numeric
 from optax_ema._common.types import Params
 from optax_ema._io.checkpoints import listing, orbax, safetensors
-from optax_ema._io.checkpoints.orbax import epath, ocp
-from optax_ema._io.checkpoints.stored import Location, failing_as
+from optax_ema._io.checkpoints.orbax import ocp
+from optax_ema._io.checkpoints.paths import epath, is_in_bucket
+from optax_ema._io.checkpoints.stored import Location, replacing_errors
 
-_QUIET_SECONDS, _MOST_REMOVALS = 0.5, 60
+# How long a removed folder must stay away, and how often the removal is tried.
+_QUIET_SECONDS = 0.5
+_MAX_REMOVALS = 60
 
 
 def check_destination(out: Location, *, is_like: bool = False) -> epath.Path:
-    """Refuses a place that could not be written, before any work is done."""
+    """Returns `out` as an absolute path. Raises an error if a result could not be written there.
+
+    Call it before any work is done.
+
+    Args:
+        out: Where the result is to be.
+        is_like: Whether the result is a Hugging Face folder, as `save_like` writes. If not, it is
+            one file if `out` ends in .safetensors, and otherwise an Orbax checkpoint.
+    """
     path = listing.locate(out)
-    if is_like and path.suffix == safetensors.SUFFIX:
+    is_safetensors = path.suffix == safetensors.SUFFIX
+    if is_like and is_safetensors:
         raise ValueError(
             f"A Hugging Face model is a local folder, which {path} would not be. Pass the path of "
             "a new folder."
         )
-    if orbax.is_in_bucket(path) and (is_like or path.suffix == safetensors.SUFFIX):
+    is_orbax = not is_like and not is_safetensors
+    if is_in_bucket(path) and not is_orbax:
         raise ValueError(
             f"{path} is in a bucket, where only Orbax checkpoints are written. Write to a local "
             "folder or file, and upload that."
         )
     _check_free(path)
-    if not is_like and path.suffix != safetensors.SUFFIX:
+    if is_orbax:
         orbax.check_writable(path)
     return path
 
 
-def writing(out: epath.Path) -> contextlib.AbstractContextManager[None]:
-    return failing_as(lambda cause: OSError(f"{out} was not written ({cause})."))
+def write(out: epath.Path, params: Params, metadata: dict[str, str] | None = None) -> int:
+    """Writes a tree as one file if `out` ends in .safetensors, and otherwise as Orbax.
+
+    Args:
+        out: A result of `check_destination`.
+        params: The tree to write.
+        metadata: The metadata of a safetensors file.
+
+    Returns:
+        How many leaves were masked out or empty, and so are None or missing in the result.
+    """
+    # Both formats need a container, which a single array or the vector of optax.flatten is not.
+    tree = params if isinstance(params, dict | list) else {"params": params}
+    leaves = Leaves(tree)
+    destination = _writing_in_place(out) if is_in_bucket(out) else writing_draft(out)
+    with destination as path, reporting_write_errors(out):
+        if out.suffix == safetensors.SUFFIX:
+            return _write_safetensors(path, leaves, metadata)
+        return _write_orbax(path, leaves)
+
+
+def reporting_write_errors(out: epath.Path) -> contextlib.AbstractContextManager[None]:
+    """Turns an error in the block into an OSError that says `out` was not written."""
+    return replacing_errors(lambda cause: OSError(f"{out} was not written ({cause})."))
 
 
 @contextlib.contextmanager
-def drafted(out: epath.Path) -> Iterator[epath.Path]:
-    """A hidden place to write in, which becomes `out` if the block ends well."""
-    with writing(out):
-        hidden = tempfile.mkdtemp(prefix=".unfinished-", dir=_nearest_above(out))
+def writing_draft(out: epath.Path) -> Iterator[epath.Path]:
+    """Yields a hidden path to write to. It is renamed to `out` on success, and else removed."""
+    with reporting_write_errors(out):
+        # The missing parents of `out` are made only on success, so that a failure leaves nothing.
+        hidden_folder = tempfile.mkdtemp(prefix=".unfinished-", dir=_nearest_existing_parent(out))
     try:
-        yield (draft := epath.Path(hidden) / out.name)
-        _check_free(out)
-        with writing(out):
+        draft = epath.Path(hidden_folder) / out.name
+        yield draft
+        _check_free(out)  # Something else may have been written there in the meantime.
+        with reporting_write_errors(out):
             out.parent.mkdir(parents=True, exist_ok=True)
             draft.rename(out)
     except BaseException:
-        _remove(epath.Path(hidden))
+        _remove_until_gone(epath.Path(hidden_folder))
         raise
-    shutil.rmtree(hidden, ignore_errors=True)
-
-
-def write(out: epath.Path, params: Params, metadata: dict[str, str] | None = None) -> int:
-    """Returns how many leaves were masked out or empty, and so are None or missing."""
-    # Both formats want a container, which a lone array or the vector of optax.flatten is not.
-    leaves = Leaves(params if isinstance(params, dict | list) else {"params": params})
-    is_flat = out.suffix == safetensors.SUFFIX
-    with _in_bucket(out) if orbax.is_in_bucket(out) else drafted(out) as path, writing(out):
-        return _write_flat(path, leaves, metadata) if is_flat else _write_orbax(path, leaves)
+    shutil.rmtree(hidden_folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
-def _in_bucket(out: epath.Path) -> Iterator[epath.Path]:
-    """A bucket has no rename. Orbax's own marker ends the save there."""
-    _check_free(listing.locate(out))
+def _writing_in_place(out: epath.Path) -> Iterator[epath.Path]:
+    """Yields `out` itself, and removes it if the block fails.
+
+    This is for a bucket, which has no rename. Orbax's marker file shows a finished save there.
+    """
+    _check_free(listing.locate(out))  # `locate` drops the bucket's cached listings.
     try:
         yield out
     except BaseException:
-        _remove(out)
+        _remove_until_gone(out)
         raise
 
 
-def _remove(folder: epath.Path) -> None:
-    """Orbax's threads cannot be joined, and those that still write make their folders anew."""
-    for _ in range(_MOST_REMOVALS):
+def _remove_until_gone(folder: epath.Path) -> None:
+    """Removes a folder repeatedly, until it stays away.
+
+    Orbax's threads cannot be joined, and those that are still writing recreate their folders.
+    """
+    for _ in range(_MAX_REMOVALS):
         with contextlib.suppress(OSError):
             listing.locate(folder).rmtree()
         time.sleep(_QUIET_SECONDS)
         if not listing.locate(folder).exists():
-            break
+            return
 
 
-def _nearest_above(path: epath.Path) -> epath.Path | None:
-    return next((parent for parent in path.parents if parent.exists()), None)
+def _nearest_existing_parent(path: epath.Path) -> epath.Path | None:
+    for parent in path.parents:
+        if parent.exists():
+            return parent
+    return None
 
 
 def _check_free(path: epath.Path) -> None:
+    """Raises an error if something is at `path`, even a broken link, or if it lies under a file."""
     if path.exists() or os.path.islink(path):
         raise FileExistsError(f"{path} already exists. Pass a new path to write to.")
-    if not orbax.is_in_bucket(path) and (above := _nearest_above(path)) and not above.is_dir():
+    if is_in_bucket(path):
+        return
+    parent = _nearest_existing_parent(path)
+    if parent is not None and not parent.is_dir():
         raise NotADirectoryError(
-            f"{above} is a file, so nothing can be written under it. Pass another path."
+            f"{parent} is a file, so nothing can be written under it. Pass another path."
         )
 
 
 def _write_orbax(path: epath.Path, leaves: Leaves) -> int:
-    left_out = [*leaves.absent, *(p for p, x in leaves.items() if np.size(x) == 0)]
+    """Writes an Orbax checkpoint. Returns how many masked-out or empty leaves became None."""
+    empty = [leaf_path for leaf_path, leaf in leaves.items() if np.size(leaf) == 0]
+    left_out = [*leaves.absent, *empty]
+    tree = leaves.rebuild(dict.fromkeys(left_out, None))
     with ocp.PyTreeCheckpointer() as checkpointer:
-        checkpointer.save(path, leaves.rebuild(dict.fromkeys(left_out)))
+        checkpointer.save(path, tree)
     return len(left_out)
 
 
-def _write_flat(path: epath.Path, leaves: Leaves, metadata: dict[str, str] | None) -> int:
-    numeric = {place: leaf for place, leaf in leaves.items() if is_numeric(leaf)}
-    arrays = {leaves.name(place): key_data_or_leaf(leaf) for place, leaf in numeric.items()}
+def _write_safetensors(path: epath.Path, leaves: Leaves, metadata: dict[str, str] | None) -> int:
+    """Writes one file with flat names, such as "fc/kernel". Returns how many leaves it lacks."""
+    numeric = {leaf_path: leaf for leaf_path, leaf in leaves.items() if is_numeric(leaf)}
+    arrays = {leaves.name(leaf_path): key_data_or_leaf(leaf) for leaf_path, leaf in numeric.items()}
     if len(arrays) < len(numeric):
         raise ValueError("two leaves have the same name once their keys are joined by '/'")
     safetensors.write(path, jax.device_get(arrays), metadata)
-    return len(leaves.leaf_keys) - len(numeric)
+    total = len(leaves) + len(leaves.absent)
+    return total - len(numeric)

@@ -1,8 +1,9 @@
-"""The entries of a folder's config and of its index, where the new folder's differ."""
+"""The JSON entries that differ in the new folder: those of config.json, and those of an index."""
 
+import dataclasses
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -10,58 +11,120 @@ from optax_ema._common.types import Unchecked
 from optax_ema._io.checkpoints import models
 from optax_ema._io.checkpoints.listing import DiskEntry
 
-_DTYPE_KEYS = ("dtype", "torch_dtype")  # Those of transformers 5, and of its earlier versions.
+_Config: TypeAlias = dict[str, Any]
+
+_DTYPE_KEYS = ("dtype", "torch_dtype")  # The key in transformers 5, and in earlier versions.
+_LABEL_KEYS = ("num_labels", "id2label", "label2id")
 
 
-def _dumped(value: Any) -> bytes:
-    text = json.dumps(value, indent=2, ensure_ascii=False, default=lambda x: np.asarray(x).tolist())
-    return f"{text}\n".encode()
+@dataclasses.dataclass
+class ShardSizes:
+    """The size of one shard's tensors, in the old folder and in the new one."""
+
+    old_bytes: int = 0
+    new_bytes: int = 0
+    added_parameters: int = 0
 
 
 def configs_of(
     folder: DiskEntry, entries: Unchecked, dtype: np.dtype | None
 ) -> dict[DiskEntry, bytes]:
-    """Each `config.json` that changes: the model's, and those of its transformers as modules."""
+    """Returns the new contents of each config.json that changes, by its file in `folder`.
+
+    Args:
+        folder: The existing model's folder.
+        entries: The user's `config` argument: entries for the config at the top, or None.
+        dtype: The new dtype of the weights, or None. It is recorded in the config of each
+            transformers model, at the top or in a module.
+    """
     if not isinstance(entries, Mapping | None):
         raise TypeError(f'config is {entries!r}. Pass a dict of entries, as {{"vocab_size": 100}}.')
     if entries and "config.json" not in folder.entries:
         raise ValueError(f"{folder.path} has no config.json to change. Pass config={{}}, or none.")
-    configs = {folder: _updated(models.config(folder), entries)} if entries else {}
-    for part in (folder, *models.modules(folder)) if dtype is not None else ():
-        config = configs.get(part, models.config(part))
-        # diffusers has no such entry, and any other module would take it for an argument.
-        has_entry = "model_type" in config or (
-            part is folder and "modules.json" not in part.entries
-        )
-        if has_entry and "config.json" in part.entries and "_diffusers_version" not in config:
-            stated = config if config.keys() & _DTYPE_KEYS else config | {"dtype": None}
-            configs[part] = _with_dtype(stated, dtype)
-    return {part.entries["config.json"]: _dumped(config) for part, config in configs.items()}
+
+    changed: dict[DiskEntry, _Config] = {}  # By the folder that the config is in.
+    if entries:
+        changed[folder] = _with_entries(models.config(folder), entries)
+    if dtype is not None:
+        for part in (folder, *models.modules(folder)):
+            config = changed[part] if part in changed else models.config(part)
+            if _records_dtype(part, config, is_top=part is folder):
+                changed[part] = _with_dtype(config, dtype)
+    return {part.entries["config.json"]: _to_json(config) for part, config in changed.items()}
 
 
-def _updated(config: dict[str, Any], entries: Mapping[str, Any]) -> dict[str, Any]:
-    """An inner config, such as `text_config`, is updated too. Any other entry is replaced."""
-    new = config | dict(entries)
-    for key, value in entries.items():
-        if key.endswith("_config") and isinstance(value, Mapping) and config.get(key):
-            new[key] = _updated(config[key], value)
-    # The old head's labels would otherwise decide the size of the new one, or name its classes.
-    labels = {"num_labels", "id2label", "label2id"}
-    stale = labels - entries.keys() if entries.keys() & {"num_labels", "id2label"} else ()
-    return {key: value for key, value in new.items() if key not in stale}
+def updated_index(index: DiskEntry, shard_sizes: Sequence[ShardSizes]) -> bytes:
+    """Returns the contents of an index, with its totals updated for the new sizes of its shards."""
+    old_bytes = sum(sizes.old_bytes for sizes in shard_sizes)
+    new_bytes = sum(sizes.new_bytes for sizes in shard_sizes)
+    added_parameters = sum(sizes.added_parameters for sizes in shard_sizes)
+    if new_bytes == old_bytes and added_parameters == 0:
+        return index.path.read_bytes()
 
-
-def _with_dtype(config: dict[str, Any], dtype: Any) -> dict[str, Any]:
-    inner = {k: x for k, x in config.items() if isinstance(x, dict) and "model_type" in x}
-    new = {key: dtype.name for key in _DTYPE_KEYS if key in config}
-    return config | new | {key: _with_dtype(x, dtype) for key, x in inner.items()}
-
-
-def index_of(file: DiskEntry, size: int, new_size: int, more_parameters: int) -> bytes:
-    """The index, for tensors of `new_size` bytes in place of `size`."""
-    if size == new_size and not more_parameters:
-        return file.path.read_bytes()
-    metadata = (file.json.get("metadata") or {}) | {"total_size": new_size}
+    old_metadata = index.json.get("metadata") or {}
+    metadata = old_metadata | {"total_size": new_bytes}
     if "total_parameters" in metadata:
-        metadata["total_parameters"] += more_parameters
-    return _dumped(file.json | {"metadata": metadata})
+        metadata["total_parameters"] += added_parameters
+    return _to_json(index.json | {"metadata": metadata})
+
+
+def _with_entries(config: _Config, entries: Mapping[str, Any]) -> _Config:
+    """Returns a config with `entries` set in it.
+
+    An inner config, such as `text_config`, is updated entry by entry. Any other value is replaced.
+    """
+    updated = config | dict(entries)
+    for key, value in entries.items():
+        is_inner_config = key.endswith("_config") and isinstance(value, Mapping)
+        if is_inner_config and config.get(key):
+            updated[key] = _with_entries(config[key], value)
+
+    # The old head's labels would otherwise decide the size of the new one, or name its classes.
+    if "num_labels" in entries or "id2label" in entries:
+        for key in _LABEL_KEYS:
+            if key not in entries:
+                updated.pop(key, None)
+    return updated
+
+
+def _records_dtype(folder: DiskEntry, config: _Config, *, is_top: bool) -> bool:
+    """Returns whether the config in `folder` is a transformers model's, and so takes a dtype.
+
+    diffusers has no such entry. A sentence-transformers module such as Pooling would take it for an
+    argument of its constructor.
+    """
+    if "config.json" not in folder.entries or "_diffusers_version" in config:
+        return False
+    if "model_type" in config:
+        return True
+    is_sentence_model = "modules.json" in folder.entries
+    return is_top and not is_sentence_model
+
+
+def _with_dtype(config: _Config, dtype: np.dtype) -> _Config:
+    """Returns a config that states `dtype`. The entry is added if the config has none."""
+    updated = _replace_dtypes(config, dtype)
+    if not any(key in config for key in _DTYPE_KEYS):
+        updated["dtype"] = dtype.name
+    return updated
+
+
+def _replace_dtypes(config: _Config, dtype: np.dtype) -> _Config:
+    """Returns a config with each existing dtype entry replaced, in its inner configs too."""
+    updated: _Config = {}
+    for key, value in config.items():
+        if isinstance(value, dict) and "model_type" in value:
+            updated[key] = _replace_dtypes(value, dtype)
+        elif key in _DTYPE_KEYS:
+            updated[key] = dtype.name
+        else:
+            updated[key] = value
+    return updated
+
+
+def _to_json(value: Any) -> bytes:
+    """Returns the contents of a JSON file. NumPy's and JAX's values become numbers and lists."""
+    text = json.dumps(
+        value, indent=2, ensure_ascii=False, default=lambda array: np.asarray(array).tolist()
+    )
+    return f"{text}\n".encode()

@@ -1,10 +1,8 @@
-"""The tensors of a new folder: each from its leaves, from the one that it is tied to, or copied."""
+"""Exporting parameters as a new folder: the checks, and the pairing of leaves with tensors."""
 
-import collections
 import functools
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,9 +11,8 @@ from optax_ema._common import checks
 from optax_ema._common.messages import short_list
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import DType, Leaf, Params, Path, Unchecked
-from optax_ema._io.checkpoints import models
-from optax_ema._io.checkpoints.orbax import epath
-from optax_ema._io.checkpoints.stored import read
+from optax_ema._io.checkpoints import models, stored
+from optax_ema._io.checkpoints.paths import epath
 from optax_ema._io.convert import calling, tensors
 from optax_ema._io.convert.by_name import RENAME_ADVICE, ByName, by_name, convert_or_default
 from optax_ema._io.convert.calling import Convert
@@ -24,19 +21,27 @@ from optax_ema._io.convert.pairing import TensorPairing
 from optax_ema._io.convert.ties import tied_names
 from optax_ema._io.huggingface import entries, rounding, writer
 from optax_ema._io.huggingface.model_folder import ModelFolder
+from optax_ema._io.huggingface.values import Fetch, TensorValues
 from optax_ema._io.huggingface.writer import Hosts
 
-# Gives the values of some leaves, each of which is wanted in a tensor of some dtype.
-Fetch: TypeAlias = Callable[[dict[Path, DType]], Iterable[tuple[Path, Leaf]]]
-
-_OTHER_FORMAT = (
-    "transformers renames some tensors as it loads them. For the names of state_dict(), pass a "
-    "like from save_pretrained(..., save_original_format=False)."
+_STATE_DICT_ADVICE = (
+    "Is like of the same model? transformers renames some tensors as it loads them. For the names "
+    "of state_dict(), pass a like from save_pretrained(..., save_original_format=False)."
 )
 
 
 class ExportRequest(NamedTuple):
-    """The arguments of `save_like`, but for the parameters."""
+    """The arguments of `save_like`, except for the parameters. `export_model` checks the last four.
+
+    Attributes:
+        out: The path of the new folder.
+        like: The existing folder, whose form the new one takes.
+        convert: A `by_name`, or the user's own function from named tensors to the pytree. By
+            default, the tensors and the leaves pair by name.
+        frozen: Glob patterns for the tensors that are copied from `like` if they have no leaf.
+        dtype: The dtype of all float tensors, or None to keep those of `like`.
+        config: Entries for config.json. If it is given, one axis of a tensor may change its size.
+    """
 
     out: epath.Path
     like: ModelFolder
@@ -46,145 +51,160 @@ class ExportRequest(NamedTuple):
     config: Unchecked = None
 
 
-def export_model(shipment: ExportRequest, params: Params, fetch: Fetch | None = None) -> list[str]:
-    """With `fetch`, `params` may be shapes, and a leaf is in memory only while it is needed.
+def export_model(request: ExportRequest, params: Params, fetch: Fetch | None = None) -> list[str]:
+    """Writes `params` as a new folder in the form of `request.like`.
 
-    It returns the entries of `like` that are left out.
+    Args:
+        request: Where and how to write.
+        params: A pytree of arrays, or a torch state dict. With `fetch`, shapes are enough.
+        fetch: Gives the values of the leaves in place of `params`, so that each leaf is in memory
+            only while it is needed. The command uses it for weights that are still on disk.
+
+    Returns:
+        The names of the files and subfolders of `like` that are left out of the new folder.
     """
-    out, like, convert, frozen, dtype, config = shipment
-    frozen, dtype = checks.glob_patterns("frozen", frozen), rounding.checked_dtype(dtype)
-    configs = entries.configs_of(like.folder, config, dtype)
-    params = jax.tree.map(lambda x: tensors.to_numpy(x) if tensors.is_tensor(x) else x, params)
-    hosts = Hosts((leaves := Leaves(params)).values())
+    like = request.like
+    frozen = checks.glob_patterns("frozen", request.frozen)
+    dtype = rounding.checked_dtype(request.dtype)
+    configs = entries.configs_of(like.folder, request.config, dtype)
+
+    leaves = Leaves(jax.tree.map(_torch_to_numpy, params))
+    hosts = Hosts(leaves.values())
     if fetch is None:
-        _refuse_shapes(leaves)
-    if not isinstance(convert := convert_or_default(convert), ByName):
-        leaves, convert = Leaves(_converted(convert, leaves, like)), by_name(None)
-    leaves = Leaves(leaves.rebuild(dict.fromkeys(_aliases(leaves, like))))
+        _check_has_values(leaves)
+
+    convert = convert_or_default(request.convert)
+    if not isinstance(convert, ByName):
+        # The inverse of the user's function gives a state dict, which then pairs by name.
+        leaves = Leaves(_apply_inverse(convert, leaves, like))
+        convert = by_name(None)
+    leaves = _without_duplicate_names(leaves, like)
+
+    pairing = _pair(convert, leaves, like, frozen, may_resize=request.config is not None)
+    ties = _find_ties(pairing, like, frozen)
+    _check_no_stale_tensors(pairing, ties)
+
+    if fetch is None:
+        fetch = functools.partial(_fetch_from_memory, leaves)
+    values = TensorValues(pairing, ties, like, dtype, fetch)
+    return writer.write(request.out, like, values.compute, configs, hosts)
+
+
+def _torch_to_numpy(leaf: Leaf) -> Leaf:
+    """Returns a torch tensor as a NumPy array, and any other leaf as it is."""
+    return tensors.to_numpy(leaf) if tensors.is_tensor(leaf) else leaf
+
+
+def _fetch_from_memory(leaves: Leaves, wanted: dict[Path, DType]) -> Iterator[tuple[Path, Leaf]]:
+    """Yields the wanted leaves. It is the `Fetch` for parameters that already have values."""
+    for path in wanted:
+        if path in leaves:
+            yield path, leaves[path]
+
+
+def _check_has_values(leaves: Leaves) -> None:
+    """Raises an error if any leaf is only a `ShapeDtypeStruct`."""
+    paths = [path for path, leaf in leaves.items() if isinstance(leaf, jax.ShapeDtypeStruct)]
+    if paths:
+        names = short_list(leaves.quoted_name(path) for path in paths)
+        raise TypeError(f"params has only the shapes of {names}. Pass real arrays.")
+
+
+def _apply_inverse(convert: Convert, leaves: Leaves, like: ModelFolder) -> tensors.Arrays:
+    """Returns the leaves as named tensors, through the inverse of the user's own `convert`.
+
+    Such a function takes all the tensors at once, so all of `like` is read into memory.
+    """
+    old_tensors = stored.read(like.lazy_tensors)
+    _check_makes_every_leaf(convert, old_tensors, leaves)
+    tree_to_tensors = inverse(convert, old_tensors)
+    return tree_to_tensors(leaves.rebuild({}))
+
+
+def _check_makes_every_leaf(convert: Convert, old_tensors: tensors.Arrays, leaves: Leaves) -> None:
+    """Raises an error unless `convert` runs on the tensors of `like`, and makes all of `leaves`."""
+    try:
+        converted = calling.to_tree(convert, old_tensors)
+    except calling.MissingTensorError as error:
+        # The advice in that message, from "If" on, is for loading an optimizer's state.
+        cause = str(error).partition(". If")[0]
+        raise ValueError(
+            f"{cause}. Pass a convert for the tensors of like: {short_list(old_tensors)}."
+        ) from None
+
+    missing = [path for path in calling.weights_in(leaves) if path not in converted]
+    if missing:
+        names = short_list(leaves.quoted_name(path) for path in missing)
+        raise ValueError(
+            f"convert makes no leaf at {names}, so those would be lost. Pass a convert that makes "
+            "all of params, or leave them out, as for a tied weight."
+        )
+
+
+def _without_duplicate_names(leaves: Leaves, like: ModelFolder) -> Leaves:
+    """Drops each leaf that `like` lacks and that is only another name for a leaf that it has.
+
+    A torch state dict has a tied weight under all its names, such as "embed.weight" and
+    "lm_head.weight". A folder may have only the first, and the second would then have no tensor.
+    """
+    arrays = {}
+    for path, leaf in leaves.items():
+        if isinstance(leaf, np.ndarray):
+            arrays[leaves.name(path)] = leaf
+    names_in_like = {name for name in arrays if tensors.clean_name(name) in like}
+    other_names = arrays.keys() - names_in_like
+
+    duplicates = tied_names(other_names, names_in_like, arrays) if names_in_like else {}
+    removed = {path: None for path in leaves if leaves.name(path) in duplicates}
+    return Leaves(leaves.rebuild(removed))
+
+
+def _pair(
+    convert: ByName, leaves: Leaves, like: ModelFolder, frozen: tuple[str, ...], *, may_resize: bool
+) -> TensorPairing:
+    """Pairs the leaves with the tensors of `like`. Raises an error if a leaf has no tensor."""
     is_state_dict = any("." in leaves.name(path) for path in leaves)
+    remedy = _STATE_DICT_ADVICE if is_state_dict else RENAME_ADVICE
     pairing = convert.pair(
-        like.lazy_tensors,
-        leaves,
-        ignore=frozen,
-        may_resize=config is not None,
-        remedy=f"Is like of the same model? {_OTHER_FORMAT}" if is_state_dict else RENAME_ADVICE,
+        like.lazy_tensors, leaves, ignore=frozen, may_resize=may_resize, remedy=remedy
     )
     if not pairing.pieces:
         raise ValueError("params has no array to write. Pass the model's parameters.")
+    # This checks, on the old tensors, that each pair of functions in `through` undoes itself.
     pairing.check_transforms(like)
-    values = _Values(
-        pairing,
-        _ties(pairing, like, frozen),
-        like,
-        dtype,
-        fetch or (lambda paths: ((p, leaves[p]) for p in paths if p in leaves)),
-    )
-    return writer.write(out, like, values.of, configs, hosts)
+    return pairing
 
 
-class _Values:
-    def __init__(
-        self,
-        pairing: TensorPairing,
-        ties: dict[str, str],
-        like: ModelFolder,
-        dtype: np.dtype | None,
-        fetch: Fetch,
-    ) -> None:
-        self._pairing, self._like, self._fetch = pairing, like, fetch
-        self._sources = {name: name for name in pairing.shapes} | ties
-        self._dtypes = {
-            name: rounding.target_dtype(x.dtype, dtype) for name, x in like.lazy_tensors.items()
-        }
-        self._held: dict[Path, Leaf] = {}
-        self._uses = collections.Counter(p for name in self._sources for p in self._paths(name))
+def _find_ties(
+    pairing: TensorPairing, like: ModelFolder, frozen: tuple[str, ...]
+) -> dict[str, str]:
+    """Returns, for each tensor without a leaf that is tied to one with leaves, that tensor's name.
 
-    def of(self, names: list[str]) -> Iterator[tuple[str, np.ndarray]]:
-        """The largest come first, while the shard still takes little room."""
-        names = sorted(names, key=lambda name: -self._like.lazy_tensors[name].size)
-        paths = {path: self._dtypes[name] for name in names for path in self._paths(name)}
-        arriving = iter(self._fetch({p: x for p, x in paths.items() if p not in self._held}))
-        for name in names:
-            own = set(self._paths(name))
-            while not own <= self._held.keys() and (leaf := next(arriving, None)):
-                self._held.update([leaf])
-            yield name, self._tensor(name)
-            self._uses.subtract(own)
-            for path in (path for path in own if self._uses[path] <= 0):
-                self._held.pop(path, None)
+    Two tensors count as tied if their values in `like` are equal, and not constant.
+    """
+    candidates = list(pairing.unused)
 
-    def _paths(self, name: str) -> list[Path]:
-        pieces = self._pairing.pieces_of[self._sources[name]] if name in self._sources else []
-        return [piece.path for piece in pieces]
+    # A `by_name` for loading may ignore an lm_head.weight that the config ties to the embedding.
+    # Copying the old head would untie the two, so it follows the embedding unless it is frozen.
+    ignored_heads = [name for name in pairing.ignored if name.endswith("lm_head.weight")]
+    unfrozen_heads = [name for name in ignored_heads if not tensors.matches(name, frozen)]
+    if unfrozen_heads and models.config(like.folder).get("tie_word_embeddings"):
+        candidates += unfrozen_heads
 
-    def _tensor(self, name: str) -> np.ndarray:
-        dtype, source = self._dtypes[name], self._sources.get(name)
-        bits = np.random.PCG64(zlib.crc32((source or name).encode()))  # A tie gets the same.
-        cast = functools.partial(rounding.cast, name, dtype=dtype, bits=bits)
-        if source is None:
-            return cast(np.array(self._like[name]))  # A map would keep its file open.
-        self._refuse_new_nan(name, array := self._pairing.tensor(source, self._held, cast))
-        return array
-
-    def _refuse_new_nan(self, name: str, array: np.ndarray) -> None:
-        flat = array.reshape(-1)
-        if all(np.isfinite(flat[at : at + 2**18]).all() for at in range(0, flat.size, 2**18)):
-            return
-        old = self._like[name]
-        if old.shape != array.shape or np.any(np.isfinite(old) & ~np.isfinite(array)):
-            raise ValueError(
-                f"{name!r} would hold NaN or an infinity where like has none, so the run has "
-                "diverged. Ship the weights of an earlier step."
-            )
+    names_with_leaves = pairing.shapes.keys()
+    return tied_names(candidates, names_with_leaves, like)
 
 
-def _refuse_shapes(leaves: Leaves) -> None:
-    if shapes := [
-        leaves.quoted_name(p) for p, x in leaves.items() if isinstance(x, jax.ShapeDtypeStruct)
-    ]:
-        raise TypeError(f"params has only the shapes of {short_list(shapes)}. Pass real arrays.")
+def _check_no_stale_tensors(pairing: TensorPairing, ties: dict[str, str]) -> None:
+    """Raises an error if a tensor would keep its old value without the user's permission.
 
-
-def _aliases(leaves: Leaves, like: ModelFolder) -> list[Path]:
-    """A torch state dict has a tied weight under all its names, of which a folder may have one."""
-    arrays = {leaves.name(p): x for p, x in leaves.items() if isinstance(x, np.ndarray)}
-    own = {name for name in arrays if tensors.clean_name(name) in like}
-    ties = tied_names(arrays.keys() - own, own, arrays) if own else {}
-    return [path for path in leaves if leaves.name(path) in ties]
-
-
-def _converted(convert: Convert, leaves: Leaves, like: ModelFolder) -> tensors.Arrays:
-    """Through the inverse of a user's own function, which takes all the tensors at once."""
-    weights = read(like.lazy_tensors)
-    try:
-        made = calling.to_tree(convert, weights).keys()
-    except calling.MissingTensorError as error:
-        cause = str(error).partition(". If")[0]
+    `pairing.unused` has the tensors without a leaf, less the buffers, the frozen and the ignored.
+    """
+    stale = [name for name in pairing.unused if name not in ties]
+    if stale:
+        patterns = tensors.patterns_for(stale, list(ties))
         raise ValueError(
-            f"{cause}. Pass a convert for the tensors of like: {short_list(like)}."
-        ) from None
-    if lacking := [
-        leaves.quoted_name(path) for path in calling.weights_in(leaves) if path not in made
-    ]:
-        raise ValueError(
-            f"convert makes no leaf at {short_list(lacking)}, so those would be lost. Pass a convert that "
-            "makes all of params, or leave them out, as for a tied weight."
+            "These tensors of like have no leaf, and would keep their old values: "
+            f"{short_list(stale)}. Pass all that has changed, batch statistics too. If they have "
+            f"not changed, pass frozen={patterns} (--frozen)."
         )
-    del made
-    return inverse(convert, weights)(leaves.rebuild({}))
-
-
-def _ties(pairing: TensorPairing, like: ModelFolder, frozen: tuple[str, ...]) -> dict[str, str]:
-    """The tensors that get the value of another. Any other that is spare would be left behind."""
-    # Loading may do without a head that the config ties, but the base's would untie it again.
-    heads = [name for name in pairing.ignored if name.endswith("lm_head.weight")]
-    heads = [name for name in heads if not tensors.matches(name, frozen)]
-    is_tied = heads and models.config(like.folder).get("tie_word_embeddings")
-    ties = tied_names(pairing.unused + (heads if is_tied else []), pairing.shapes, like)
-    if stale := [name for name in pairing.unused if name not in ties]:
-        raise ValueError(
-            f"These tensors of like have no leaf, and would keep their old values: {short_list(stale)}. "
-            "Pass all that has changed, batch statistics too. If they have not changed, pass "
-            f"frozen={tensors.patterns_for(stale, list(ties))} (--frozen)."
-        )
-    return ties

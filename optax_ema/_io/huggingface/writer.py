@@ -1,9 +1,13 @@
-"""Writing a folder like another one, a shard at a time, and whole or not at all."""
+"""Writing a new folder in the form of another, a shard at a time, and whole or not at all.
+
+If the parameters are sharded over several hosts, all of them run this code, because gathering a
+tensor needs them all. Only the first one writes.
+"""
 
 import contextlib
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -12,84 +16,169 @@ from jax.experimental import multihost_utils
 from optax_ema._common.types import Leaf
 from optax_ema._io.checkpoints import output, safetensors
 from optax_ema._io.checkpoints.listing import DiskEntry
-from optax_ema._io.checkpoints.orbax import epath
+from optax_ema._io.checkpoints.paths import epath
+from optax_ema._io.checkpoints.stored import LazyArray
 from optax_ema._io.huggingface import entries, files
 from optax_ema._io.huggingface.model_folder import ModelFolder
 
+# Takes the names of one shard's tensors, and yields the (name, new value) of each, in any order.
+ComputeTensors: TypeAlias = Callable[[list[str]], Iterator[tuple[str, np.ndarray]]]
+
+_BAR_FORMAT = "writing {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+
 
 class Hosts:
-    """Those that hold a part of the leaves."""
+    """The processes that take part in an export.
+
+    If this process has all the leaves in full, it works alone. Otherwise all processes take part.
+
+    Attributes:
+        is_writer: Whether this process is the one that writes.
+    """
 
     def __init__(self, leaves: Iterable[Leaf]) -> None:
-        self._are_several = not all(getattr(x, "is_fully_addressable", True) for x in leaves)
-        self.is_writer = not self._are_several or jax.process_index() == 0
+        self._is_alone = all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves)
+        self.is_writer = self._is_alone or jax.process_index() == 0
 
-    def write(self, action: Callable[..., object], *arguments: Any) -> None:
-        """The writer acts. If it fails, the others raise too, instead of waiting for it forever."""
-        is_done = False
+    def run_on_writer(self, action: Callable[[], object]) -> None:
+        """Runs `action` on the writer only. Every process must call this, and waits for the writer.
+
+        If the action fails, the others raise an error too, instead of waiting forever.
+        """
+        if self._is_alone:
+            action()
+            return
+        succeeded = False
         try:
             if self.is_writer:
-                action(*arguments)
-            is_done = True
+                action()
+            succeeded = True
         finally:
-            if self._are_several:
-                is_done = bool(multihost_utils.broadcast_one_to_all(np.int32(is_done)))
-        if not is_done:
+            # The writer sends its outcome even while its own error is propagating.
+            writer_succeeded = multihost_utils.broadcast_one_to_all(np.int32(succeeded))
+        if not writer_succeeded:
             raise OSError("The first process could not write the folder. Its error says why.")
 
 
 def write(
     out: epath.Path,
     like: ModelFolder,
-    tensors: Callable[[list[str]], Iterator[tuple[str, np.ndarray]]],
+    tensors: ComputeTensors,
     configs: dict[DiskEntry, bytes],
     hosts: Hosts,
     base: DiskEntry | None = None,
 ) -> list[str]:
-    """`tensors` gives those of one shard. All hosts ask for them, in the same order.
+    """Writes the folder `out`, with the shards and the other files of `like`, and new tensors.
 
-    It returns the entries of the old folder that are left out.
+    Args:
+        out: The path of the new folder.
+        like: The existing folder.
+        tensors: Computes the tensors of one shard. All hosts call it, in the same order.
+        configs: The new contents of the configs that change, by their file in `like`.
+        hosts: The processes that take part.
+        base: A folder that supplies the files that `like` lacks, such as a tokenizer.
+
+    Returns:
+        The names of the files and subfolders of `like` that are left out.
     """
-    from tqdm import tqdm  # Only now, since reading does without it.
+    copies = files.files_to_copy(like, base)
+    with contextlib.ExitStack() as cleanup, _progress_bar(like, hosts) as bar:
+        draft = _DraftFolder(out, like.folder, hosts, cleanup)
+        for relative_path, source in copies.items():
+            draft.copy(like.folder.path / relative_path, source.path)
 
-    needed, sizes = files.needed(like, base), {}
-    form = "writing {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
-    total, is_quiet = (
-        sum(x.size for x in like.lazy_tensors.values()),
-        None if hosts.is_writer else True,
-    )
-    with (
-        contextlib.ExitStack() as stack,
-        tqdm(total=total, disable=is_quiet, leave=False, bar_format=form) as bar,
-    ):
-        drafts: list[epath.Path] = []
-        hosts.write(lambda: drafts.append(stack.enter_context(output.drafted(out))))
+        sizes = {}
+        for shard, old_tensors in like.shards.items():
+            arrays, sizes[shard] = _collect_shard(old_tensors, tensors, hosts, bar)
+            draft.write_shard(shard, arrays)
+            del arrays  # Only one shard is in memory at a time.
 
-        def put(old: epath.Path, writer: Callable[..., object], *arguments: object) -> None:
-            new = drafts[0] / old.relative_to(like.folder.path)
-            with output.writing(out):
-                new.parent.mkdir(parents=True, exist_ok=True)
-                writer(new, *arguments)
-
-        for path, source in needed.items():
-            hosts.write(put, like.folder.path / path, _copy, source.path)
-        for shard, stored in like.shards.items():
-            arrays, sizes[shard] = dict[str, np.ndarray](), np.zeros(3, np.int64)
-            for name, array in tensors(list(stored)):
-                old = stored[name]
-                sizes[shard] += old.nbytes, array.nbytes, array.size - old.size
-                arrays |= {old.key: array} if hosts.is_writer else {}
-                bar.update(old.size)
-                del array
-            hosts.write(put, shard.path, safetensors.write, arrays, shard.metadata)
-        texts = dict(configs)
+        # A changed config replaces the copy that was made above.
+        contents = dict(configs)
         for index, shards in like.indices.items():
-            texts[index] = entries.index_of(index, *np.sum([sizes[s] for s in shards], 0).tolist())
-        for file, text in texts.items():
-            hosts.write(put, file.path, lambda new, text: new.write_bytes(text), text)
-        hosts.write(stack.close)
-    return files.left_out(like, needed)
+            contents[index] = entries.updated_index(index, [sizes[shard] for shard in shards])
+        for file, content in contents.items():
+            draft.write_bytes(file.path, content)
+        draft.commit()
+    return files.names_left_out(like, copies)
 
 
-def _copy(new: epath.Path, old: epath.Path) -> None:
-    shutil.copyfile(old, new)
+def _progress_bar(like: ModelFolder, hosts: Hosts) -> Any:
+    """Returns a tqdm bar that counts parameters. It shows only on the writer, in a terminal."""
+    from tqdm import tqdm  # Imported here, because only writing needs it.
+
+    total = sum(tensor.size for tensor in like.lazy_tensors.values())
+    disable = None if hosts.is_writer else True  # For tqdm, None means "unless in a terminal".
+    return tqdm(total=total, disable=disable, leave=False, bar_format=_BAR_FORMAT)
+
+
+def _collect_shard(
+    old_tensors: dict[str, LazyArray], compute: ComputeTensors, hosts: Hosts, bar: Any
+) -> tuple[dict[str, np.ndarray], entries.ShardSizes]:
+    """Computes one shard. Returns its tensors by their names in the file, and their sizes.
+
+    Only the writer keeps the tensors. The other hosts return an empty dict.
+    """
+    arrays = {}
+    sizes = entries.ShardSizes()
+    for name, array in compute(list(old_tensors)):
+        old = old_tensors[name]
+        sizes.old_bytes += old.nbytes
+        sizes.new_bytes += array.nbytes
+        sizes.added_parameters += array.size - old.size
+        if hosts.is_writer:
+            arrays[old.key] = array
+        bar.update(old.size)
+        del array  # The other hosts free it before the next one is gathered.
+    return arrays, sizes
+
+
+class _DraftFolder:
+    """The hidden folder that the writer fills, and that `commit` renames to `out`.
+
+    Every host calls each method, and only the writer acts. A file is identified by the path that
+    it has, or would have, in the old folder.
+    """
+
+    _path: epath.Path  # Only the writer has it.
+
+    def __init__(
+        self, out: epath.Path, old_folder: DiskEntry, hosts: Hosts, cleanup: contextlib.ExitStack
+    ) -> None:
+        """Creates the folder. If an error unwinds `cleanup`, that removes it again."""
+        self._out = out
+        self._old_folder = old_folder
+        self._hosts = hosts
+        self._cleanup = cleanup
+        hosts.run_on_writer(self._create)
+
+    def copy(self, old_path: epath.Path, source: epath.Path) -> None:
+        """Copies the contents of `source`, so that a link becomes a file."""
+        self._write(old_path, lambda path: shutil.copyfile(source, path))
+
+    def write_shard(self, old_shard: safetensors.File, arrays: dict[str, np.ndarray]) -> None:
+        """Writes a safetensors file with the name and the metadata of `old_shard`."""
+        metadata = old_shard.metadata
+        self._write(old_shard.path, lambda path: safetensors.write(path, arrays, metadata))
+
+    def write_bytes(self, old_path: epath.Path, content: bytes) -> None:
+        """Writes a file with the given content."""
+        self._write(old_path, lambda path: path.write_bytes(content))
+
+    def commit(self) -> None:
+        """Renames the folder to `out`, by leaving `output.writing_draft` without an error."""
+        self._hosts.run_on_writer(self._cleanup.close)
+
+    def _create(self) -> None:
+        self._path = self._cleanup.enter_context(output.writing_draft(self._out))
+
+    def _write(self, old_path: epath.Path, write_file: Callable[[epath.Path], object]) -> None:
+        """Has the writer call `write_file` with the path in the draft that matches `old_path`."""
+
+        def action() -> None:
+            path = self._path / old_path.relative_to(self._old_folder.path)
+            with output.reporting_write_errors(self._out):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_file(path)
+
+        self._hosts.run_on_writer(action)
