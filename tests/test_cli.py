@@ -30,7 +30,7 @@ def test_show(command, trainer_run):
     listing = command("show", trainer_run)
     assert "4 checkpoints: steps 10, 20, 30, 40" in listing
     assert "item params: 5 parameters in 2 arrays" in listing
-    assert "average at opt_state/1/half (count=4): 4 parameters" in listing
+    assert "EMA at opt_state/1/half (count=4): 4 parameters" in listing
     assert "(count=4, sigma_rel=0.28867513, update_every=1)" in listing
     assert "steps 1, 2, 3" in command("show", DATA / "snapshots_v1")
 
@@ -54,7 +54,7 @@ def test_merge_extract_and_rebuild(command, trainer_run, tmp_path):
     assert "no value for b. --item adds" in said
     assert list(load_file("holes.safetensors")) == ["w"]
     said = command("rebuild", trainer_run, "--sigma-rel", 12**-0.5, "--out=best.safetensors")
-    assert "average at step 40 " in said
+    assert "EMA at step 40 " in said
     assert load_file("best.safetensors")["b"] == pytest.approx(4)
     assert files(trainer_run) == before
     assert sorted(path.name[0] for path in tmp_path.iterdir()) == ["a", "b", "h", "h"]
@@ -113,7 +113,7 @@ def test_show_tells_what_merge_would_take_and_pass_over(command, tmp_path):
         "3 checkpoints: steps 9, 500, 1000",
         "merge would take checkpoint-9, checkpoint-500, checkpoint-1000",
         "passed over, as an unfinished save: tmp-checkpoint-1500",
-        "cannot be read, so merge would refuse it: checkpoint-9",
+        "cannot be read, so merge would fail on it: checkpoint-9",
         "passed over, as no part of the series: mean2.safetensors",
         "passed over, as no part of the series: model.safetensors",
         "checkpoint-1000 holds 1 parameters in 1 arrays, 0.0 MB",

@@ -1,7 +1,7 @@
-"""The command's arguments."""
+"""The command's arguments. Each reaches its verb's function in `verbs.py` as a keyword."""
 
 import argparse
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 _EXAMPLES = {
     "show": "optax-ema show checkpoints",
@@ -9,98 +9,46 @@ _EXAMPLES = {
     "extract": "optax-ema extract checkpoints --item params --like base-model --out average",
     "rebuild": "optax-ema rebuild checkpoints --sigma-rel 0.075 --out best",
 }
+_PATH_HELP = "a checkpoint, or a folder of them"
+_LIVE_ITEM_HELP = "the live weights, which fill in what is not averaged"
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser whose errors are one line, without the usage."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}\n")
 
 
+_Verbs: TypeAlias = "argparse._SubParsersAction[_Parser]"
+
+
 def parse(arguments: list[str] | None) -> dict[str, Any]:
-    """The verb under `verb`, and its arguments."""
-    return vars(_parser().parse_args(arguments))
-
-
-def _add_widths(group: argparse._MutuallyExclusiveGroup) -> None:
-    group.add_argument("--decay", type=float, help="the decay of a classic average, for each step")
-    group.add_argument("--sigma-rel", type=float, help="the width of a power average, to 0.288")
-
-
-def _add_like(group: argparse._ArgumentGroup) -> None:
-    group.add_argument(
-        "--like",
-        metavar="FOLDER",
-        help="a Hugging Face model: --out gets its form or, if the checkpoints have a config "
-        "of their own, only the files that they lack",
-    )
-    group.add_argument(
-        "--rename",
-        metavar="OLD=NEW",
-        action="append",
-        type=_renaming,
-        help="a part of the names in FOLDER, and its path in the checkpoint; NEW,NEW splits it",
-    )
-    group.add_argument(
-        "--frozen",
-        metavar="PATTERN",
-        action="append",
-        help="tensors of FOLDER that are copied, if the checkpoint lacks them",
-    )
-
-
-def _renaming(text: str) -> tuple[str, list[str]]:
-    old, equals, new = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} has no '='. Write OLD=NEW, as in model.h=layers"
-        )
-    return old, new.split(",")
-
-
-def _coefficients(text: str) -> str | list[float]:
-    try:
-        return [float(number) for number in text.split(",")]
-    except ValueError:
-        return text
-
-
-def _parser() -> _Parser:
-    raw = argparse.RawDescriptionHelpFormatter
+    """Returns the arguments by name, with the name of the verb under the key "verb"."""
     parser = _Parser(
         prog="optax-ema",
-        description="Averages of a model's weights, from the checkpoints of its training.",
+        description="Weight averages of a model, from the checkpoints of its training.",
         epilog="examples:\n  " + "\n  ".join(_EXAMPLES.values()),
-        formatter_class=raw,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
+    _add_show(verbs)
+    _add_merge(verbs)
+    _add_extract(verbs)
+    _add_rebuild(verbs)
+    return vars(parser.parse_args(arguments))
 
-    def verb(name: str, purpose: str, path: str = "path", writes: bool = True) -> _Parser:
-        sub = verbs.add_parser(
-            name,
-            help=purpose,
-            description=purpose,
-            epilog=f"example:\n  {_EXAMPLES[name]}",
-            formatter_class=raw,
-        )
-        count = "+" if path == "paths" else None
-        sub.add_argument(
-            path, nargs=count, metavar="PATH", help="a checkpoint, or a folder of them"
-        )
-        if writes:
-            sub.add_argument(
-                "--out", required=True, help="a new .safetensors file, or else a new folder"
-            )
-            sub.add_argument("--dtype", help="of the weights in --out, such as bfloat16")
-            _add_like(sub.add_argument_group("for a Hugging Face folder"))
-        return sub
 
-    verb(
-        "show",
-        "list the steps, items, averages and sizes, and what merge would pass over",
-        writes=False,
-    )
+def _add_show(verbs: _Verbs) -> None:
+    purpose = "list the steps, items, EMAs and sizes, and what merge would skip"
+    show = _add_verb(verbs, "show", purpose)
+    show.add_argument("path", metavar="PATH", help=_PATH_HELP)
 
-    merge = verb("merge", "write a weighted mean of checkpoints", "paths")
+
+def _add_merge(verbs: _Verbs) -> None:
+    merge = _add_verb(verbs, "merge", "write a weighted mean of checkpoints")
+    merge.add_argument("paths", nargs="+", metavar="PATH", help=_PATH_HELP)
+    _add_output_options(merge)
     merge.add_argument(
         "--item", help="the weights in a checkpoint, such as state/params or unet_ema"
     )
@@ -108,17 +56,26 @@ def _parser() -> _Parser:
     weighting = merge.add_mutually_exclusive_group()
     weighting.add_argument(
         "--coefficients",
-        type=_coefficients,
+        type=_parse_coefficients,
         help="uniform (the default), 1-sqrt, or numbers such as 1,2,3",
     )
-    _add_widths(weighting)
+    _add_ema_length_options(weighting)
 
-    extract = verb("extract", "write the average that a training checkpoint holds")
+
+def _add_extract(verbs: _Verbs) -> None:
+    extract = _add_verb(verbs, "extract", "write the EMA that a training checkpoint holds")
+    extract.add_argument("path", metavar="PATH", help=_PATH_HELP)
+    _add_output_options(extract)
     extract.add_argument("--step", type=float, help="the checkpoint's number (default: the latest)")
-    extract.add_argument("--name", help="which average, if there are several: a key on its path")
+    extract.add_argument("--name", help="which EMA, if there are several: a key on its path")
+    extract.add_argument("--item", help=_LIVE_ITEM_HELP)
 
-    rebuild = verb("rebuild", "write another average, from saved power averages")
-    _add_widths(rebuild.add_mutually_exclusive_group(required=True))
+
+def _add_rebuild(verbs: _Verbs) -> None:
+    rebuild = _add_verb(verbs, "rebuild", "write another EMA, from saved power-function EMAs")
+    rebuild.add_argument("path", metavar="PATH", help=_PATH_HELP)
+    _add_output_options(rebuild)
+    _add_ema_length_options(rebuild.add_mutually_exclusive_group(required=True))
     rebuild.add_argument(
         "--step",
         type=float,
@@ -127,6 +84,67 @@ def _parser() -> _Parser:
     rebuild.add_argument(
         "--max-error", type=float, default=0.1, help="the worst fit to accept (default: 0.1)"
     )
-    for each in (extract, rebuild):
-        each.add_argument("--item", help="the live weights, which fill in what is not averaged")
-    return parser
+    rebuild.add_argument("--item", help=_LIVE_ITEM_HELP)
+
+
+def _add_verb(verbs: _Verbs, name: str, purpose: str) -> _Parser:
+    """Adds a verb without arguments, whose help ends with its line of `_EXAMPLES`."""
+    return verbs.add_parser(
+        name,
+        help=purpose,
+        description=purpose,
+        epilog=f"example:\n  {_EXAMPLES[name]}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+
+
+def _add_output_options(verb: _Parser) -> None:
+    """Adds the options of every verb that writes, which are the arguments of `Destination`."""
+    verb.add_argument("--out", required=True, help="a new .safetensors file, or else a new folder")
+    verb.add_argument("--dtype", help="the dtype of the weights in --out, such as bfloat16")
+    hugging_face = verb.add_argument_group("for a Hugging Face folder")
+    hugging_face.add_argument(
+        "--like",
+        metavar="FOLDER",
+        help="a Hugging Face model: --out gets its form or, if the checkpoints have a config "
+        "of their own, only the files that they lack",
+    )
+    hugging_face.add_argument(
+        "--rename",
+        metavar="OLD=NEW",
+        action="append",
+        type=_parse_rename,
+        help="a part of the names in FOLDER, and its path in the checkpoint; NEW,NEW splits it",
+    )
+    hugging_face.add_argument(
+        "--frozen",
+        metavar="PATTERN",
+        action="append",
+        help="a glob pattern for tensors of FOLDER that are copied, if the checkpoint lacks them",
+    )
+
+
+def _add_ema_length_options(group: argparse._MutuallyExclusiveGroup) -> None:
+    """Adds the two ways to give the length of an EMA."""
+    group.add_argument("--decay", type=float, help="the decay of an EMA, per training step")
+    group.add_argument(
+        "--sigma-rel", type=float, help="the length of a power-function EMA, up to 0.288"
+    )
+
+
+def _parse_rename(text: str) -> tuple[str, list[str]]:
+    """Parses "qkv=q,k,v" as ("qkv", ["q", "k", "v"])."""
+    if "=" not in text:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} has no '='. Write OLD=NEW, as in model.h=layers"
+        )
+    old, new = text.split("=", maxsplit=1)
+    return old, new.split(",")
+
+
+def _parse_coefficients(text: str) -> str | list[float]:
+    """Parses "1,2,3" as numbers. Other text is returned as a name, which the merge checks."""
+    try:
+        return [float(number) for number in text.split(",")]
+    except ValueError:
+        return text

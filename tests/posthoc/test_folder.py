@@ -308,7 +308,7 @@ def test_bad_folders_and_states(tmp_path):
         mean(tmp_path / "missing")
     with pytest.raises(ValueError, match="holds no snapshots"):
         mean(tmp_path)
-    with pytest.raises(ValueError, match="no power average. It holds ParamsEmaState"):
+    with pytest.raises(ValueError, match="no power-function EMA. It holds ParamsEmaState"):
         posthoc.SnapshotWriter(tmp_path, oe.ema().init(1.0))
     with pytest.raises(ValueError, match="take one copy"):
         posthoc.SnapshotWriter(tmp_path, jax.vmap(TX.init)(jnp.ones(2)))

@@ -22,7 +22,7 @@ from safetensors.numpy import save_file
 import optax_ema as oe
 from optax_ema import posthoc
 from optax_ema._io.checkpoints import listing, orbax
-from optax_ema.posthoc._mixing import arithmetic
+from optax_ema.posthoc._mean import arithmetic
 from tests.helpers import (
     assert_same_bits,
     cpu_mesh,
@@ -196,7 +196,7 @@ def test_equal_leaves_are_exact_and_the_rest_is_the_latests(tmp_path, monkeypatc
         return {"frozen": frozen, "w": np.full(5, step, np.float32), **others}
 
     monkeypatch.setattr(orbax.Item, "batch", 24)
-    monkeypatch.setattr(arithmetic, "_BLOCK", 2)
+    monkeypatch.setattr(arithmetic, "_BLOCK_SIZE", 2)
     manage(tmp_path, lambda step: ocp.args.PyTreeSave(tree(step) | {"note": f"step {step}"}), STEPS)
     merged = posthoc.merge(tmp_path, last=2).params
     assert merged.pop("note") == "step 120"
@@ -204,7 +204,7 @@ def test_equal_leaves_are_exact_and_the_rest_is_the_latests(tmp_path, monkeypatc
 
 
 def test_a_leaf_of_many_blocks(tmp_path):
-    ramp = np.arange(16 * arithmetic._BLOCK + 3, dtype=np.float32)
+    ramp = np.arange(16 * arithmetic._BLOCK_SIZE + 3, dtype=np.float32)
     ramp[-2] = -np.inf
     for step in (1, 5):
         save_file({"w": ramp + step}, tmp_path / f"{step}.safetensors")
