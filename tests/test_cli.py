@@ -1,5 +1,6 @@
 """The `optax-ema` command. Most of these call its `main`, which saves starting Python."""
 
+import importlib.metadata
 import os
 import re
 import shutil
@@ -24,6 +25,10 @@ from tests.helpers import DATA, MODEL, files, lay_out, manage, python, restored
 def test_help_has_an_example_for_each_verb(command, verb):
     assert f"  optax-ema {verb} checkpoints" in command("--help")
     assert f"  optax-ema {verb} checkpoints" in command(verb, "--help")
+
+
+def test_version_is_that_of_the_installed_package(command):
+    assert command("--version") == f"optax-ema {importlib.metadata.version('optax_ema')}\n"
 
 
 def test_show(command, trainer_run):

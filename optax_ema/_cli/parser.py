@@ -3,6 +3,8 @@
 import argparse
 from typing import Any, NoReturn, TypeAlias
 
+import optax_ema
+
 _EXAMPLES = {
     "show": "optax-ema show checkpoints",
     "merge": "optax-ema merge checkpoints --last 3 --out best",
@@ -31,6 +33,7 @@ def parse(arguments: list[str] | None) -> dict[str, Any]:
         epilog="examples:\n  " + "\n  ".join(_EXAMPLES.values()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {optax_ema.__version__}")
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
     _add_show(verbs)
     _add_merge(verbs)
