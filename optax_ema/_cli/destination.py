@@ -20,7 +20,8 @@ from optax_ema._io.checkpoints.models import ModelFiles
 from optax_ema._io.convert.by_name import by_name
 from optax_ema._io.huggingface import files, rounding
 from optax_ema._io.huggingface.export import ExportRequest
-from optax_ema._io.huggingface.model_folder import ModelFolder, checkpoint_at, model_folder_in
+from optax_ema._io.huggingface.model_folder import ModelFolder
+from optax_ema._io.huggingface.opening import checkpoint_at, model_folder_in
 from optax_ema.posthoc._checkpoints.stored_ema import with_live_weights
 from optax_ema.posthoc._mean import saving
 from optax_ema.posthoc._mean.weighted_mean import WeightedMean

@@ -102,7 +102,7 @@ def _cumulative_weights(edges: np.ndarray, decay_at: DecayFunction) -> np.ndarra
 
     F(e) = decay(e) * decay(e + 1) * ... * decay(T - 1), where T is the last edge
     """
-    one_minus_decay = jax.jit(jax.vmap(lambda count: decay_at(count).rate))
+    one_minus_decay = jax.jit(jax.vmap(lambda count: decay_at(count).complement))
     log_decay_by_bin = np.zeros(len(edges))  # Summed over the calls from each edge to the next.
     for start in range(0, edges[-1], _DECAYS_PER_CHUNK):
         stop = min(start + _DECAYS_PER_CHUNK, edges[-1])
