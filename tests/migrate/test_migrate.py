@@ -166,7 +166,7 @@ def test_unequal_counts_do_not_merge_into_one():
     tx = partition(oe.nadam(), oe.nadam())
     late = after(partition(FROZEN, oe.nadam()))
     late = train(tx, OLD, [OLD], oe.migrate(tx.init(OLD), late).opt_state)[1]
-    with refused("could go on from several old ones: 3 at .* and 1 at .*set this count"):
+    with refused("could resume from several old ones: 3 at .* and 1 at .*set this count"):
         oe.migrate(LEAFWISE.init(OLD), late)
     leafwise = oe.migrate(optax.tree.set(LEAFWISE.init(OLD), count=jnp.int32(3)), late).opt_state
     assert (leafwise.count, jax.tree.leaves(leafwise.leaf_count)) == (3, [1, 3])

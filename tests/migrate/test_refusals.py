@@ -13,7 +13,7 @@ from tests.helpers import assert_same_bits, field, gradients, random_like, refus
 BODY = {"body": jnp.zeros(1)}
 WITH_HEAD = BODY | {"head": jnp.zeros(1)}
 ONES = jax.tree.map(jnp.ones_like, WITH_HEAD)
-STALE = "new of 'head' would join an average of {} steps.*restart_average=True.*False"
+STALE = "new values of 'head' would join a weight average of {} steps.*restart_average=True.*False"
 
 
 def after(tx, params, steps=2):

@@ -118,7 +118,7 @@ def test_clocks_that_disagree_are_carried_as_they_are_or_refused(saved):
     old = (after(oe.nadam(RATE)), optax.ScaleByScheduleState(jnp.int32(2)))
     assert_same_bits(oe.migrate(tx.init(PARAMS), saved(old)).opt_state, old)
     for new in (INJECTED, oe.nadam(RATE), LEAFWISE):
-        with refused("could go on from several old ones: 9 at '0/count' and 2 at '1/count'"):
+        with refused("could resume from several old ones: 9 at '0/count' and 2 at '1/count'"):
             oe.migrate(new.init(PARAMS), saved(old))
 
 
@@ -126,7 +126,7 @@ def test_a_schedule_that_began_late_needs_a_nadam_with_a_count_for_each_leaf():
     old = (after(ADAMW)[0], optax.ScaleByScheduleState(jnp.int32(2)))
     state = oe.migrate(LEAFWISE.init(PARAMS), old).opt_state
     assert (state.count, state.leaf_count["a"]) == (2, 9)
-    with refused("could go on from several"):
+    with refused("could resume from several"):
         oe.migrate(oe.nadam(RATE).init(PARAMS), old)
 
 
@@ -168,7 +168,7 @@ def test_a_schedule_follows_its_leaves_and_not_its_label(saved):
 
 def test_leaves_of_two_ages_do_not_come_under_one_schedule():
     momentum = optax.sgd(RATE, 0.9)
-    with refused("could go on from several old ones: 9 at .* and 2 at"):
+    with refused("could resume from several old ones: 9 at .* and 2 at"):
         oe.migrate(labelled("xxx", x=momentum).init(PARAMS), with_a_late_label(momentum))
     wrapped = optax.MultiSteps(labelled("xxy"), 2).init(PARAMS)
     assert oe.migrate(wrapped, with_a_late_label(ADAMW)).opt_state.gradient_step == 9
