@@ -1,21 +1,19 @@
-"""Which leaves of a state are narrowed, and how the optimizer inside sees the others."""
+"""The options of `low_memory`, and which leaves of the inner optimizer's state are moments."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-import jax
 import numpy as np
 
 from optax_ema._common import storage
 from optax_ema._common.dtypes import is_real_float
-from optax_ema._common.trees import is_numeric
-from optax_ema._common.types import Leaf, Mask, PyTree, Unchecked
-from optax_ema._common.variables import value_of
+from optax_ema._common.types import Mask, Unchecked
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, StateLeaf
 
-# Checkpoints hold these classes narrowed and no others, so the list is part of the stored format.
-_NARROWED = {
+# The state classes whose moments are found without `fields`. Checkpoints hold the moments of these
+# in low precision and those of no others, so this list is part of the stored format.
+_SUPPORTED_CLASSES = {
     "MuonState",
     "NAdamLeafState",
     "NAdamState",
@@ -26,44 +24,65 @@ _NARROWED = {
     "ScaleByRmsWithCountState",
     "TraceState",
 }
-IS_SIGNED = {Role.MOMENT: True, Role.SECOND_MOMENT: False}
+# The roles that make a field of such a class a moment, and whether that moment is signed.
+IS_SIGNED_BY_ROLE = {Role.MOMENT: True, Role.SECOND_MOMENT: False}
+
+# A state's moments. Each maps to True if it is signed, and to False if it is nonnegative.
+Moments: TypeAlias = dict[StateLeaf, bool]
 
 
-class Narrowing(NamedTuple):
-    """The options of `low_memory`."""
+class LowMemoryOptions(NamedTuple):
+    """The checked arguments of `low_memory`.
+
+    Attributes:
+        format: The `state_dtype`.
+        mask: The parameters whose moments get that format, or None for all of them.
+        fields: The further fields that the user has named as moments, and whether each is signed.
+    """
 
     format: storage.MomentFormat
     mask: Mask
-    fields: Mapping[str, bool]  # Whether each is signed.
-
-    def moments_in(self, inventory: Inventory) -> dict[StateLeaf, bool]:
-        """The leaves that `state_dtype` and `mask` are for, and whether each is signed."""
-        signs = {leaf: self._sign(leaf) for leaf in inventory.leaves if is_real_float(leaf.value)}
-        return {leaf: sign for leaf, sign in signs.items() if sign is not None}
-
-    def _sign(self, leaf: StateLeaf) -> bool | None:
-        kind = leaf.state.kind
-        if storage.is_quantized(leaf.value):
-            return leaf.value.codes.dtype == np.int8
-        if kind.is_known and kind.name in _NARROWED and leaf.role in IS_SIGNED:
-            return IS_SIGNED[leaf.role]
-        return self.fields.get(leaf.field)
+    fields: Mapping[str, bool]
 
 
-def checked_fields(fields: Unchecked) -> dict[str, bool]:
+def parse_fields(fields: Unchecked) -> dict[str, bool]:
+    """Checks the argument `fields`, and returns whether each field that it names is signed."""
+    if fields is None:
+        return {}
     remedy = 'Map each name to "signed" or "nonnegative", as in {"m": "signed"}.'
-    if fields is not None and not isinstance(fields, Mapping):
+    if not isinstance(fields, Mapping):
         raise TypeError(f"fields is {fields!r}, which gives no signs. {remedy}")
-    for name, sign in (fields or {}).items():
+
+    is_signed = {}
+    for name, sign in fields.items():
         if not isinstance(name, str) or sign not in ("signed", "nonnegative"):
             raise ValueError(f"fields has {name!r}: {sign!r}. {remedy}")
-    return {name: sign == "signed" for name, sign in (fields or {}).items()}
+        is_signed[name] = sign == "signed"
+    return is_signed
 
 
-def widened(tree: PyTree) -> PyTree:
-    """Parameters or gradients, with their floats in float32 at least."""
+def find_moments(inventory: Inventory, fields: Mapping[str, bool]) -> Moments:
+    """Returns the moments of a state, including those that `mask` keeps in float32.
 
-    def wide(leaf: Leaf) -> Leaf:
-        return storage.read(leaf) if is_numeric(leaf) and is_real_float(leaf) else leaf
+    Args:
+        inventory: The leaves of a `LowMemoryState`.
+        fields: The further fields that the user has named as moments, and whether each is signed.
+    """
+    moments: Moments = {}
+    for leaf in inventory.leaves:
+        if not is_real_float(leaf.value):  # A `Coded` counts as float32.
+            continue
+        if storage.is_quantized(leaf.value):
+            # It has to be read and written as a moment, even if `fields` does not name it.
+            moments[leaf] = leaf.value.codes.dtype == np.int8
+        elif _is_in_supported_class(leaf) and leaf.role in IS_SIGNED_BY_ROLE:
+            moments[leaf] = IS_SIGNED_BY_ROLE[leaf.role]
+        elif leaf.field in fields:
+            moments[leaf] = fields[leaf.field]
+    return moments
 
-    return jax.tree.map(lambda leaf: wide(value_of(leaf)), tree)
+
+def _is_in_supported_class(leaf: StateLeaf) -> bool:
+    kind = leaf.state.kind
+    # `is_known` rules out a user's own class that has the name of one of Optax's.
+    return kind.is_known and kind.name in _SUPPORTED_CLASSES

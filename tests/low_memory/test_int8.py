@@ -7,7 +7,7 @@ import pytest
 
 from optax_ema._common.storage import Coded, int8
 from optax_ema._common.storage import int8_formulas as codes
-from optax_ema._common.storage.rounding import round_to_other
+from optax_ema._common.storage.rounding import round_to_small_float
 from tests.helpers import decoded
 
 pytestmark = pytest.mark.versions
@@ -18,8 +18,8 @@ EVERY_NOISE = (np.arange(2**12, dtype=np.uint32) << 20)[:, None] + np.uint32(2**
 
 def coded(x, dtype, noise=0):
     x = jnp.asarray(x, jnp.float32)
-    top = codes.top_of(x, dtype, (x.ndim - 1,))
-    return Coded(codes.encode(x, top, dtype, np.broadcast_to(np.uint32(noise), x.shape)), top)
+    top = codes.row_scale_of(x, dtype, (x.ndim - 1,))
+    return Coded(codes.quantize(x, top, dtype, np.broadcast_to(np.uint32(noise), x.shape)), top)
 
 
 def over_all_noise(row, dtype):
@@ -57,7 +57,7 @@ def test_codes_follow_the_formula(dtype, platform, monkeypatch):
 def test_every_code_reads_as_its_number_and_is_stored_again_exactly(dtype, xp, noise):
     every = np.tile(np.arange(256).astype(dtype), (3, 1))
     held = Coded(every, np.int16([[134 if dtype == SIGNED else 261], [1016], [2039]]))
-    values = codes.decode(*map(xp.asarray, held))
+    values = codes.dequantize(*map(xp.asarray, held))
     assert values.dtype == np.float32
     assert isinstance(values, np.ndarray) == (xp is np)
     np.testing.assert_array_equal(values, decoded(held))
@@ -104,7 +104,7 @@ def test_the_axis_of_a_row(shape, axis):
 def test_a_value_that_is_rounded_once_goes_to_the_nearest():
     x = jnp.array([[-1.9, 1.06, 1.07, np.inf, 1e-9], [0.5, 0.53, 0.535, 0, 0]])
     expected = [[-1.875, 1, 1.125, np.nan, 0], [0.5, 0.5, 0.5625, 0, 0]]
-    held = int8.nearest(x, int8.template(x.shape, 1, is_signed=True))
+    held = int8.quantize_to_nearest(x, int8.template(x.shape, 1, is_signed=True))
     np.testing.assert_array_equal(decoded(held), expected)
     assert held.top.tolist() == [[1024], [1009]]
 
@@ -112,10 +112,10 @@ def test_a_value_that_is_rounded_once_goes_to_the_nearest():
 def test_float16_is_rounded_without_bias_and_with_a_slope_of_one():
     row = np.float32([1.0003, -1.9999, 1e-8, -2e-5, 0.5, 0])
     x = jnp.tile(row, (len(EVERY_NOISE), 1))
-    rounded = round_to_other(x, np.float16, EVERY_NOISE)
+    rounded = round_to_small_float(x, np.float16, EVERY_NOISE)
     assert rounded.dtype == np.float16
     gaps = np.float64(rounded).mean(axis=0) - row
     assert np.all(abs(gaps) <= np.float64(abs(np.spacing(np.float16(row)))) / 2**12)
-    slope = jax.grad(lambda x: round_to_other(x, np.float16, np.uint32(0)).astype(float))
+    slope = jax.grad(lambda x: round_to_small_float(x, np.float16, np.uint32(0)).astype(float))
     assert slope(jnp.float32(0.3)) == 1
-    assert round_to_other(jnp.float32(np.inf), np.float16, np.uint32(0)) == np.inf
+    assert round_to_small_float(jnp.float32(np.inf), np.float16, np.uint32(0)) == np.inf

@@ -142,8 +142,8 @@ def test_it_narrows_these_fields_and_takes_nearly_the_same_steps(name):
 
 
 def test_each_narrowed_class_has_its_signs_in_the_table():
-    for name in moments._NARROWED:
-        signs = {f: moments.IS_SIGNED.get(role) for f, role in classes._TABLE[name].items()}
+    for name in moments._SUPPORTED_CLASSES:
+        signs = {f: moments.IS_SIGNED_BY_ROLE.get(role) for f, role in classes._TABLE[name].items()}
         found = {field: sign for field, sign in signs.items() if sign is not None}
         assert {} != found.items() <= {"mu": True, "trace": True, "nu": False}.items()
 
@@ -254,9 +254,12 @@ def test_a_wrong_sign_gives_nan_and_no_wrong_number():
 @pytest.mark.parametrize(
     ("tx", "message"),
     [
-        (OWN, "arrays of Own, such as 'm/bias'. To narrow them, name each in fields"),
+        (
+            OWN,
+            "arrays of Own, such as 'm/bias'. To store them in low precision, name each in fields",
+        ),
         (optax.flatten(OWN), "name each in fields"),
-        (optax.adagrad(0.1), "'0/sum_of_squares/bias'. To narrow"),
+        (optax.adagrad(0.1), "'0/sum_of_squares/bias'. To store them in low precision"),
         (optax.amsgrad(0.1), "ScaleByAmsgradState.* do not name them in fields"),
         (optax.rmsprop(0.1, centered=True), "do not name them in fields"),
     ],
@@ -294,7 +297,7 @@ AFTER = re.escape("Put it after: optax.chain(low_memory(optimizer), ema())")
         (lambda: oe.low_memory(ADAM, mask=True), "Pass a tree of bools"),
         (lambda: oe.low_memory(ADAM, mask={"kernel": True}), "no entry for .*'bias'"),
         (lambda: oe.low_memory(optax.flatten(ADAM), mask=oe.weight_decay_mask), "Leave mask out"),
-        (lambda: oe.low_memory(optax.chain(ADAM, oe.ema())), f"an average, .*{AFTER}"),
+        (lambda: oe.low_memory(optax.chain(ADAM, oe.ema())), f"a weight average, .*{AFTER}"),
         (lambda: oe.low_memory(optax.MultiSteps(oe.power_ema(), 2), "float32"), AFTER),
         (
             lambda: oe.low_memory(optax.chain(ADAM, oe.stochastic_rounding())),
@@ -322,7 +325,7 @@ def test_a_state_of_another_format_stays_so_with_a_warning(made, asked):
     own, other = (oe.low_memory(ADAM, dtype) for dtype in (made, asked))
     expected = train(own, PARAMS, GRADS[:1])
     if made != asked:
-        with pytest.warns(UserWarning, match=f"stays so, .* state_dtype={asked}.*migrate"):
+        with pytest.warns(UserWarning, match=f"keeps that format, .* state_dtype={asked}.*migrate"):
             assert_same_bits(train(other, PARAMS, GRADS[:1], own.init(PARAMS)), expected)
     with pytest.raises(ValueError, match="not one of low_memory.*migrate"):
         other.update(PARAMS, ADAM.init(PARAMS))

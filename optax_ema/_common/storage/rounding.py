@@ -1,8 +1,16 @@
-"""Rounding without bias, and without a PRNG key."""
+"""The formulas of stochastic rounding to a smaller float, in JAX and in NumPy.
 
-import enum
-import functools
-import math
+A value x lies between two neighbours `low <= x <= high` in the target dtype. It is rounded to
+
+    high   with probability (x - low) / (high - low)
+    low    otherwise
+
+So the result equals x on average, and a value that the dtype can represent stays as it is.
+
+The functions for JAX take `random_bits`, a uniform uint32 for each element from `Noise.draw`, and
+use its upper bits. Their derivative is 1. Those for NumPy serve merging and exporting checkpoints,
+and use 16 random bits for each element. Rounding to 8 bits is in `int8_formulas`.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -10,115 +18,125 @@ import numpy as np
 from jax import Array
 
 from optax_ema._common.dtypes import BFLOAT16, clip_to_range
-from optax_ema._common.types import DType, Leaf, Scalar
+from optax_ema._common.storage.noise import numpy_noise
+from optax_ema._common.types import DType
 
-_GOLDEN_RATIO = 0x9E3779B9  # Its fractional part, in 32 bits.
+# Masks for the bits of a float32.
+_UPPER_HALF = np.uint32(0xFFFF0000)
+_EXPONENT = np.uint32(0x7F800000)
 
-
-class Stream(enum.Enum):
-    """The arrays of one leaf round independently, because each has shifts of its own.
-
-    These leave little correlation between two seeds. NAdam's three share most of their work.
-    """
-
-    FIRST_MOMENT = (6, 10, 11, 13)
-    SECOND_MOMENT = (6, 10, 11, 13, 14)
-    UPDATE = (6, 10, 11, 13, 8)
-    WEIGHT = (2, 5, 8, 12)
-    AVERAGE = (3, 8, 9, 15)
-
-    def times_factor(self, bits: Array) -> Array:
-        return functools.reduce(lambda x, shift: x + (x << shift), self.value, bits)
-
-
-@jax.jit
-def seed_for(count: Array, setting: Scalar = 0.0) -> Array:
-    """32 well-mixed bits for a step. The multipliers are those of MurmurHash3's finalizer.
-
-    A `setting`, such as a decay, tells two transformations of one kind apart. Only its first
-    digits count, because two programs may not agree on its last.
-    """
-    digits = jnp.asarray(setting, BFLOAT16).view(jnp.uint16).astype(jnp.uint32)
-    bits = count.astype(jnp.uint32) + (digits + 1) * np.uint32(_GOLDEN_RATIO)
-    for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        bits = (bits ^ (bits >> shift)) * np.uint32(multiplier)
-    return bits ^ (bits >> 16)
-
-
-def salt_of(update: Array) -> Array:
-    """The update's bits as a bfloat16, shifted by 8. By 16, they would be mixed too little."""
-    return update.astype(BFLOAT16).view(jnp.uint16).astype(jnp.uint32) << 8
-
-
-def centered_uniform(seed: Array) -> Array:
-    """A number that is uniform in (-0.5, 0.5) if the seed is uniform."""
-    return ((seed >> 9).astype(jnp.float32) + 0.5) * 2.0**-23 - 0.5
-
-
-def offsets(indices: Leaf, depth: int, fingerprint: int) -> Leaf:
-    """i * golden**depth + fingerprint, for the indices along the axis `depth` from the end."""
-    return indices * np.uint32(_GOLDEN_RATIO**depth % 2**32) + np.uint32(fingerprint)
-
-
-def noise(positions: Array, seed: Array, stream: Stream, salt: Array | None = None) -> Array:
-    """For each sum of `offsets`, a uint32 that is uniform if the seed is. Use its upper bits."""
-    bits = positions + seed
-    if salt is not None:  # Added before the seed, it makes XLA gather the positions.
-        bits += salt
-    # Without this mixing, two seeds would give the same numbers but for a constant.
-    bits = bits ^ (bits >> 16)
-    # An integer product is slow on a TPU. Elsewhere it compiles sooner, and gives the same bits.
-    factor = np.uint32(math.prod(1 + 2**shift for shift in stream.value) % 2**32)
-    return jax.lax.platform_dependent(bits, tpu=stream.times_factor, default=lambda x: x * factor)
-
-
-def noise_on_host(positions: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """16 bits for each float32 in `x`, from its own bits and its position, which is a uint32."""
-    bits = positions * np.uint32(_GOLDEN_RATIO)
-    bits += x.view(np.uint32)
-    bits ^= bits >> 16
-    bits *= np.uint32(0x85EBCA6B)
-    return bits >> 16
+_BLOCK_SIZE = 2**15  # NumPy rounds this many elements at once, so that they stay in the cache.
 
 
 @jax.custom_jvp
-def round_stochastically(x: Array, noise: Array) -> Array:
-    """One of the bfloat16 neighbours `lo <= x <= hi`: `hi` with the odds (x - lo) / (hi - lo)."""
-    # A bfloat16 is the upper half of a float32, into which noise in the lower half may carry.
+def round_to_bfloat16(x: Array, random_bits: Array) -> Array:
+    """Rounds the float32 array `x` stochastically to bfloat16.
+
+    A bfloat16 is the upper half of a float32. Adding 16 random bits to the lower half carries into
+    the upper half with just the right probability. The lower half is then dropped.
+    """
     bits = x.view(jnp.uint32)
-    # The carry would make the largest floats infinite, and a NaN with a full payload zero.
-    bits = jnp.where(abs(x) < float(jnp.finfo(BFLOAT16).max), bits + (noise >> 16), bits)
-    return (bits & np.uint32(0xFFFF0000)).view(jnp.float32).astype(BFLOAT16)
+    # A carry would make the largest floats infinite, and turn a NaN with all bits set into zero.
+    is_in_range = abs(x) < float(jnp.finfo(BFLOAT16).max)
+    bits = jnp.where(is_in_range, bits + (random_bits >> 16), bits)
+    return (bits & _UPPER_HALF).view(jnp.float32).astype(BFLOAT16)
 
 
-@round_stochastically.defjvp
-def _slope_of_one(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    return round_stochastically(*primals), tangents[0].astype(BFLOAT16)
+@round_to_bfloat16.defjvp
+def _pass_tangent_through(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    """Gives the rounding a derivative of 1 with respect to `x`."""
+    x_tangent, _ = tangents
+    return round_to_bfloat16(*primals), x_tangent.astype(BFLOAT16)
 
 
-def round_to_other(x: Array, dtype: DType, noise: Array) -> Array:
-    """The same for a float with fewer bits of exponent, such as float16."""
-    info, fixed = jnp.finfo(dtype), jax.lax.stop_gradient(x)
-    power = (fixed.view(jnp.uint32) & np.uint32(0x7F800000)).view(jnp.float32)
-    spacing = jnp.maximum(power, float(info.tiny)) * float(info.eps)
-    low = jnp.floor(fixed / spacing) * spacing
-    rises = fixed - low > spacing * ((noise >> 8).astype(jnp.float32) * 2.0**-24)
-    rounded = jnp.where(rises, low + spacing, low) - (fixed - x)  # A sum would lose -0.0's sign.
-    return jnp.where(abs(x) < float(info.max), rounded, x).astype(dtype)
+def round_to_small_float(x: Array, dtype: DType, random_bits: Array) -> Array:
+    """Rounds the float32 array `x` stochastically to float16 or to a float8.
+
+    These have fewer exponent bits than float32, so dropping bits does not give them. The two
+    neighbours are computed from the spacing of `dtype` at x instead.
+    """
+    info = jnp.finfo(dtype)
+    value = jax.lax.stop_gradient(x)
+
+    power_of_two = (value.view(jnp.uint32) & _EXPONENT).view(jnp.float32)  # The largest <= |x|.
+    # Subnormal numbers have the spacing of the smallest normal number, `tiny`.
+    spacing = jnp.maximum(power_of_two, float(info.tiny)) * float(info.eps)
+    low = jnp.floor(value / spacing) * spacing
+
+    remainder = value - low
+    uniform = (random_bits >> 8).astype(jnp.float32) * 2.0**-24  # In [0, 1).
+    rounds_up = remainder > spacing * uniform
+    rounded = jnp.where(rounds_up, low + spacing, low)
+
+    # `value - x` is 0, and supplies the derivative. Adding `x - value` would turn -0.0 into +0.0.
+    rounded = rounded - (value - x)
+    is_in_range = abs(x) < float(info.max)
+    return jnp.where(is_in_range, rounded, x).astype(dtype)
 
 
-def round_on_host(x: np.ndarray, dtype: DType, noise: np.ndarray) -> np.ndarray:
-    """The same in NumPy, from any float to any other, with 16 bits of noise."""
+@np.errstate(invalid="ignore", over="ignore")
+def round_with_generator(
+    array: np.ndarray, dtype: DType, generator: np.random.BitGenerator
+) -> np.ndarray:
+    """Rounds a NumPy array stochastically to `dtype`, with random bits from a seeded generator."""
+    flat = array.reshape(-1)
+    rounded = np.empty(flat.size, dtype)
+    word_count = (flat.size + 3) // 4  # A word of 64 random bits serves four elements.
+    random_bits = generator.random_raw(word_count).view(np.uint16)[: flat.size]
+    for start in range(0, flat.size, _BLOCK_SIZE):
+        block = slice(start, start + _BLOCK_SIZE)
+        rounded[block] = _numpy_round(flat[block], dtype, random_bits[block])
+    return rounded.reshape(array.shape)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def rounded_by_position(block: np.ndarray, positions: np.ndarray, dtype: DType) -> np.ndarray:
+    """Rounds part of a NumPy array stochastically, the same way however the array is split.
+
+    Args:
+        block: Some of the array's elements, in float32.
+        positions: Their indices in the whole flattened array, as uint32.
+        dtype: The dtype of the result.
+    """
+    return _numpy_round(block, dtype, numpy_noise(positions, block))
+
+
+def _numpy_round(x: np.ndarray, dtype: DType, random_bits: np.ndarray) -> np.ndarray:
+    """Rounds `x` stochastically from any float to any other, with shortcuts for the usual two."""
     largest = float(jnp.finfo(dtype).max)
-    is_ordinary = x.dtype == np.float32 and -largest < x.min() <= x.max() < largest
-    if is_ordinary and dtype == BFLOAT16:
-        return ((x.view(np.uint32) + noise) >> 16).astype(np.uint16).view(BFLOAT16)
-    if is_ordinary and dtype == np.float16:
-        # Scaled by the difference of the exponents' biases, bits 13 to 27 are those of a float16.
-        magnitude = (abs(x) * np.float32(2.0**-112)).view(np.uint32)
-        sign = (x.view(np.uint32) >> 16) & 0x8000
-        return (sign | ((magnitude + (noise >> 3)) >> 13)).astype(np.uint16).view(np.float16)
-    near = clip_to_range(x, dtype).astype(dtype)
-    far = np.nextafter(near, np.copysign(np.inf, x - near.astype(x.dtype)).astype(dtype))
-    gap, spacing = (abs(each.astype(np.float64) - near.astype(np.float64)) for each in (x, far))
-    return np.where(gap > spacing * (noise + 0.5) * 2.0**-16, far, near)
+    is_float32_in_range = x.dtype == np.float32 and -largest < x.min() <= x.max() < largest
+    if is_float32_in_range and dtype == BFLOAT16:
+        return _numpy_round_to_bfloat16(x, random_bits)
+    if is_float32_in_range and dtype == np.float16:
+        return _numpy_round_to_float16(x, random_bits)
+    return _numpy_round_to_any_float(x, dtype, random_bits)
+
+
+def _numpy_round_to_bfloat16(x: np.ndarray, random_bits: np.ndarray) -> np.ndarray:
+    """Adds the random bits to the lower half of each float32, and keeps the upper half."""
+    upper_half = (x.view(np.uint32) + random_bits) >> 16
+    return upper_half.astype(np.uint16).view(BFLOAT16)
+
+
+def _numpy_round_to_float16(x: np.ndarray, random_bits: np.ndarray) -> np.ndarray:
+    """Adds 13 random bits to the 13 mantissa bits of each float32 that a float16 lacks."""
+    # The exponent biases are 127 and 15. Once scaled by 2**(15 - 127), a float32 has the exponent
+    # and the mantissa of the float16 in its bits 13 to 27.
+    magnitude = (abs(x) * np.float32(2.0**-112)).view(np.uint32)
+    magnitude = (magnitude + (random_bits >> 3)) >> 13
+    sign = (x.view(np.uint32) >> 16) & 0x8000
+    return (sign | magnitude).astype(np.uint16).view(np.float16)
+
+
+def _numpy_round_to_any_float(x: np.ndarray, dtype: DType, random_bits: np.ndarray) -> np.ndarray:
+    """Chooses between the nearest value of `dtype`, and the neighbour on the other side of `x`."""
+    nearest = clip_to_range(x, dtype).astype(dtype)
+    direction = np.copysign(np.inf, x - nearest.astype(x.dtype)).astype(dtype)
+    other = np.nextafter(nearest, direction)
+
+    distance = abs(x.astype(np.float64) - nearest.astype(np.float64))
+    spacing = abs(other.astype(np.float64) - nearest.astype(np.float64))
+    threshold = spacing * (random_bits + 0.5) * 2.0**-16  # Uniform between 0 and `spacing`.
+    return np.where(distance > threshold, other, nearest)
