@@ -98,7 +98,7 @@ def measure_shipping(base: str, steps: int = 100, rate: float = 1e-5) -> None:
         oe.pytorch.save_like(f"{folder}/average", params, like=base)
         shipped = loaded(f"{folder}/average")[1]
     nearest = optax.tree.cast(params, jnp.bfloat16)
-    rows = {"The average": params, "From save_like": shipped, "Rounded to nearest": nearest}
+    rows = {"The EMA": params, "From save_like": shipped, "Rounded to nearest": nearest}
     losses = {name: score(structure, weights, held_out) for name, weights in rows.items()}
     print(f"\n| From a held-out loss of {before:.4f} | Loss | Share of the gain |\n|---|---|---|")
     for name, loss in losses.items():

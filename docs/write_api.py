@@ -66,7 +66,10 @@ def entry(name: str, thing: object, level: int = 3) -> Iterator[str]:
 def render() -> str:
     blocks = [INTRODUCTION]
     for module in MODULES:
-        blocks += [f"## {module.__name__}", *prose(module)]
+        description = inspect.getdoc(module)
+        if hasattr(module, "__path__"):  # The rest of a package's docstring is a map of its source.
+            description = description.split("\n\n")[0]
+        blocks += [f"## {module.__name__}", description]
         for name in module.__all__:
             if not inspect.ismodule(thing := getattr(module, name)):
                 blocks += entry(name, thing)

@@ -187,7 +187,7 @@ def timm(
     """
     decay = checks.fraction("decay", decay)
     gamma = checks.positive("warmup_gamma", warmup_gamma)
-    power = checks.finite("warmup_power", warmup_power)
+    power = checks.finite_non_negative("warmup_power", warmup_power)
     first_step = checks.whole_number("first_step", first_step, 0)
     start = checks.whole_number("update_after_step", update_after_step, 0)
     warmup = as_decay_function(ema_warmup_schedule(decay, gamma, power))

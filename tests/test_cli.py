@@ -94,7 +94,7 @@ def test_names_in_a_safetensors_file(command, tmp_path):
         ("merge RUN --item=params --out=new --coefficients=1;2", "coefficients is '1;2'"),
         ("merge RUN --out=new --decay=0.9 --sigma-rel=0.1", "not allowed with"),
         ("merge missing --out=new", "missing does not exist"),
-        ("extract RUN --out=new", "more than one average"),
+        ("extract RUN --out=new", "more than one EMA"),
         ("rebuild RUN --out=new --sigma-rel=1e-200", "sigma_rel=1e-200 is out of range"),
         ("rebuild RUN --out=new --sigma-rel=0.1 --step=3", "no checkpoint of step 3"),
         ("rebuild RUN --out=new", "--sigma-rel is required"),
@@ -117,13 +117,13 @@ def test_show_tells_what_merge_would_take_and_pass_over(command, tmp_path):
     assert command("show", "run").splitlines() == [
         "3 checkpoints: steps 9, 500, 1000",
         "merge would take checkpoint-9, checkpoint-500, checkpoint-1000",
-        "passed over, as an unfinished save: tmp-checkpoint-1500",
+        "skipped, as an unfinished save: tmp-checkpoint-1500",
         "cannot be read, so merge would fail on it: checkpoint-9",
-        "passed over, as no part of the series: mean2.safetensors",
-        "passed over, as no part of the series: model.safetensors",
+        "skipped, as no part of the series: mean2.safetensors",
+        "skipped, as no part of the series: model.safetensors",
         "checkpoint-1000 holds 1 parameters in 1 arrays, 0.0 MB",
         "merge would read model.safetensors",
-        "passed over, as another model: model_1.safetensors",
+        "skipped, as another model: model_1.safetensors",
     ]
     lay_out(tmp_path / "pipe", {f"checkpoint-1/{part}/{MODEL}": 1 for part in ("unet", "unet_ema")})
     assert "needs --item\nitem unet: 1 parameters in 1 arrays, 0.0 MB\nitem unet_ema: " in command(

@@ -23,8 +23,8 @@ Types from other folders:
         has `sources`, of which one is the `latest`, and a row of `coefficients`. A stored EMA is a
         mean of one source.
     DiskEntry: A file or a folder, with its `path`, its `name` and its `entries` by name.
-    ModelFiles: The safetensors `files` of one model, and their `folder`. If it has `keys`, `--item`
-        has chosen only some of its tensors. A `ModelFolder` is such a model, opened for export.
+    ModelFiles: The safetensors `files` of one model, and their `folder`. If it has `item_keys`,
+        `--item` has chosen only some of its tensors. A `ModelFolder` is one opened for export.
     Leaves: A dict of a pytree's leaves by path. `absent` has the paths that are masked out or None.
 """
 

@@ -53,7 +53,7 @@ def print_checkpoints(folder: DiskEntry) -> None:
 def print_unfinished(saves: list[DiskEntry]) -> None:
     """Prints a line for each save that is skipped because it is incomplete."""
     for save in saves:
-        print(f"passed over, as an unfinished save: {save.name}")
+        print(f"skipped, as an unfinished save: {save.name}")
 
 
 def _print_steps(checkpoints: list[Checkpoint]) -> None:
@@ -77,7 +77,7 @@ def _print_selection(
             if not finding.is_readable(entry):
                 print(f"cannot be read, so merge would fail on it: {name}")
         elif entry not in unfinished and finding.is_readable(entry):
-            print(f"passed over, as no part of the series: {name}")
+            print(f"skipped, as no part of the series: {name}")
 
 
 def _print_models(checkpoint: DiskEntry) -> None:
@@ -91,7 +91,7 @@ def _print_models(checkpoint: DiskEntry) -> None:
             print(f"merge would read {file.path.relative_to(checkpoint.path)}")
         for name in models.other_models(model):
             if name not in subfolders:  # Those are listed below, as items.
-                print(f"passed over, as another model: {name}")
+                print(f"skipped, as another model: {name}")
     else:
         print(f"{checkpoint.name} holds several models, so merge needs --item")
     for name, subfolder in subfolders.items():

@@ -51,7 +51,7 @@ class Destination:
         dtype: str | None,
     ) -> None:
         self.has_like = like is not None
-        self.path = output.check_destination(out, is_like=self.has_like)
+        self.path = output.check_destination(out, is_model_folder=self.has_like)
         self._is_single_file = self.path.suffix == safetensors.SUFFIX
         self._dtype = rounding.checked_dtype(dtype)
         self._like = None if like is None else checkpoint_at(like)
@@ -116,13 +116,13 @@ class Destination:
             return False
         if latest_model.has_config:
             return True
-        is_whole_folder = not latest_model.keys and os.path.isdir(mean.latest.location)
+        is_whole_folder = not latest_model.item_keys and os.path.isdir(mean.latest.location)
         return is_whole_folder and not self.has_like
 
     def _export_as_latest(self, mean: WeightedMean, latest: ModelFolder) -> None:
         """Writes a folder like `latest`. `--like` adds only missing files, such as a tokenizer."""
         # Without --like, --out has not been checked as a Hugging Face folder, which must be local.
-        output.check_destination(self.path, is_like=True)
+        output.check_destination(self.path, is_model_folder=True)
         if self._rename or self._frozen:
             raise ValueError(
                 "Hugging Face checkpoints keep their own tensors, so --rename and --frozen do not "

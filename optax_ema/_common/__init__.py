@@ -18,7 +18,8 @@ Modules, in reading order:
     messages    `warn`, and the parts that several messages share.
     checks      Checks of a transformation's options, and of the arguments of its `update`.
     masks       The `mask` argument: which leaves it selects.
-    names       The `rename` and `stacked` arguments: a model's paths in another layout.
+    names       The `rename` argument, which gives a model's weights other paths.
+    stacks      The `stacked` argument, which relates numbered layers to one array of them all.
     sharding/   Placing arrays on devices, and moving their shards.
     storage/    How a state's leaf is stored: its format, its rounding noise and its memory.
 """

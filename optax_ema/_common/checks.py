@@ -78,7 +78,7 @@ def positive(name: str, value: Unchecked) -> Scalar:
     return in_range(name, value, lambda x: x > 0, "a number > 0")
 
 
-def finite(name: str, value: Unchecked) -> Scalar:
+def finite_non_negative(name: str, value: Unchecked) -> Scalar:
     """Returns an option that must be both finite and >= 0 as a float."""
     return in_range(name, value, lambda x: 0 <= x < math.inf, "a finite number >= 0")
 
@@ -104,7 +104,7 @@ def whole_number(name: str, value: Unchecked, least: int, most: float = MAX_COUN
     if is_traced(value):
         return value.astype(jnp.int32)
     wanted = f"a whole number >= {least}"
-    if value > most:
+    if float(value) > most:
         wanted += f" and <= {most}"
     number = in_range(name, value, lambda x: least <= x <= most and x.is_integer(), wanted)
     return int(number)
@@ -137,7 +137,7 @@ def glob_patterns(name: str, value: Unchecked) -> tuple[str, ...]:
     is_several = isinstance(value, Iterable) and not isinstance(value, str)
     patterns = tuple(value) if is_several else (value,)
     if not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError(f'{name} is {value!r}. Pass a shell pattern such as "*/bias", or a list.')
+        raise TypeError(f'{name} is {value!r}. Pass a glob pattern such as "*/bias", or a list.')
     return patterns
 
 
@@ -148,7 +148,7 @@ def as_schedule(name: str, value: Unchecked) -> Schedule:
     on each call.
     """
     if not callable(value):
-        constant = finite(name, value)
+        constant = finite_non_negative(name, value)
         return lambda count: constant
 
     check_schedule(name, value)

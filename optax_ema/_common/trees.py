@@ -128,19 +128,19 @@ class Leaves(dict[Path, Leaf]):
 
     # A subclass overrides these three to treat a whole node as one leaf, as `storage` does with the
     # two arrays of a quantized leaf.
-    ends_at = staticmethod(is_absent)  # (node): whether flattening stops at this node.
-    leaf_in = staticmethod(value_of)  # (node): the leaf to put into the dict for this node.
-    holding = staticmethod(wrap_like)  # (value, node): a node like this one that holds `value`.
+    is_leaf_node = staticmethod(is_absent)  # (node): whether flattening stops at this node.
+    unwrap = staticmethod(value_of)  # (node): the leaf to put into the dict for this node.
+    rewrap = staticmethod(wrap_like)  # (value, node): a node like this one that holds `value`.
 
     def __init__(self, tree: PyTree, *, open_ended: bool = False) -> None:
         """Flattens `tree`. An eager step does this several times, so it must stay fast."""
         super().__init__()
         self.open_ended = open_ended
-        nodes, self._structure = jax.tree.flatten(tree, is_leaf=self.ends_at)
+        nodes, self._structure = jax.tree.flatten(tree, is_leaf=self.is_leaf_node)
 
         self.leaf_keys = _leaf_keys_cache(self._structure)
         if not self.leaf_keys:  # This is the first tree of its structure.
-            self.leaf_keys.update(_compute_leaf_keys(tree, self.ends_at))
+            self.leaf_keys.update(_compute_leaf_keys(tree, self.is_leaf_node))
 
         self._nodes = dict(zip(self.leaf_keys, nodes, strict=True))
         self.absent: dict[Path, PyTree] = {}
@@ -148,7 +148,7 @@ class Leaves(dict[Path, Leaf]):
             if is_absent(node):
                 self.absent[path] = node
             else:
-                self[path] = self.leaf_in(node)
+                self[path] = self.unwrap(node)
         # A `None` at `attention/value` has the path `attention`, but it stands only for the
         # subtree at its full keys, and not for `attention/query`.
         self._absent_subtrees = {self.leaf_keys[path].full for path in self.absent}
@@ -178,7 +178,7 @@ class Leaves(dict[Path, Leaf]):
         nodes = []
         for path, node in self._nodes.items():
             if path in values:
-                nodes.append(self.holding(values[path], node))
+                nodes.append(self.rewrap(values[path], node))
             else:
                 nodes.append(node)
         return jax.tree.unflatten(self._structure, nodes)

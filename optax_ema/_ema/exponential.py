@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_ema._common import checks
-from optax_ema._common.storage import Storage
+from optax_ema._common.storage import StorageOptions
 from optax_ema._common.types import Count, DType, Mask, Scalar, Schedule
 from optax_ema._ema.step import EmaOptions, ema_transformation
 from optax_ema._schedules.decay_pair import (
@@ -88,7 +88,7 @@ def ema(
         call_schedule,
         update_every=every,
         mask=mask,
-        leaf_storage=Storage(state_dtype, offload),
+        leaf_storage=StorageOptions(state_dtype, offload),
         compensated=checks.boolean("compensated", compensated),
         starts_with_copy=_starts_with_copy(decay, start, debias),
         debias=debias,

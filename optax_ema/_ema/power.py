@@ -15,7 +15,7 @@ import optax
 
 from optax_ema._common import checks
 from optax_ema._common.elementary import log1p
-from optax_ema._common.storage import Storage
+from optax_ema._common.storage import StorageOptions
 from optax_ema._common.types import Count, DType, Leaf, Mask, Scalar, Unchecked
 from optax_ema._ema.step import EmaOptions, ema_transformation
 from optax_ema._schedules.decay_pair import COPY, Decay, from_log, select_decay
@@ -66,7 +66,7 @@ def power_ema(
         functools.partial(_call_schedule, every=every, g=g),
         update_every=every,
         mask=mask,
-        leaf_storage=Storage(state_dtype, offload),
+        leaf_storage=StorageOptions(state_dtype, offload),
         compensated=checks.boolean("compensated", compensated),
         starts_with_copy=isinstance(every, int) and every == 1,  # A stride skips the first call.
         sigma_rel=sigma_rel,

@@ -13,7 +13,7 @@ from optax_ema._common import checks, storage
 from optax_ema._common.dtypes import cast, is_half
 from optax_ema._common.masks import check_mask, selected_leaves
 from optax_ema._common.sharding.placing import copy_of, scalar_factory, zeros_like
-from optax_ema._common.storage import ByPath, Storage
+from optax_ema._common.storage import ByPath, StorageOptions
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import Count, Mask, Params, Scalar, Updates
 from optax_ema._ema import ParamsEmaState, formulas
@@ -42,7 +42,7 @@ class EmaOptions:
     call_schedule: CallSchedule
     update_every: Count
     mask: Mask
-    leaf_storage: Storage
+    leaf_storage: StorageOptions
     compensated: bool
     starts_with_copy: bool
     debias: bool = False

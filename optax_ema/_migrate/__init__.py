@@ -21,7 +21,7 @@ Modules, in reading order:
     plan               The plan's types, which all the stages share.
     leaves             Small questions about a leaf: its shape, its type of number, its count.
     state_pairing      Pairs new states with old ones. It relies on the next two.
-    state_classes      Which states are compatible, so that they may pair.
+    compatibility      Which states are compatible, so that they may pair.
     state_names        What the keys on the way to a state say about whose it is.
     model_changes      Checks `rename`, `stacked`, `resize` and `drop`, and applies them to paths.
     leaf_matching      Plans the per-parameter leaves of paired states. It relies on the next two.
@@ -43,7 +43,7 @@ Types from `optax_ema._state`:
     ListedState: A state with its own leaves, which exclude those of any state that it wraps. `path`
         leads to it, `names` are the dict keys and NamedTuple fields on that way, and `kind`
         describes its class. `is_optimizer` is False for a mere container, such as a `TrainState`.
-        `is_for_parameters` is True if its class has per-parameter fields, as Adam's does.
+        `has_per_parameter_fields` is True if its class has per-parameter fields, as Adam's does.
     StateLeaf: An array (`value`) with its `state`, `field` and `role`. `path` leads to it within
         the field, `name` is that path as a user would write it, and `tree_path` starts at the root.
         Leaves and states hash by identity, so that they can be keys.

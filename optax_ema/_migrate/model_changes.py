@@ -3,7 +3,7 @@
 They say how the model has changed. `rename`, `stacked` and `resize` must each apply to some path,
 so that a misspelled one is an error and does not silently start leaves afresh.
 
-`Rename` and `Stacks`, from `_common/names.py`, parse the first two. A `Rename` is called with a
+`Rename` and `Stacks`, from `_common`, parse the first two. A `Rename` is called with a
 path as text, and returns a list of one new path, or an empty list if it drops the leaf.
 """
 
@@ -11,7 +11,8 @@ import fnmatch
 from collections.abc import Hashable, Iterable
 
 from optax_ema._common import checks
-from optax_ema._common.names import Rename, Stacks, matching_prefixes, split_path, strip_collection
+from optax_ema._common.names import Rename, matching_prefixes, split_path, strip_collection
+from optax_ema._common.stacks import Stacks
 from optax_ema._common.trees import format_path, strip_value_keys
 from optax_ema._common.types import Path, Unchecked
 from optax_ema._migrate.leaves import is_flattened, shape_of

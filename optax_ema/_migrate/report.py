@@ -7,10 +7,11 @@ ones always win. If a tree has several states of one kind, a prefix tells them a
 from collections.abc import Container
 
 from optax_ema._common.types import Path
+from optax_ema._migrate.compatibility import family_or_fields
 from optax_ema._migrate.plan import Plan
-from optax_ema._migrate.state_classes import family_or_fields
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, ListedState, StateLeaf
+from optax_ema._state.route import KeyKind
 from optax_ema._state.walk import are_in_one_partition, common_prefix_length
 
 
@@ -59,7 +60,7 @@ def _distinguishing_prefix(state: ListedState, all_states: list[ListedState]) ->
     if not other_paths:
         return ()
 
-    for key in reversed(state.keys_of("key")):
+    for key in reversed(state.keys_of(KeyKind.NAME)):
         if not any(key in path for path in other_paths):
             return (key,)
     fork_depths = {common_prefix_length(state.path, path) for path in other_paths}

@@ -28,7 +28,7 @@ from optax_ema._common.trees import format_path
 from optax_ema._migrate.leaves import has_per_leaf_counts, read_count
 from optax_ema._migrate.model_changes import ModelChanges
 from optax_ema._migrate.plan import Plan, Transfer, old_leaves_of
-from optax_ema._migrate.schedule_history import Schedule, ScheduleHistory, schedule_of
+from optax_ema._migrate.schedule_history import CountedSchedule, ScheduleHistory, schedule_of
 from optax_ema._migrate.state_names import labels_overlap
 from optax_ema._migrate.state_pairing import StatePairer
 from optax_ema._state.classes import Role
@@ -60,18 +60,18 @@ class _CountChooser:
         self._history = history
         self._paired_separate_counts = [leaf for leaf in plan if _is_separate_schedule_count(leaf)]
 
-    def choose(self, count: StateLeaf, schedule: Schedule) -> list[StateLeaf]:
+    def choose(self, count: StateLeaf, schedule: CountedSchedule) -> list[StateLeaf]:
         """Returns the old counts for `count`, which is a leaf of `schedule.state`."""
         paired = old_leaves_of([count], self._plan)
         if schedule.parameter_states and not schedule.parameter_leaves:
             return paired  # No parameter has this label, so there is none to follow back.
         if count.role is Role.STEP:
             return self._for_wrapper(schedule, paired)
-        if count.state.is_for_parameters:
+        if count.state.has_per_parameter_fields:
             return self._for_optimizer(count, schedule, paired)
         return self._for_separate_schedule(count, schedule, paired)
 
-    def _for_wrapper(self, schedule: Schedule, paired: list[StateLeaf]) -> list[StateLeaf]:
+    def _for_wrapper(self, schedule: CountedSchedule, paired: list[StateLeaf]) -> list[StateLeaf]:
         """Returns the old count for a wrapper's step (rule 1)."""
         if paired:
             return paired
@@ -82,7 +82,7 @@ class _CountChooser:
         return [highest]
 
     def _for_optimizer(
-        self, count: StateLeaf, schedule: Schedule, paired: list[StateLeaf]
+        self, count: StateLeaf, schedule: CountedSchedule, paired: list[StateLeaf]
     ) -> list[StateLeaf]:
         """Returns the old counts for an optimizer that reads a schedule at its count (rule 2)."""
         earlier = self._history.earlier_counts(schedule, raise_if_unknown=True)
@@ -100,14 +100,14 @@ class _CountChooser:
             must_agree = [old for old in must_agree if old.is_schedule_count]
         return _agreeing_counts(count, must_agree, fallback=paired)
 
-    def _old_counts_still_separate(self, schedule: Schedule) -> set[StateLeaf]:
+    def _old_counts_still_separate(self, schedule: CountedSchedule) -> set[StateLeaf]:
         """Returns the old counts that are paired with separate new schedules around this one."""
         counts = self._paired_separate_counts
         around = [count for count in counts if labels_overlap(count.state.labels, schedule.label)]
         return set(old_leaves_of(around, self._plan))
 
     def _for_separate_schedule(
-        self, count: StateLeaf, schedule: Schedule, paired: list[StateLeaf]
+        self, count: StateLeaf, schedule: CountedSchedule, paired: list[StateLeaf]
     ) -> list[StateLeaf]:
         """Returns the old counts for a schedule that has a state of its own (rule 3)."""
         earlier = self._history.earlier_counts(schedule, raise_if_unknown=True)
@@ -118,11 +118,11 @@ class _CountChooser:
 
 def _is_separate_schedule_count(leaf: StateLeaf) -> bool:
     """Returns whether a leaf is a schedule count in a state that has no per-parameter fields."""
-    return leaf.is_schedule_count and not leaf.state.is_for_parameters
+    return leaf.is_schedule_count and not leaf.state.has_per_parameter_fields
 
 
 def _is_pairing_confirmed(
-    schedule: Schedule, paired: list[StateLeaf], earlier: list[StateLeaf]
+    schedule: CountedSchedule, paired: list[StateLeaf], earlier: list[StateLeaf]
 ) -> bool:
     """Returns whether the paired counts cover the label of every earlier count.
 

@@ -32,7 +32,7 @@ from optax_ema._state.inventory import ListedState, StateLeaf
 from optax_ema._state.walk import are_in_one_chain, common_prefix_length
 
 
-class Schedule(NamedTuple):
+class CountedSchedule(NamedTuple):
     """A state that counts steps, with the states that show which parameters it counts them for.
 
     Attributes:
@@ -67,24 +67,24 @@ class Schedule(NamedTuple):
         return self.parameter_states[0] if self.parameter_states else self.state
 
 
-def schedule_of(state: ListedState, all_states: list[ListedState]) -> Schedule:
+def schedule_of(state: ListedState, all_states: list[ListedState]) -> CountedSchedule:
     """Returns a state that counts steps, with the nearest states that have per-parameter fields.
 
     Only those in its own chain and within its label count, and those with moments are preferred.
     """
-    if state.is_for_parameters:  # NAdam holds both the count and the moments.
-        return Schedule(state, [state])
+    if state.has_per_parameter_fields:  # NAdam holds both the count and the moments.
+        return CountedSchedule(state, [state])
 
     candidates = []
     for other in states_within_label(state.labels, all_states):
-        if other.is_optimizer and other.is_for_parameters and are_in_one_chain(other, state):
+        if other.is_optimizer and other.has_per_parameter_fields and are_in_one_chain(other, state):
             candidates.append(other)
     with_moments = [other for other in candidates if other.kind.with_role(*MOMENTS)]
     candidates = with_moments or candidates
 
     closeness = {other: common_prefix_length(other.path, state.path) for other in candidates}
     closest = max(closeness.values(), default=0)
-    return Schedule(state, [other for other in candidates if closeness[other] == closest])
+    return CountedSchedule(state, [other for other in candidates if closeness[other] == closest])
 
 
 class ScheduleHistory:
@@ -99,7 +99,7 @@ class ScheduleHistory:
             schedule_of(state, old_states) for state in old_states if state.schedule_counts
         ]
 
-    def earlier_counts(self, new: Schedule, *, raise_if_unknown: bool) -> list[StateLeaf]:
+    def earlier_counts(self, new: CountedSchedule, *, raise_if_unknown: bool) -> list[StateLeaf]:
         """Returns the counts of the old schedules under which the parameters of `new` trained.
 
         The list is empty if they are new or had no schedule. It may have a count more than once.
@@ -128,23 +128,27 @@ class ScheduleHistory:
             )
         return []
 
-    def _are_unrelated(self, new: Schedule, old: Schedule) -> bool:
+    def _are_unrelated(self, new: CountedSchedule, old: CountedSchedule) -> bool:
         """Returns whether names put both the counts and their moments in different optimizers."""
         differ = self._pairer.names.are_of_different_optimizers
         return differ(new.state, old.state) and differ(new.optimizer_state, old.optimizer_state)
 
-    def _by_transferred_moments(self, new: Schedule) -> list[Schedule]:
+    def _by_transferred_moments(self, new: CountedSchedule) -> list[CountedSchedule]:
         """Returns the old schedules whose moments are transferred to those of `new` (rule 1)."""
         donors = {leaf.state for leaf in old_leaves_of(new.parameter_leaves, self._plan)}
         return [old for old in self._old_schedules if donors.intersection(old.parameter_states)]
 
-    def _by_paths(self, new: Schedule, candidates: list[Schedule]) -> list[Schedule]:
+    def _by_paths(
+        self, new: CountedSchedule, candidates: list[CountedSchedule]
+    ) -> list[CountedSchedule]:
         """Returns the candidates that show some of the same parameters as `new` (rule 2)."""
         ids = self._changes.parameter_ids
         new_parameters = ids(new.parameter_leaves)
         return [old for old in candidates if new_parameters & ids(old.parameter_leaves)]
 
-    def _not_ruled_out(self, new: Schedule, candidates: list[Schedule]) -> list[Schedule]:
+    def _not_ruled_out(
+        self, new: CountedSchedule, candidates: list[CountedSchedule]
+    ) -> list[CountedSchedule]:
         """Returns the candidates that may share parameters with `new` which one side does not show.
 
         Labels are not compared here: rule 3 does that, and rule 4 does not.
@@ -175,7 +179,7 @@ def _per_parameter_leaves(states: Iterable[ListedState]) -> list[StateLeaf]:
     return leaves
 
 
-def _counts_of(schedules: Iterable[Schedule]) -> list[StateLeaf]:
+def _counts_of(schedules: Iterable[CountedSchedule]) -> list[StateLeaf]:
     counts = []
     for schedule in schedules:
         counts += schedule.state.schedule_counts

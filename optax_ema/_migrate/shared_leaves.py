@@ -29,7 +29,7 @@ from optax_ema._migrate.leaves import (
 )
 from optax_ema._migrate.plan import Plan, Transfer, old_leaves_of
 from optax_ema._migrate.state_pairing import StateGroup
-from optax_ema._state.classes import COUNTERS, SHARED_FORM, Role
+from optax_ema._state.classes import COUNTERS, SHARED_FIELD_OF, Role
 from optax_ema._state.inventory import ListedState, StateLeaf
 
 
@@ -93,7 +93,7 @@ def _scalars_that_follow_moments(
         return {}
     moments = [leaf for leaf in state.per_parameter if leaf.role is Role.MOMENT and leaf in plan]
     candidates = collections.defaultdict(list)
-    for per_leaf_field, shared_field in SHARED_FORM.items():
+    for per_leaf_field, shared_field in SHARED_FIELD_OF.items():
         for moment in moments:
             new = _new_scalar_for(moment, per_leaf_field, shared_field)
             if new is None:

@@ -11,7 +11,7 @@ With `stacked={"layers": 0}`, the *stack* `layers/w` of shape (12, 4, 8) matches
 4. Adafactor's placeholders, which stand for the moments that a leaf does not use, are the same in a
    stack and in a layer. They match as plain copies.
 
-`Stacks`, from `_common/names.py`, is the parsed argument, and its `axes` maps each stack's path to
+`Stacks`, from `_common/stacks.py`, is the parsed argument, and its `axes` maps each stack's path to
 its axis. Its `layer_groups` collects numbered leaves into a `LayerGroup` for each stack that they
 could make. That has the stack's path (`keys`), the `layers` in order, the entries of `stacked` that
 it spans (`stacks`), and the number of layers along each of those (`counts`).
@@ -22,7 +22,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from optax_ema._common.dtypes import is_key
-from optax_ema._common.names import LayerGroup, Stacks, check_stack_axes
+from optax_ema._common.stacks import LayerGroup, Stacks, check_stack_axes
 from optax_ema._common.trees import format_path
 from optax_ema._common.types import Path
 from optax_ema._migrate.leaves import shape_of
@@ -78,7 +78,9 @@ def check_same_number_of_layers(stacks: Stacks, path: Path, new: StateLeaf, old:
         return
     # Of nested stacks, some may be split. `layers/3/experts/w` is one layer of "layers", but it is
     # a whole stack of "layers/experts", and so has an axis only for the latter.
-    split_stacks = tuple(stack for stack in stacks.numbered(path).values() if stack is not None)
+    split_stacks = tuple(
+        stack for stack in stacks.stacks_by_depth(path).values() if stack is not None
+    )
     whole_stacks = tuple(stack for stack in stacks.containing(path) if stack not in split_stacks)
     group = LayerGroup[StateLeaf](path, whole_stacks, split_stacks, {})
 

@@ -31,7 +31,9 @@ class OptimizerNames:
         # the names of optimizers, so they are collected from both sides.
         self._named_chain_keys: set[str] = set()
         for state in (*new.states, *old.states):
-            self._named_chain_keys.update(step.key for step in state.route if step.is_link)
+            self._named_chain_keys.update(
+                step.key for step in state.route if step.is_named_chain_key
+            )
 
     def are_of_different_optimizers(self, new: ListedState, old: ListedState) -> bool:
         """Returns whether either state's optimizer goes by a name that the other side also has.

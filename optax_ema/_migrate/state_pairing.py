@@ -1,6 +1,6 @@
 """Pairs each new state with the old states that it is filled from.
 
-1. Only compatible states pair (see `state_classes`), but they may stand anywhere. Adam's state
+1. Only compatible states pair (see `compatibility`), but they may stand anywhere. Adam's state
    still pairs after the optimizer is wrapped in `MultiSteps`.
 2. What pairs is a *group*: one state, or the compatible states under the labels of one partition,
    which share the parameters between them. So an Adam that is split into the labels "body" and
@@ -20,8 +20,8 @@ from typing import TypeAlias
 
 from optax_ema._common.trees import ancestors, format_path
 from optax_ema._common.types import Path
+from optax_ema._migrate.compatibility import CompatibilityKey, compatibility_keys
 from optax_ema._migrate.plan import Plan, old_leaves_of
-from optax_ema._migrate.state_classes import CompatibilityKey, compatibility_keys
 from optax_ema._migrate.state_names import OptimizerNames, labels_overlap, states_within_label
 from optax_ema._state.inventory import Inventory, ListedState
 from optax_ema._state.walk import are_in_one_partition, common_prefix_length

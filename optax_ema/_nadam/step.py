@@ -25,7 +25,7 @@ from optax_ema._common.dtypes import BFLOAT16, cast, dtype_of, is_float
 from optax_ema._common.masks import check_mask_fits, selected_leaves
 from optax_ema._common.messages import with_migrate_advice
 from optax_ema._common.sharding.placing import scalar_factory, sharded_like, zeros_like
-from optax_ema._common.storage import Noise, Storage, Stream
+from optax_ema._common.storage import Noise, StorageOptions, Stream
 from optax_ema._common.trees import Leaves, is_numeric
 from optax_ema._common.types import (
     DType,
@@ -67,7 +67,7 @@ class _Options(NamedTuple):
     hyper: formulas.Hyperparameters
     learning_rate_at: Schedule
     weight_decay: WeightDecay
-    moment_storage: Storage
+    moment_storage: StorageOptions
     per_leaf_count: bool
 
 
@@ -111,7 +111,7 @@ def nadam_transformation(
     per_leaf_count: bool,
 ) -> optax.GradientTransformationExtraArgs:
     """Returns the `init` and `update` of NAdam with these options."""
-    moment_storage = Storage(state_dtype)
+    moment_storage = StorageOptions(state_dtype)
     per_leaf_count = checks.boolean("per_leaf_count", per_leaf_count)
     options = _Options(hyper, learning_rate_at, weight_decay, moment_storage, per_leaf_count)
 

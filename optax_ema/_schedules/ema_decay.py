@@ -45,7 +45,7 @@ def ema_warmup_schedule(
     cap = constant(checks.fraction("max_decay", max_decay))
     floor = constant(checks.fraction("min_decay", min_decay))
     stretch = checks.positive("inv_gamma", inv_gamma)
-    exponent = checks.finite("power", power)
+    exponent = checks.finite_non_negative("power", power)
 
     def at(count: Count) -> Decay:
         return _warmup(as_float(count), stretch, exponent, floor, cap)

@@ -46,9 +46,9 @@ def warmup_cosine_schedule(
         >>> [round(float(learning_rate(step)), 2) for step in range(8)]
         [0.0, 0.5, 1.0, 0.85, 0.5, 0.15, 0.0, 0.0]
     """
-    init = checks.finite("init_value", init_value)
-    peak = checks.finite("peak_value", peak_value)
-    end = checks.finite("end_value", end_value)
+    init = checks.finite_non_negative("init_value", init_value)
+    peak = checks.finite_non_negative("peak_value", peak_value)
+    end = checks.finite_non_negative("end_value", end_value)
     warmup = check_steps("warmup_steps", warmup_steps, least=0)
     total = check_steps("total_steps", total_steps)
     are_known = isinstance(total, float) and isinstance(warmup, float)  # They may be traced.
@@ -92,8 +92,8 @@ def cosine_weight_decay_schedule(
         >>> [round(float(decay(step)), 2) for step in range(4)]
         [0.0, 0.2, 0.4, 0.4]
     """
-    init = checks.finite("init_value", init_value)
-    end = checks.finite("end_value", end_value)
+    init = checks.finite_non_negative("init_value", init_value)
+    end = checks.finite_non_negative("end_value", end_value)
     total = check_steps("total_steps", total_steps)
 
     def schedule(count: Count) -> jax.Array:

@@ -3,8 +3,8 @@
 Code that works on any optimizer goes by roles and not by names. Adam's `nu` and Adagrad's
 `sum_of_squares` are both a `Role.SECOND_MOMENT`, so they are treated alike.
 
-To support another class of Optax's or ours, add a row to `_TABLE`. A class without a row gets its
-roles from `_USUAL_ROLES`, and some of its fields may have none.
+To support another class of Optax's or ours, add a row to `ROLES_BY_CLASS`. A class without a row
+gets its roles from `_USUAL_ROLES`, and some of its fields may have none.
 """
 
 import dataclasses
@@ -95,7 +95,7 @@ _D_ADAPT = {
 
 # The role of each field, by the name of the class. The keys are names and not classes, since Optax
 # does not export them all, and not every version has them all.
-_TABLE: dict[str, dict[str, Role]] = {
+ROLES_BY_CLASS: dict[str, dict[str, Role]] = {
     # Ours.
     "NAdamState": {**_ADAM, "mu_product": Role.SHARED},
     "NAdamLeafState": {
@@ -263,7 +263,7 @@ _FAMILIES = {
 SCHEDULE_READER_PREFIXES = ("NAdam", "DAdaptAdamW", "Prodigy", "Momo", "Madgrad")
 
 # For each `Role.PER_LEAF_SCALAR` field, the field that holds one such value for all parameters.
-SHARED_FORM = {"leaf_count": "count", "leaf_mu_product": "mu_product"}
+SHARED_FIELD_OF = {"leaf_count": "count", "leaf_mu_product": "mu_product"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -323,7 +323,7 @@ def state_class_of(cls: type) -> StateClass:
         return state_class_of(base)
 
     is_known = base is not None
-    row = _TABLE[cls.__name__] if is_known else _USUAL_ROLES
+    row = ROLES_BY_CLASS[cls.__name__] if is_known else _USUAL_ROLES
     fields: tuple[str, ...] = cls._fields  # type: ignore[attr-defined]
     roles = {field: row[field] for field in fields if field in row}
 
@@ -339,6 +339,6 @@ def _base_in_table(cls: type) -> type | None:
     """Returns the class itself or its nearest base that has a row, or None if none has."""
     for base in cls.__mro__:
         # The prefix admits optax and optax_ema, but not a user's class of the same name.
-        if base.__name__ in _TABLE and base.__module__.startswith("optax"):
+        if base.__name__ in ROLES_BY_CLASS and base.__module__.startswith("optax"):
             return base
     return None

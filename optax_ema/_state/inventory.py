@@ -85,7 +85,7 @@ class ListedState(FoundState):
         return [leaf for leaf in self.leaves.values() if leaf.is_per_parameter]
 
     @property
-    def is_for_parameters(self) -> bool:
+    def has_per_parameter_fields(self) -> bool:
         """Whether it keeps something for each parameter.
 
         Adam's state does, even under a label of `optax.partition` that has no parameters.
@@ -101,7 +101,7 @@ class ListedState(FoundState):
         The `count` of Optax's Adam is not, since it serves only the bias correction.
         """
         reads_a_schedule = self.kind.name.startswith(SCHEDULE_READER_PREFIXES)
-        only_counts = self.is_optimizer and not self.is_for_parameters
+        only_counts = self.is_optimizer and not self.has_per_parameter_fields
         if reads_a_schedule or only_counts:
             return self.with_role(Role.SCHEDULE_COUNT, Role.COUNTER)
         return self.with_role(Role.SCHEDULE_COUNT)

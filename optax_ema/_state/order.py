@@ -198,7 +198,7 @@ def _fault_if_not_last(state: FoundState, chains: _Chains) -> str | None:
     """Returns a message if the updates change after an EMA or `stochastic_rounding`."""
     for link in chains.neighbors(state).later:
         if _changes_updates(link, chains):
-            subject = "The average" if state.is_a(ParamsEmaState) else "stochastic_rounding"
+            subject = "The EMA" if state.is_a(ParamsEmaState) else "stochastic_rounding"
             return (
                 f"{subject} comes before the optimizer or another transformation, at "
                 f"{format_path(link.path)}, so it does not see the weights' final steps. Put it "

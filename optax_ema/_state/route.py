@@ -28,14 +28,14 @@ from optax_ema._state.classes import Role, StateClass
 PARTITION_FIELD = "inner_states"
 
 
-class KeyKind(enum.StrEnum):
+class KeyKind(enum.Enum):
     """Where a key comes from."""
 
-    NAME = "key"  # A key of a dict or of a `named_chain`, or an attribute of a dataclass.
-    INDEX = "index"  # A position in a sequence, or any key that is a number.
-    LABEL = "label"  # A label of `optax.partition`.
-    INNER = "inner"  # A field of a state or a holder that has `Role.INNER`.
-    FIELD = "field"  # Any other field of a state or a holder.
+    NAME = enum.auto()  # A key of a dict or of a `named_chain`, or an attribute of a dataclass.
+    INDEX = enum.auto()  # A position in a sequence, or any key that is a number.
+    LABEL = enum.auto()  # A label of `optax.partition`.
+    INNER = enum.auto()  # A field of a state or a holder that has `Role.INNER`.
+    FIELD = enum.auto()  # Any other field of a state or a holder.
 
 
 class RouteKey(NamedTuple):
@@ -53,7 +53,7 @@ class RouteKey(NamedTuple):
     keeps_order: bool
 
     @property
-    def is_link(self) -> bool:
+    def is_named_chain_key(self) -> bool:
         """Whether it names a member of a live `optax.named_chain`."""
         return self.kind is KeyKind.NAME and self.keeps_order
 

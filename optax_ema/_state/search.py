@@ -65,7 +65,7 @@ def find_ema(opt_state: OptState, name: Name = None) -> list[FoundState]:
     remedy = _PASS_A_CHAIN
     if not candidates and find_all(opt_state, optax.EmaState):
         remedy = OPTAX_EMA_ADVICE  # The user has taken `optax.ema` for an EMA of the weights.
-    parts = choose_one(candidates, opt_state, "average", name, remedy)
+    parts = choose_one(candidates, opt_state, "EMA", name, remedy)
     _check_not_flattened_inside_a_mask(opt_state, parts)
     return parts
 

@@ -107,7 +107,7 @@ class FoundState:
         profiles = [self.field(name) for name in self.kind.with_role(Role.PROFILE)]
         return bool(jax.tree.leaves(profiles))
 
-    def keys_of(self, *kinds: str) -> Path:
+    def keys_of(self, *kinds: KeyKind) -> Path:
         """Returns the keys on its route that are of one of these `KeyKind`s."""
         return tuple(route_key.key for route_key in self.route if route_key.kind in kinds)
 

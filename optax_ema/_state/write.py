@@ -17,8 +17,8 @@ from optax_ema._common.storage import read, store_like, zeros_for
 from optax_ema._common.trees import Leaves, is_numeric
 from optax_ema._common.types import Count, Leaf, Name, OptState, Params, Path, PyTree
 from optax_ema._common.variables import update_if_nnx_object
-from optax_ema._ema.targets import TowardParams, update_toward
 from optax_ema._ema.start import without_fresh_mark
+from optax_ema._ema.targets import TowardParams, update_toward
 from optax_ema._state import flattened
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, StateLeaf
@@ -46,7 +46,7 @@ def reset_ema(opt_state: OptState, params: Params, *, name: Name = None) -> OptS
         {'w': Array(5., dtype=float32)}
     """
     parts = find_ema(opt_state, name)
-    weights = as_stored(parts, params, "params")
+    weights = leaves_to_store(parts, params, "params")
 
     def reset_value(leaf: StateLeaf) -> Leaf | None:
         if leaf.role is None:
@@ -85,8 +85,8 @@ def set_ema_params(
         2.0 1000
     """
     parts = find_ema(opt_state, name)
-    leaves = as_stored(parts, values, "values")
-    count = checked_step(parts, step)
+    leaves = leaves_to_store(parts, values, "values")
+    count = checked_ema_count(parts, step)
     return with_ema_values(opt_state, parts, leaves, ema_count=count)
 
 
@@ -144,7 +144,7 @@ def _check_updates_unchanged(
     arrays = jax.tree.map(lambda leaf: leaf if is_numeric(leaf) else None, tree)
     if _true_if_updates_unchanged.eval_shape(tx, state, arrays) is None:
         raise ValueError(
-            "tx changes its updates, so it is more than an average. Pass the average alone, "
+            "tx changes its updates, so it is more than an EMA. Pass the EMA alone, "
             "with a state of its own from its init(tree)."
         )
 
@@ -162,7 +162,7 @@ def _true_if_updates_unchanged(
     return True if _have_identical_leaves(updates, tree) else None
 
 
-def as_stored(parts: list[FoundState], tree: Params, argument: str) -> dict[Path, Leaf]:
+def leaves_to_store(parts: list[FoundState], tree: Params, argument: str) -> dict[Path, Leaf]:
     """Returns the leaves of `tree` that an EMA has, by the paths under which it stores them.
 
     Args:
@@ -177,7 +177,7 @@ def as_stored(parts: list[FoundState], tree: Params, argument: str) -> dict[Path
     return stored.match(given, argument, allow_extra=True)
 
 
-def checked_step(parts: list[FoundState], step: Count | None) -> Count | None:
+def checked_ema_count(parts: list[FoundState], step: Count | None) -> Count | None:
     """Returns the count to give an EMA along with new values, or None to keep its own.
 
     It raises an error if `step` is not a count, or is None while the EMA's is known to be 0.
@@ -208,7 +208,7 @@ def with_ema_values(
     Args:
         opt_state: The whole tree.
         parts: The parts of the EMA.
-        leaves: The new values, as `as_stored` returns them.
+        leaves: The new values, as `leaves_to_store` returns them.
         ema_count: The new count. None keeps the present one.
         ema_decay: The new last decay. None keeps the present one, without the mark of a fresh EMA.
     """

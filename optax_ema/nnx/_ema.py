@@ -21,7 +21,7 @@ from optax_ema._ema.exponential import ema
 from optax_ema._ema.targets import map_ema_states
 from optax_ema._state.read import check_readable
 from optax_ema._state.search import find_all_emas, find_ema, merge_parts
-from optax_ema._state.write import as_stored, clear_fresh_mark, update_ema, with_ema_values
+from optax_ema._state.write import clear_fresh_mark, leaves_to_store, update_ema, with_ema_values
 from optax_ema.nnx._random_streams import fork_streams
 
 _Model = TypeVar("_Model", bound=nnx.Module)
@@ -95,7 +95,7 @@ class EMA(nnx.Pytree):
             super().__setattr__(name, value)
             return
         parts = find_ema(self.average)
-        new_values = as_stored(parts, value, "values")
+        new_values = leaves_to_store(parts, value, "values")
         self._write_state(with_ema_values(self.average, parts, new_values))
 
     def update(self, updates: PyTree) -> None:

@@ -107,7 +107,7 @@ def _as_shadow_params(
     if list_key is None or count_key is None:
         return None
     shadow_params = state_dict[list_key]
-    names = tensors.names_for(len(shadow_params), param_names, _SHADOW_PARAMS_ORDER)
+    names = tensors.checked_param_names(len(shadow_params), param_names, _SHADOW_PARAMS_ORDER)
     return EmaLayout(
         ema_tensors=dict(zip(names, shadow_params, strict=True)),
         ema_slots={name: index for index, name in enumerate(names)},

@@ -13,7 +13,7 @@ from optax_ema._io.convert.tensors import Arrays, StateDict
 from optax_ema._io.convert.ties import tied_names
 from optax_ema._state.search import find_ema, leaves_of
 from optax_ema._state.walk import FoundState
-from optax_ema._state.write import checked_step, with_ema_values
+from optax_ema._state.write import checked_ema_count, with_ema_values
 from optax_ema.pytorch._ema_state_dict import EmaLayout, parameter_names, recognize_layout
 
 _OptState = TypeVar("_OptState")
@@ -100,10 +100,10 @@ def _check_loadable(layout: EmaLayout, parts: list[FoundState], step: int | None
             "fewer than the steps. Pass step=, the number of training steps so far."
         )
     # Plain weights have no count, and do not show what kind of EMA they come from.
-    is_known_to_be_classic = layout.count_key is not None and not layout.may_be_power_ema
-    if parts[0].is_power_ema and is_known_to_be_classic:
+    is_known_to_be_plain_ema = layout.count_key is not None and not layout.may_be_power_ema
+    if parts[0].is_power_ema and is_known_to_be_plain_ema:
         raise ValueError(
-            "state_dict holds a classic average, which weighs past steps differently from "
+            "state_dict holds a plain EMA, which weighs past steps differently from "
             "opt_state's power-function EMA. Load it into ema or a preset, and let the "
             "power-function EMA start afresh."
         )
@@ -122,7 +122,7 @@ def _step_count(
         count = state_dict[layout.count_key]
     if count is not None:
         count = tensors.to_number(count)
-    return checked_step(parts, count)
+    return checked_ema_count(parts, count)
 
 
 def _last_decay(state_dict: StateDict, layout: EmaLayout) -> float | None:

@@ -316,7 +316,7 @@ def _is_schedule_count_of(optimizer: FoundState, leaf: StateLeaf) -> bool:
     """
     is_wrapper_count = leaf.role is Role.STEP  # As that of `optax.inject_hyperparams`.
     # As that of `optax.scale_by_schedule`. A count beside moments belongs to those moments.
-    is_lone_schedule_count = leaf.is_schedule_count and not leaf.state.is_for_parameters
+    is_lone_schedule_count = leaf.is_schedule_count and not leaf.state.has_per_parameter_fields
     if not (is_wrapper_count or is_lone_schedule_count):
         return False
     if not optimizer.is_live:

@@ -102,7 +102,7 @@ def _choose_names(
     The user's may differ from the saved ones, but may not give a saved name to another parameter.
     """
     chosen = saved_names if param_names is None else param_names
-    names = tensors.names_for(num_params, chosen, _GROUP_ORDER)
+    names = tensors.checked_param_names(num_params, chosen, _GROUP_ORDER)
     if saved_names is None:
         return names
 
@@ -176,4 +176,4 @@ def _telltale_keys(extra_state_keys: set[str], foreign_groups: list[StateDict]) 
     """Returns the keys that best show a user which other optimizer a state dict is from."""
     keys = sorted(extra_state_keys) if extra_state_keys else list(foreign_groups[0])
     uncommon_keys = [key for key in keys if key not in _COMMON_KEYS]
-    return uncommon_keys or list(foreign_groups[0])
+    return uncommon_keys or keys

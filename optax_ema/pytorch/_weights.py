@@ -122,7 +122,7 @@ def _check_loses_no_tensor(
     for name, paths in paths_of_tensor.items():
         if not paths.isdisjoint(leaves):
             used.append(name)
-        elif not tensors.matches(name, ignore) and not is_buffer(name, arrays[name]):
+        elif not tensors.matches_any_glob(name, ignore) and not is_buffer(name, arrays[name]):
             unused.append(name)
     check_no_unused_tensors(unused, used, arrays)
 
@@ -165,7 +165,7 @@ def save_like(
     from optax_ema._io.huggingface.export import ExportRequest, export_model
     from optax_ema._io.huggingface.opening import open_model_folder
 
-    out = output.check_destination(directory, is_like=True)
+    out = output.check_destination(directory, is_model_folder=True)
     like_folder = open_model_folder(like)
     request = ExportRequest(out, like_folder, convert, frozen, dtype, config)
     export_model(request, params)

@@ -120,7 +120,7 @@ def test_neighbours_that_are_called_steps_are_steps(tmp_path, name):
 def test_the_models_of_one_checkpoint_are_no_series(tmp_path, state):
     models = {MODEL: 1, "model_1.safetensors": 5, "model_2.safetensors": 9}
     lay_out(tmp_path, models | dict.fromkeys([state, "optimizer_1.bin", "rng_state_0.pth"]))
-    with pytest.warns(UserWarning, match="passed over: model_1.safetensors, model_2.safetensors"):
+    with pytest.warns(UserWarning, match="skipped: model_1.safetensors, model_2.safetensors"):
         assert merged(tmp_path)[1] == 1
 
 
@@ -177,7 +177,7 @@ def test_what_is_no_part_of_the_series_is_left_out(tmp_path, taken, left_out):
 
 @pytest.mark.parametrize("other", ["adapter_model.safetensors", f"vae/{UNET}", "mean2.safetensors"])
 def test_another_model_in_a_checkpoint_warns(tmp_path, other):
-    with pytest.warns(UserWarning, match=f"passed over: {other.split('/')[0]}") as seen:
+    with pytest.warns(UserWarning, match=f"skipped: {other.split('/')[0]}") as seen:
         assert merged(lay_out(tmp_path, {MODEL: 2, other: 99}))[1] == 2
     assert seen[0].filename == __file__
 
@@ -252,7 +252,7 @@ def test_a_save_that_was_cut_short_is_passed_over(command, tmp_path, last):
     run = lay_out(tmp_path / "run", CHECKPOINTS | states | last | {f"{name}/{MODEL}": 99})
     for given in (run, glob(run, "checkpoint-*"), glob(run, f"checkpoint-*/{MODEL}")):
         assert merged(given, last=2) == ((1, 3), 2)
-    assert f"passed over, as an unfinished save: {name}" in command("merge", run, "--out=best")
+    assert f"skipped, as an unfinished save: {name}" in command("merge", run, "--out=best")
     with refused(f"{name} is empty, or an unfinished save"):
         merged([run / "checkpoint-3", run / name], coefficients=[1, 1])
 

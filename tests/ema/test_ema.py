@@ -138,8 +138,8 @@ def test_update_ema_takes_a_wrapped_average(tx):
 @pytest.mark.parametrize(
     ("tx", "message"),
     [
-        (sgd_with_half(), "Pass the average alone"),
-        (optax.ema(0.5), "no average. It holds EmaState"),
+        (sgd_with_half(), "Pass the EMA alone"),
+        (optax.ema(0.5), "no EMA. It holds EmaState"),
     ],
 )
 def test_update_ema_refuses_anything_else(tx, message):

@@ -55,7 +55,7 @@ def test_update_ema_moves_toward_the_tree(wrap, average):
 @pytest.mark.versions
 def test_update_ema_still_refuses_a_jitted_optimizer():
     tx = WRAPPERS["jitted"](sgd_with_half())
-    with pytest.raises(ValueError, match="Pass the average alone"):
+    with pytest.raises(ValueError, match="Pass the EMA alone"):
         oe.update_ema(tx, tx.init(ZERO), FOUR)
 
 

@@ -87,7 +87,7 @@ def test_each_form_of_params_gives_the_same_tensors(tmp_path, params, convert, p
         ({}, None, "float32", "no array to write"),
         (OWN | {"fc.bias": np.float32([1, 1e6])}, None, "float16", "'fc.bias' is to be float16"),
         (OWN | {"fc.bias": np.float32([1, 0.5])}, None, "int8", "'fc.bias' is to be int8"),
-        (OWN | {"fc.bias": np.float32([1, 0.3])}, None, "float8_e4m3fn", "quantised only if"),
+        (OWN | {"fc.bias": np.float32([1, 0.3])}, None, "float8_e4m3fn", "quantized only if"),
         (OWN | {"fc.bias": np.int8([1, 2])}, None, "float32", "is int8 on one side"),
     ],
 )

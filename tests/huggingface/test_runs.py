@@ -124,7 +124,7 @@ def test_a_diverged_checkpoint_or_differing_codes_leave_nothing(refusal, tmp_pat
     run_of(tmp_path / "a", lambda step: {MODEL: np.nan if step == 1 else 0})
     run_of(tmp_path / "b", lambda step: {MODEL: {"w": np.full((2, 2), step, np.int8)}})
     assert "checkpoint-1 has NaN" in refusal("merge", "a", *out)
-    assert "quantised weights have no mean" in refusal("merge", "b", *out)
+    assert "quantized weights have no mean" in refusal("merge", "b", *out)
 
 
 def adapter(seed=0, name="q.lora_A.weight", **config):

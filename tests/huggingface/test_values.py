@@ -97,8 +97,8 @@ def test_cutting_a_layer_out_on_the_devices_gathers_nothing(spec, explicit):
         tuple((axis, spec[-1:] == ("x",) and len(spec) == axis + 1) for axis in (0, 1)),
         (2, 3),
     )
-    np.testing.assert_array_equal(gathering._cut(*arguments), values[2:3, 3:4])
-    assert "all-gather" not in gathering._cut.lower(*arguments).compile().as_text()
+    np.testing.assert_array_equal(gathering._cut_layer(*arguments), values[2:3, 3:4])
+    assert "all-gather" not in gathering._cut_layer.lower(*arguments).compile().as_text()
 
 
 def test_a_stack_on_the_default_device(ship):

@@ -146,7 +146,7 @@ def test_parameters_that_are_named_like_the_node_are_two_leaves():
 
 def test_an_average_before_it_is_named():
     state = optax.chain(oe.ema(), oe.low_memory(optax.lion(0.1), "int8")).init(PARAMS)
-    with pytest.raises(ValueError, match="The average comes before the optimizer"):
+    with pytest.raises(ValueError, match="The EMA comes before the optimizer"):
         oe.ema_params(state)
 
 
@@ -158,7 +158,7 @@ def test_posthoc_finds_the_average_and_the_weights_and_refuses_codes(tmp_path):
     assert_same_bits(oe.posthoc.read_average(path), state[1].ema_params)
     assert_same_bits(oe.posthoc.merge([path], item="params").params, PARAMS)
     for item in ("opt_state", "opt_state/0/inner_state/0/mu/kernel"):
-        with pytest.raises(ValueError, match="codes are no numbers.*migrate"):
+        with pytest.raises(ValueError, match="codes are not the moments' values.*migrate"):
             oe.posthoc.merge([path], item=item)
 
 

@@ -143,7 +143,10 @@ def test_it_narrows_these_fields_and_takes_nearly_the_same_steps(name):
 
 def test_each_narrowed_class_has_its_signs_in_the_table():
     for name in moments._SUPPORTED_CLASSES:
-        signs = {f: moments.IS_SIGNED_BY_ROLE.get(role) for f, role in classes._TABLE[name].items()}
+        signs = {
+            f: moments.IS_SIGNED_BY_ROLE.get(role)
+            for f, role in classes.ROLES_BY_CLASS[name].items()
+        }
         found = {field: sign for field, sign in signs.items() if sign is not None}
         assert {} != found.items() <= {"mu": True, "trace": True, "nu": False}.items()
 

@@ -356,7 +356,7 @@ NESTED = {"model": APART}
         (APART, APART, {"stacked": "layers"}, "stacked is 'layers'. Pass a dict"),
         (APART, APART, {"stacked": {"layers": True}}, "stacked is .*'layers'.*the axis"),
         (APART, APART, {"resize": "emb"}, r"resize has \['emb'\].*whole path.*'embed'"),
-        (APART, APART, {"resize": 3}, "resize is 3. Pass a shell pattern"),
+        (APART, APART, {"resize": 3}, "resize is 3. Pass a glob pattern"),
         (APART, APART, {"rename": lambda path: 3}, "rename gave 3 for 'embed'. Give the new"),
         (APART, APART, {"rename": lambda path: "x"}, "both 'embed' and 'layers/0/b' to 'x'"),
     ],

@@ -216,5 +216,5 @@ def test_real_optimizers_and_averages_of_another_kind_are_noticed():
                 load(tx.init(params), optimizer.state_dict(), convert=convert)
     power = oe.power_ema().init(params)
     pytorch.load_ema(power, KarrasEMA(model, 0.1).state_dict(), convert=convert)
-    with pytest.raises(ValueError, match="holds a classic average"):
+    with pytest.raises(ValueError, match="holds a plain EMA"):
         pytorch.load_ema(power, EMA(model).state_dict(), convert=convert)

@@ -1,4 +1,4 @@
-"""`merge` on narrow, packed, quantised and mixed weights, and on leaves that it reads in parts."""
+"""`merge` on narrow, packed, quantized and mixed weights, and on leaves that it reads in parts."""
 
 import jax
 import jax.numpy as jnp
@@ -62,13 +62,13 @@ def test_a_large_leaf_is_read_by_rows(tmp_path, monkeypatch, dtype):
             "scale": np.float32([offset])
         }
 
-    monkeypatch.setattr(safetensors.File, "batch", 60)
+    monkeypatch.setattr(safetensors.File, "batch_bytes", 60)
     monkeypatch.setattr(safetensors.File, "read", noted)
     assert_same_bits(posthoc.merge(run_of(tmp_path, tree(0), tree(2))).params, tree(1))
     assert max(sizes) <= 60
 
 
-def test_quantised_weights_that_differ_are_refused(tmp_path):
+def test_quantized_weights_that_differ_are_refused(tmp_path):
     def tree(code, step):
         counters = {"step": np.int32([step]), "keys": np.full((3, 2), step, np.uint32)}
         return {"w": np.full((2, 2), code, np.int8), "scale": np.float32([step]), **counters}
@@ -158,7 +158,7 @@ def test_it_is_rounded_the_same_way_by_rows_and_on_any_sharding(tmp_path, monkey
     for spec in (P("x"), P(None, "x")):
         params = {"w": jax.device_put(base, NamedSharding(cpu_mesh(), spec))}
         assert_same_bits(posthoc.merge(tmp_path, params=params).params, expected)
-    monkeypatch.setattr(safetensors.File, "batch", 50_000)
+    monkeypatch.setattr(safetensors.File, "batch_bytes", 50_000)
     assert_same_bits(posthoc.merge(tmp_path).params, expected)
 
 

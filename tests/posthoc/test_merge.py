@@ -195,7 +195,7 @@ def test_equal_leaves_are_exact_and_the_rest_is_the_latests(tmp_path, monkeypatc
         }
         return {"frozen": frozen, "w": np.full(5, step, np.float32), **others}
 
-    monkeypatch.setattr(orbax.Item, "batch", 24)
+    monkeypatch.setattr(orbax.Item, "batch_bytes", 24)
     monkeypatch.setattr(arithmetic, "_BLOCK_SIZE", 2)
     manage(tmp_path, lambda step: ocp.args.PyTreeSave(tree(step) | {"note": f"step {step}"}), STEPS)
     merged = posthoc.merge(tmp_path, last=2).params
@@ -243,7 +243,7 @@ def test_read_average_with_params(trainer_run):
         ({"params": template_of(params)}, "no value for 'b', and params has only its shape"),
         ({"params": params | {"w": jnp.zeros(3)}}, r"shape \(3,\) at 'w'"),
         ({"step": 25}, r"no checkpoint of step 25.*\[10, 20, 30, 40\]"),
-        ({"name": None}, "0040, opt_state holds more than one average"),
+        ({"name": None}, "0040, opt_state holds more than one EMA"),
     ]:
         with pytest.raises(ValueError, match=message):
             posthoc.read_average(trainer_run, **{"name": "half"} | arguments)

@@ -269,6 +269,7 @@ USUAL = {"lr": 0.1, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "in
         (adam(**USUAL, amsgrad=False, caution=True), "caution"),
         (adam(**USUAL, correct_bias=False), "correct_bias"),
         (adam([entry(x) | {"m_schedule": 1.0} for x in (WEIGHT, BIAS)]), "m_schedule"),
+        (adam([entry(x) | {"lr": 0.1} for x in (WEIGHT, BIAS)]), "lr"),
     ],
 )
 def test_an_optimizer_with_adams_state_and_other_keys_is_refused(saved, sign):
@@ -430,7 +431,7 @@ def test_a_classic_average_is_not_loaded_as_a_power_average():
     alone = named("ema_model.", step=np.array(7), initted=np.array(True))  # Or a KarrasEMA.
     for tx in (oe.power_ema(), oe.ema()):
         assert load_ema(tx.init(PARAMS), alone, convert=to_jax).ema_count == 7
-    with refused("classic average.*Load it into ema or a preset"):
+    with refused("plain EMA.*Load it into ema or a preset"):
         load_ema(oe.power_ema().init(PARAMS), LAYOUTS["ema-pytorch"], convert=to_jax)
 
 

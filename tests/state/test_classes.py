@@ -22,7 +22,7 @@ def test_each_row_names_a_class_and_its_fields():
         for x in tuple.__subclasses__()
         if x.__module__.startswith("optax") and hasattr(x, "_fields")
     }
-    for name, roles in classes._TABLE.items():
+    for name, roles in classes.ROLES_BY_CLASS.items():
         # The states of SAM's two optimizers have no role, which makes their fields names.
         assert set(roles) == set(found[name]) - {"opt_state", "adv_state"}, name
 

@@ -34,7 +34,7 @@ TOO_EARLY = "{} comes before the optimizer.*pass the EMA's state alone"
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_average_before_the_optimizer_is_refused(name):
-    with pytest.raises(ValueError, match=TOO_EARLY.format("The average")):
+    with pytest.raises(ValueError, match=TOO_EARLY.format("The EMA")):
         oe.ema_params(
             ({"first": AVERAGE.init(PARAMS)}, OPTIMIZERS[name].init(PARAMS)), name="first"
         )
@@ -45,14 +45,14 @@ def test_an_average_before_the_optimizer_is_refused(name):
     [
         # The oldest Optax makes a plain dict of a named chain.
         pytest.param(
-            optax.named_chain(("z", AVERAGE), ("a", ADAM)), "The average", marks=pytest.mark.extras
+            optax.named_chain(("z", AVERAGE), ("a", ADAM)), "The EMA", marks=pytest.mark.extras
         ),
-        (optax.MultiSteps(optax.chain(AVERAGE, optax.clip(1), ADAM), 2), "The average"),
-        (optax.chain(oe.ema(mask={"w": True, "b": False}), ADAM), "The average"),
-        (optax.chain(AVERAGE, optax.sgd(0.01)), "The average"),
-        (optax.chain(ADAM, AVERAGE, optax.scale_by_schedule(lambda n: 0.5)), "The average"),
-        (optax.chain(optax.chain(ADAM, AVERAGE), optax.scale(2.0)), "The average"),
-        (optax.chain(optax.apply_if_finite(optax.chain(ADAM, AVERAGE), 1), ADAM), "The average"),
+        (optax.MultiSteps(optax.chain(AVERAGE, optax.clip(1), ADAM), 2), "The EMA"),
+        (optax.chain(oe.ema(mask={"w": True, "b": False}), ADAM), "The EMA"),
+        (optax.chain(AVERAGE, optax.sgd(0.01)), "The EMA"),
+        (optax.chain(ADAM, AVERAGE, optax.scale_by_schedule(lambda n: 0.5)), "The EMA"),
+        (optax.chain(optax.chain(ADAM, AVERAGE), optax.scale(2.0)), "The EMA"),
+        (optax.chain(optax.apply_if_finite(optax.chain(ADAM, AVERAGE), 1), ADAM), "The EMA"),
         (optax.chain(ADAM, ROUNDING, optax.clip(1), AVERAGE), "stochastic_rounding"),
         (optax.chain(ROUNDING, oe.nadamw(), AVERAGE), "stochastic_rounding"),
         (optax.chain(optax.chain(ROUNDING, ADAM), AVERAGE), "stochastic_rounding"),
@@ -65,17 +65,17 @@ def test_in_any_chain_also_under_jit(tx, early):
 
 @pytest.mark.extras
 def test_a_snapshot_writer_refuses_it_too(tmp_path):
-    with pytest.raises(ValueError, match=TOO_EARLY.format("The average")):
+    with pytest.raises(ValueError, match=TOO_EARLY.format("The EMA")):
         oe.posthoc.SnapshotWriter(tmp_path, optax.chain(oe.power_ema(), ADAM).init(PARAMS))
 
 
 def test_a_users_own_tuple_is_told_to_pass_the_average_alone():
-    with pytest.raises(ValueError, match=TOO_EARLY.format("The average")):
+    with pytest.raises(ValueError, match=TOO_EARLY.format("The EMA")):
         oe.ema_params((AVERAGE.init(PARAMS), ADAM.init({"critic": PARAMS})))
 
 
 def test_an_early_average_spoils_a_later_one_since_it_rounds_the_gradients():
-    with pytest.raises(ValueError, match=TOO_EARLY.format("The average")):
+    with pytest.raises(ValueError, match=TOO_EARLY.format("The EMA")):
         oe.ema_params(optax.chain(oe.power_ema(), ADAM, AVERAGE).init(PARAMS), name=2)
 
 

@@ -118,9 +118,9 @@ def test_names_choose_among_averages_and_errors_list_them():
     assert_same_bits(oe.ema_params(state, name="fast"), full(-2.25))
     reset = oe.reset_ema(state, full(5), name="fast")
     assert_same_bits(oe.ema_params(reset, params, name="live"), params)
-    with pytest.raises(ValueError, match="more than one average: at .*/fast', .*/live'.*name="):
+    with pytest.raises(ValueError, match="more than one EMA: at .*/fast', .*/live'.*name="):
         oe.ema_params(state)
-    with pytest.raises(ValueError, match="name='slow' leads to no average.*/fast', .*/live'"):
+    with pytest.raises(ValueError, match="name='slow' leads to no EMA.*/fast', .*/live'"):
         oe.ema_params(state, name="slow")
 
 
@@ -130,9 +130,9 @@ def test_an_index_in_a_chain_is_a_name():
 
 
 def test_with_no_average_the_error_lists_what_there_is():
-    with pytest.raises(ValueError, match="no average. It holds NAdamState, EmaState"):
+    with pytest.raises(ValueError, match="no EMA. It holds NAdamState, EmaState"):
         oe.ema_params(optax.chain(oe.nadam(), optax.ema(0.9)).init(1.0))
-    with pytest.raises(ValueError, match="no average. It holds 'a', 'b/0', 'b/1'"):
+    with pytest.raises(ValueError, match="no EMA. It holds 'a', 'b/0', 'b/1'"):
         oe.ema_params(full(0))
 
 

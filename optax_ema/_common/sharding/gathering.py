@@ -29,7 +29,7 @@ def gather_layer(array: Leaf, layer: Layer) -> list[Tile]:
     shard_shape = array.sharding.shard_shape(array.shape)
     axes = tuple((axis, shard_shape[axis] < array.shape[axis]) for axis in layer)
     indices = tuple(layer.values())
-    on_host = gather_to_host(_cut(array, axes, indices))
+    on_host = gather_to_host(_cut_layer(array, axes, indices))
     layer_shape = without_axes(array.shape, layer)
     return tiles_of(on_host.reshape(layer_shape))
 
@@ -44,7 +44,7 @@ def _is_in_local_cpu_memory(array: Leaf) -> bool:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _cut(
+def _cut_layer(
     array: jax.Array, axes: tuple[tuple[int, bool], ...], indices: tuple[int, ...]
 ) -> jax.Array:
     """Cuts one layer out of a stack on the devices. The stack's axes remain, with a length of 1.

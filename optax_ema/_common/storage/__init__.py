@@ -45,7 +45,7 @@ from optax_ema._common.storage.leafwise import (
 )
 from optax_ema._common.storage.noise import Noise, Stream, centered_uniform, leaf_noise, seed_for
 from optax_ema._common.storage.offloading import is_offloaded, to_device, with_state_on_device
-from optax_ema._common.storage.options import MomentFormat, Storage
+from optax_ema._common.storage.options import MomentFormat, StorageOptions
 from optax_ema._common.storage.read_write import (
     NewMoment,
     dequantized,
@@ -54,7 +54,7 @@ from optax_ema._common.storage.read_write import (
     write,
     write_moments,
 )
-from optax_ema._common.storage.rounding import round_with_generator, rounded_by_position
+from optax_ema._common.storage.rounding import round_by_position, round_with_generator
 from optax_ema._common.storage.stored_leaves import StoredLeaves
 
 __all__ = [
@@ -63,7 +63,7 @@ __all__ = [
     "MomentFormat",
     "NewMoment",
     "Noise",
-    "Storage",
+    "StorageOptions",
     "StoredLeaves",
     "Stream",
     "branch_or_select",
@@ -76,8 +76,8 @@ __all__ = [
     "leaf_noise",
     "map_leaves",
     "read",
+    "round_by_position",
     "round_with_generator",
-    "rounded_by_position",
     "rounded_like",
     "run_if",
     "seed_for",

@@ -1,7 +1,7 @@
 """From the options `state_dtype` and `offload` to the leaves of a new state.
 
-`Storage` serves NAdam and the weight averages. `MomentFormat` serves `low_memory`, which alone can
-quantize. The options matter when a state is made: a step keeps whatever format it finds.
+`StorageOptions` serves NAdam and the weight averages. `MomentFormat` serves `low_memory`, which
+alone can quantize. The options matter when a state is made: a step keeps whatever format it finds.
 """
 
 from collections.abc import Callable, Container, Mapping
@@ -23,7 +23,7 @@ from optax_ema._common.trees import Leaves
 from optax_ema._common.types import DType, Leaf, Params, Path, PyTree, Unchecked
 
 
-class Storage:
+class StorageOptions:
     """The checked options `state_dtype` and `offload` of NAdam or of a weight average.
 
     Attributes:

@@ -92,7 +92,7 @@ def round_with_generator(
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def rounded_by_position(block: np.ndarray, positions: np.ndarray, dtype: DType) -> np.ndarray:
+def round_by_position(block: np.ndarray, positions: np.ndarray, dtype: DType) -> np.ndarray:
     """Rounds part of a NumPy array stochastically, the same way however the array is split.
 
     Args:

@@ -23,12 +23,12 @@ class StoredLeaves(Leaves):
     """
 
     @staticmethod
-    def ends_at(node: PyTree) -> bool:
+    def is_leaf_node(node: PyTree) -> bool:
         """Returns whether flattening stops at this node."""
         return is_absent(node) or is_quantized(node)
 
     @staticmethod
-    def leaf_in(node: PyTree) -> Leaf:
+    def unwrap(node: PyTree) -> Leaf:
         """Returns the array in a node, or a `Coded` of bare arrays if the node is quantized."""
         if not is_quantized(node):
             return value_of(node)
@@ -36,7 +36,7 @@ class StoredLeaves(Leaves):
         return Coded(*arrays)
 
     @staticmethod
-    def holding(value: Leaf, node: PyTree) -> PyTree:
+    def rewrap(value: Leaf, node: PyTree) -> PyTree:
         """Returns a node like `node`, with the same wrappers, that holds `value` instead."""
         if not is_quantized(node):
             return wrap_like(value, node)

@@ -91,7 +91,7 @@ def find_series(folder: DiskEntry) -> Series:
     return _split_off_unfinished(checkpoints, may_skip=True)
 
 
-def in_list(locations: Iterable[Location], keep_order: bool, order_matters: bool) -> Series:
+def find_in_list(locations: Iterable[Location], keep_order: bool, order_matters: bool) -> Series:
     """Returns the checkpoints at a list of paths, oldest first (rule 4).
 
     Args:
@@ -129,7 +129,7 @@ def checked_step(folder: DiskEntry, step: int, known: Sequence[int | None]) -> i
     return number
 
 
-def latest_in(found: list[Checkpoint]) -> int:
+def index_of_latest(found: list[Checkpoint]) -> int:
     """Returns the index of the latest checkpoint.
 
     That is -1, unless they are one folder's series, which `keep_order` may have left in any order.
@@ -140,7 +140,7 @@ def latest_in(found: list[Checkpoint]) -> int:
     return -1
 
 
-def counts_saves(found: list[Checkpoint]) -> bool:
+def may_count_saves(found: list[Checkpoint]) -> bool:
     """Returns whether the numbers in the names may count saves or epochs, not steps (rule 6)."""
     latest = found[-1].named_entry
     name = latest.name.lower()

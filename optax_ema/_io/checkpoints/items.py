@@ -79,7 +79,7 @@ def weights(checkpoint: DiskEntry, item: str | None, model: ModelFiles | None) -
     if model is None:
         tree = _orbax_subtree(checkpoint, list(split_path(item or "")))
     else:
-        tree = _subtree(model.tree, model.keys)
+        tree = _subtree(model.tree, model.item_keys)
 
     if item is None and model is None and _holds_optimizer(tree):
         raise ValueError(
@@ -95,9 +95,9 @@ def weights(checkpoint: DiskEntry, item: str | None, model: ModelFiles | None) -
     nodes = jax.tree.leaves(tree, is_leaf=is_quantized)
     if any(is_quantized(node) for node in nodes):
         raise ValueError(
-            f"{checkpoint.path} holds moments in 8 bits at item={item!r}, whose codes are no "
-            "numbers. Choose the weights with item (--item). To read the moments, restore them "
-            "and call migrate."
+            f"{checkpoint.path} holds moments in 8 bits at item={item!r}, whose codes are not "
+            "the moments' values. Choose the weights with item (--item). To read the moments, "
+            "restore them and call migrate."
         )
     return tree
 

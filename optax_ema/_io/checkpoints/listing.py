@@ -137,11 +137,11 @@ def locate(location: Location) -> epath.Path:
 def parse_json(text: bytes) -> Any:
     """Returns the value of a JSON text. Raises an error if it is too large to parse."""
     # One wide character makes Python store the whole string in up to 4 bytes per character.
-    check_size(text, width=1 if text.isascii() else 4)
+    check_json_size(text, width=1 if text.isascii() else 4)
     return json.loads(text)
 
 
-def check_size(text: bytes, width: int = 1) -> None:
+def check_json_size(text: bytes, width: int = 1) -> None:
     """Raises an error if a JSON text has too many bytes or values, without parsing it.
 
     Args:

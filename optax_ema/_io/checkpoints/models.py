@@ -47,13 +47,13 @@ class ModelFiles:
         folder: The model's folder.
         files: One safetensors file or index for the folder and for each module with weights. Its
             key is the prefix that its tensors' names get: "" at the top, or such as "2_Dense.".
-        keys: The keys of `item` that did not name a subfolder. They select tensors by name, as
+        item_keys: The keys of `item` that did not name a subfolder. They select tensors by name, as
             ["params"] selects "params/w". `items.weights` applies them, and `tree` does not.
     """
 
     folder: DiskEntry
     files: dict[str, DiskEntry]
-    keys: list[str]
+    item_keys: list[str]
 
     @functools.cached_property
     def shards(self) -> dict[str, dict[str, safetensors.File]]:
@@ -78,7 +78,7 @@ class ModelFiles:
     def has_config(self) -> bool:
         """Whether these are all the weights of a folder that its library could load."""
         are_standard = all(file in weight_files(file.parent) for file in self.files.values())
-        if not are_standard or self.keys:
+        if not are_standard or self.item_keys:
             return False
         return any(name in self.folder.entries for name in _CONFIG_NAMES)
 

@@ -64,7 +64,7 @@ class Item:
         tree: The saved structure, in dicts and lists, with a `LazyArray` for each leaf.
     """
 
-    batch = 2**25  # After a larger batch, Orbax's threads keep much of its memory.
+    batch_bytes = 2**25  # After a larger batch, Orbax's threads keep much of its memory.
     reads_rows = False
 
     def __init__(self, path: epath.Path, named: epath.Path | None = None) -> None:

@@ -23,24 +23,24 @@ _QUIET_SECONDS = 0.5
 _MAX_REMOVALS = 60
 
 
-def check_destination(out: Location, *, is_like: bool = False) -> epath.Path:
+def check_destination(out: Location, *, is_model_folder: bool = False) -> epath.Path:
     """Returns `out` as an absolute path. Raises an error if a result could not be written there.
 
     Call it before any work is done.
 
     Args:
         out: Where the result is to be.
-        is_like: Whether the result is a Hugging Face folder, as `save_like` writes. If not, it is
-            one file if `out` ends in .safetensors, and otherwise an Orbax checkpoint.
+        is_model_folder: Whether the result is a Hugging Face folder, as `save_like` writes. If
+            not, it is one file if `out` ends in .safetensors, and otherwise an Orbax checkpoint.
     """
     path = listing.locate(out)
     is_safetensors = path.suffix == safetensors.SUFFIX
-    if is_like and is_safetensors:
+    if is_model_folder and is_safetensors:
         raise ValueError(
             f"A Hugging Face model is a local folder, which {path} would not be. Pass the path of "
             "a new folder."
         )
-    is_orbax = not is_like and not is_safetensors
+    is_orbax = not is_model_folder and not is_safetensors
     if is_in_bucket(path) and not is_orbax:
         raise ValueError(
             f"{path} is in a bucket, where only Orbax checkpoints are written. Write to a local "

@@ -97,7 +97,7 @@ class File:
         tree: A `LazyArray` for each tensor, sorted by name.
     """
 
-    batch = 2**21  # A sum of checkpoints is fastest while its arrays stay in the CPU's cache.
+    batch_bytes = 2**21  # A sum of checkpoints is fastest while its arrays stay in the CPU's cache.
     reads_rows = True
 
     def __init__(self, path: epath.Path) -> None:
@@ -197,7 +197,7 @@ def _check_header_size(path: epath.Path) -> None:
         header_length = int.from_bytes(file.read(8), "little")
         if header_length < os.path.getsize(path):  # The package reports an impossible length.
             header = file.read(min(header_length, listing.MAX_JSON_BYTES + 1))
-            listing.check_size(header)
+            listing.check_json_size(header)
 
 
 def _import_package() -> ModuleType:

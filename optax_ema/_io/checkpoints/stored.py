@@ -26,12 +26,12 @@ class Store(Protocol):
 
     Attributes:
         path: The path that error messages name.
-        batch: How many bytes are best read in one call.
+        batch_bytes: How many bytes are best read in one call.
         reads_rows: Whether `read` accepts a slice of rows as a `Part`.
     """
 
     path: os.PathLike[str]
-    batch: int
+    batch_bytes: int
     reads_rows: bool
 
     def read(self, wanted: Mapping[str, Part]) -> Mapping[str, Leaf]:
@@ -81,7 +81,7 @@ def read(
     return {name: arrays_by_store[leaf.store][leaf.key] for name, leaf in leaves.items()}
 
 
-def outline(leaves: Leaves, wanted: Container[Path] = ()) -> PyTree:
+def read_partly(leaves: Leaves, wanted: Container[Path] = ()) -> PyTree:
     """Returns the pytree of `leaves`, with those at `wanted` read and the others still lazy.
 
     A leaf that may be a PRNG key is read too, because only reading it reveals its true dtype.

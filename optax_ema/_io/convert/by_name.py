@@ -9,9 +9,10 @@ import numpy as np
 from optax_ema._common import checks
 from optax_ema._common.dtypes import dtype_of
 from optax_ema._common.messages import short_list
-from optax_ema._common.names import Rename, Stacks
+from optax_ema._common.names import Rename
 from optax_ema._common.sharding.placing import committed_sharding, concrete_sharding
 from optax_ema._common.sharding.tiles import distribute_blocks, local_bounds
+from optax_ema._common.stacks import Stacks
 from optax_ema._common.storage import is_offloaded, store_like
 from optax_ema._common.trees import Leaves, format_path
 from optax_ema._common.types import Leaf, Params, Path, Unchecked
@@ -151,7 +152,7 @@ class ByName:
             unreadable = set(tensors.clean_names(state_dict)) - arrays.keys()
             may_be_lost = (*self._options.ignore, *ignore, f"*{tensors.EXTRA_STATE}")
             not_dropped = [name for name in unreadable if self._options.rename(name)]
-            lost = [name for name in not_dropped if not tensors.matches(name, may_be_lost)]
+            lost = [name for name in not_dropped if not tensors.matches_any_glob(name, may_be_lost)]
             if lost:
                 # `readable_arrays` adds why the value cannot be read.
                 raise calling.MissingTensorError(

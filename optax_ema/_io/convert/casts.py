@@ -54,7 +54,7 @@ def check_values(name: str, array: np.ndarray, dtype: DType) -> None:
     if not is_kept:
         raise ValueError(
             f"{name!r} is to be {np.dtype(dtype)}, which cannot stand for its values in "
-            f"{array.dtype}. Use a dtype that is wide enough, and that is quantised only if the "
+            f"{array.dtype}. Use a dtype that is wide enough, and that is quantized only if the "
             "weights are."
         )
 

@@ -32,7 +32,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ema._common.messages import short_list
-from optax_ema._common.names import Stacks
+from optax_ema._common.stacks import Stacks
 from optax_ema._common.trees import format_path
 from optax_ema._common.types import Leaf, Path, Shape
 from optax_ema._io.convert.calling import MissingTensorError

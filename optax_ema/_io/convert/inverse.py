@@ -64,7 +64,7 @@ class ByNameInverse:
         for name in self.pairing.shapes:
             if self.pairing.destinations[name] & present:
                 # The tensor may be a view of a leaf, so it is copied.
-                arrays[name] = np.array(self.pairing.tensor(name, leaves), order="C")
+                arrays[name] = np.array(self.pairing.export_tensor(name, leaves), order="C")
         return arrays
 
 

@@ -30,8 +30,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from optax_ema._common.names import Stacks, check_stack_axes
 from optax_ema._common.sharding.tiles import without_axes
+from optax_ema._common.stacks import Stacks, check_stack_axes
 from optax_ema._common.trees import format_path
 from optax_ema._common.types import Path, Shape
 from optax_ema._io.convert.calling import ShapeMismatchError

@@ -28,7 +28,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
-from optax_ema._common.names import LayerGroup, Stacks, split_path, strip_collection
+from optax_ema._common.names import split_path, strip_collection
+from optax_ema._common.stacks import LayerGroup, Stacks
 from optax_ema._common.types import Path
 from optax_ema._io.convert.specs import LeafSpec, TensorSpec, split_name
 from optax_ema._io.convert.tensors import clean_name

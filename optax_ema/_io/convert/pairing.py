@@ -79,7 +79,7 @@ class TensorPairing:
     assumed_in_out: list[str]
 
     @functools.cached_property
-    def pieces_of(self) -> dict[str, list[Piece]]:
+    def pieces_by_tensor(self) -> dict[str, list[Piece]]:
         """The pieces of each used tensor, by its name. A fused tensor has several."""
         by_name = collections.defaultdict(list)
         for piece in self.pieces:
@@ -164,7 +164,7 @@ class TensorPairing:
 
     # Exporting.
 
-    def tensor(
+    def export_tensor(
         self, name: str, leaves: Mapping[Path, Leaf], cast: ArrayFunction = np.asarray
     ) -> np.ndarray:
         """Returns a tensor that is made from its leaves. It may be a view of one of them.
@@ -175,7 +175,7 @@ class TensorPairing:
             cast: Converts values to the dtype of the result. It is called on the whole tensor, or
                 on batches of its rows in order, so it may draw random bits as it goes.
         """
-        pieces = self.pieces_of[name]
+        pieces = self.pieces_by_tensor[name]
         for piece in pieces:
             if piece.path not in leaves:
                 raise ValueError(
@@ -196,7 +196,7 @@ class TensorPairing:
 
     def _can_export_in_batches(self, name: str, leaves: Mapping[Path, Leaf]) -> bool:
         """Returns whether a tensor is large, and is just one layer with its axes permuted."""
-        pieces = self.pieces_of[name]
+        pieces = self.pieces_by_tensor[name]
         shape = self.shapes[name]
         layer_ndim = np.ndim(leaves[pieces[0].path]) - len(pieces[0].layer)
         has_heads = layer_ndim != len(shape)
@@ -208,7 +208,7 @@ class TensorPairing:
     def _assemble_tensor(self, name: str, leaves: Mapping[Path, Leaf], dtype: DType) -> np.ndarray:
         """Returns a new tensor with all its pieces copied in, before `through` is undone."""
         tensor = np.empty(self.shapes[name], dtype)
-        for piece in self.pieces_of[name]:
+        for piece in self.pieces_by_tensor[name]:
             view = self._view_as_layer(piece, tensor)
             for tile in gather_layer(leaves[piece.path], piece.layer):
                 tiles.paste(tile, view, _whole_bounds(view.shape))

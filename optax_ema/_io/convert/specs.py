@@ -21,9 +21,10 @@ from typing import NamedTuple
 
 import jax
 
-from optax_ema._common.names import Rename, Stacks, matching_prefixes, split_path
+from optax_ema._common.names import Rename, matching_prefixes, split_path
+from optax_ema._common.stacks import Stacks
 from optax_ema._common.types import Leaf, Path, Shape
-from optax_ema._io.convert.tensors import matches
+from optax_ema._io.convert.tensors import matches_any_glob
 from optax_ema._io.convert.through import TensorTransform, Through
 
 
@@ -110,8 +111,8 @@ def describe_tensors(structs: Mapping[str, Leaf], options: ByNameOptions) -> dic
             target_paths=target_paths[name],
             transforms=transforms[name],
             shape=shapes[name],
-            may_be_unused=not target_paths[name] or matches(name, options.ignore),
-            is_declared_in_out=matches(name, options.in_out),
+            may_be_unused=not target_paths[name] or matches_any_glob(name, options.ignore),
+            is_declared_in_out=matches_any_glob(name, options.in_out),
             orientation_by_bias=_orientation_by_bias(name, shapes),
         )
     return specs

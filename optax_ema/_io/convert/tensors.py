@@ -142,7 +142,7 @@ def clean_names(names: Iterable[str]) -> list[str]:
     return list(originals)
 
 
-def names_for(count: int, param_names: Iterable[str] | None, order: str) -> list[str]:
+def checked_param_names(count: int, param_names: Iterable[str] | None, order: str) -> list[str]:
     """Returns the clean `param_names` for a checkpoint that has no names, after checking them.
 
     Args:
@@ -163,7 +163,7 @@ def names_for(count: int, param_names: Iterable[str] | None, order: str) -> list
     )
 
 
-def matches(name: str, patterns: Iterable[str]) -> bool:
+def matches_any_glob(name: str, patterns: Iterable[str]) -> bool:
     """Returns whether a clean name matches any of the glob patterns, which are cleaned too."""
     return any(fnmatch.fnmatchcase(name, clean_name(pattern)) for pattern in patterns)
 
@@ -177,7 +177,7 @@ def patterns_for(names: Sequence[str], others: Sequence[str] = ()) -> str:
     texts = []
     for regex, replacement in _GENERALIZATIONS:
         patterns = sorted({re.sub(regex, replacement, glob.escape(name)) for name in names})
-        if not any(matches(other, patterns) for other in others):
+        if not any(matches_any_glob(other, patterns) for other in others):
             texts.append(json.dumps(patterns, ensure_ascii=False))
     for text in texts:
         if len(text) < _MAX_PATTERNS_LENGTH:

@@ -14,7 +14,7 @@ import numpy as np
 
 from optax_ema._common.dtypes import compute_dtype
 from optax_ema._common.types import Shape, Unchecked
-from optax_ema._io.convert.tensors import matches
+from optax_ema._io.convert.tensors import matches_any_glob
 
 ArrayFunction: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
@@ -98,7 +98,7 @@ class Through:
         """Returns the transforms that match a tensor, in their order, and its shape after them."""
         transforms = []
         for pattern, (load_function, export_function) in self._entries.items():
-            if matches(name, [pattern]):
+            if matches_any_glob(name, [pattern]):
                 transform = TensorTransform(pattern, load_function, export_function, shape)
                 transforms.append(transform)
                 shape = self._output_shape(transform)

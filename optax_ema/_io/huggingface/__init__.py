@@ -24,7 +24,7 @@ For exporting:
     export.py        checks the request, and pairs the leaves with the tensors
     values.py        computes the new tensors, a shard at a time
     rounding.py      the dtype of each tensor, and stochastic rounding to it
-    entries.py       the entries that change in config.json and in the index
+    configs.py       the entries that change in config.json and in the index
     files.py         which other files are copied, such as the tokenizer's
     custom_code.py   which Python files are copied
     writer.py        writes the folder atomically, from one host of many

@@ -19,7 +19,7 @@ from optax_ema._io.convert.calling import Convert
 from optax_ema._io.convert.inverse import inverse
 from optax_ema._io.convert.pairing import TensorPairing
 from optax_ema._io.convert.ties import tied_names
-from optax_ema._io.huggingface import entries, rounding, writer
+from optax_ema._io.huggingface import configs, rounding, writer
 from optax_ema._io.huggingface.model_folder import ModelFolder
 from optax_ema._io.huggingface.values import Fetch, TensorValues
 from optax_ema._io.huggingface.writer import Hosts
@@ -66,7 +66,7 @@ def export_model(request: ExportRequest, params: Params, fetch: Fetch | None = N
     like = request.like
     frozen = checks.glob_patterns("frozen", request.frozen)
     dtype = rounding.checked_dtype(request.dtype)
-    configs = entries.configs_of(like.folder, request.config, dtype)
+    new_configs = configs.changed_configs(like.folder, request.config, dtype)
 
     leaves = Leaves(jax.tree.map(_torch_to_numpy, params))
     hosts = Hosts(leaves.values())
@@ -87,7 +87,7 @@ def export_model(request: ExportRequest, params: Params, fetch: Fetch | None = N
     if fetch is None:
         fetch = functools.partial(_fetch_from_memory, leaves)
     values = TensorValues(pairing, ties, like, dtype, fetch)
-    return writer.write(request.out, like, values.compute, configs, hosts)
+    return writer.write(request.out, like, values.compute, new_configs, hosts)
 
 
 def _torch_to_numpy(leaf: Leaf) -> Leaf:
@@ -187,7 +187,7 @@ def _find_ties(
     # A `by_name` for loading may ignore an lm_head.weight that the config ties to the embedding.
     # Copying the old head would untie the two, so it follows the embedding unless it is frozen.
     ignored_heads = [name for name in pairing.ignored if name.endswith("lm_head.weight")]
-    unfrozen_heads = [name for name in ignored_heads if not tensors.matches(name, frozen)]
+    unfrozen_heads = [name for name in ignored_heads if not tensors.matches_any_glob(name, frozen)]
     if unfrozen_heads and models.config(like.folder).get("tie_word_embeddings"):
         candidates += unfrozen_heads
 

@@ -76,7 +76,7 @@ class TensorValues:
         """Returns the paths of the leaves that make a tensor. A copied tensor has none."""
         if name not in self._source_of:
             return []
-        pieces = self._pairing.pieces_of[self._source_of[name]]
+        pieces = self._pairing.pieces_by_tensor[self._source_of[name]]
         return [piece.path for piece in pieces]
 
     def _leaves_to_fetch(self, names: list[str]) -> dict[Path, DType]:
@@ -120,7 +120,7 @@ class TensorValues:
         if source is None:
             # np.array makes a copy, because the memory map would keep its file open.
             return cast(np.array(self._like[name]))
-        tensor = self._pairing.tensor(source, self._held_leaves, cast)
+        tensor = self._pairing.export_tensor(source, self._held_leaves, cast)
         self._check_no_new_nan(name, tensor)
         return tensor
 

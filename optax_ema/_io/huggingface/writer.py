@@ -18,7 +18,7 @@ from optax_ema._io.checkpoints import output, safetensors
 from optax_ema._io.checkpoints.listing import DiskEntry
 from optax_ema._io.checkpoints.paths import epath
 from optax_ema._io.checkpoints.stored import LazyArray
-from optax_ema._io.huggingface import entries, files
+from optax_ema._io.huggingface import configs, files
 from optax_ema._io.huggingface.model_folder import ModelFolder
 
 # Takes the names of one shard's tensors, and yields the (name, new value) of each, in any order.
@@ -64,7 +64,7 @@ def write(
     out: epath.Path,
     like: ModelFolder,
     tensors: ComputeTensors,
-    configs: dict[DiskEntry, bytes],
+    new_configs: dict[DiskEntry, bytes],
     hosts: Hosts,
     base: DiskEntry | None = None,
 ) -> list[str]:
@@ -74,7 +74,7 @@ def write(
         out: The path of the new folder.
         like: The existing folder.
         tensors: Computes the tensors of one shard. All hosts call it, in the same order.
-        configs: The new contents of the configs that change, by their file in `like`.
+        new_configs: The contents of the configs that change, by their file in `like`.
         hosts: The processes that take part.
         base: A folder that supplies the files that `like` lacks, such as a tokenizer.
 
@@ -94,9 +94,9 @@ def write(
             del arrays  # Only one shard is in memory at a time.
 
         # A changed config replaces the copy that was made above.
-        contents = dict(configs)
+        contents = dict(new_configs)
         for index, shards in like.indices.items():
-            contents[index] = entries.updated_index(index, [sizes[shard] for shard in shards])
+            contents[index] = configs.updated_index(index, [sizes[shard] for shard in shards])
         for file, content in contents.items():
             draft.write_bytes(file.path, content)
         draft.commit()
@@ -114,13 +114,13 @@ def _progress_bar(like: ModelFolder, hosts: Hosts) -> Any:
 
 def _collect_shard(
     old_tensors: dict[str, LazyArray], compute: ComputeTensors, hosts: Hosts, bar: Any
-) -> tuple[dict[str, np.ndarray], entries.ShardSizes]:
+) -> tuple[dict[str, np.ndarray], configs.ShardSizes]:
     """Computes one shard. Returns its tensors by their names in the file, and their sizes.
 
     Only the writer keeps the tensors. The other hosts return an empty dict.
     """
     arrays = {}
-    sizes = entries.ShardSizes()
+    sizes = configs.ShardSizes()
     for name, array in compute(list(old_tensors)):
         old = old_tensors[name]
         sizes.old_bytes += old.nbytes

@@ -76,7 +76,9 @@ def _from_list(coefficients: Unchecked, count: int) -> np.ndarray:
     """Checks the user's own numbers, and returns them with the largest scaled into [0.5, 1)."""
     if not isinstance(coefficients, Iterable):
         raise _unknown_coefficients_error(coefficients)
-    numbers = [checks.finite(f"coefficients[{i}]", x) for i, x in enumerate(coefficients)]
+    numbers = [
+        checks.finite_non_negative(f"coefficients[{i}]", x) for i, x in enumerate(coefficients)
+    ]
     weights = np.array(numbers)
     if len(weights) != count or not weights.any():
         raise ValueError(
@@ -120,7 +122,7 @@ def _training_steps(checkpoints: list[Checkpoint]) -> np.ndarray:
     """Returns the steps in the checkpoints' names, or raises an error if they are not usable."""
     numbers = [checkpoint.step for checkpoint in checkpoints]
     steps = np.array(numbers, np.float64)  # None becomes NaN, which fails the comparisons below.
-    if finding.counts_saves(checkpoints):
+    if finding.may_count_saves(checkpoints):
         example = checkpoints[-1].named_entry.name
         raise ValueError(
             f"decay and sigma_rel need steps, but names such as {example} count saves or epochs. "

@@ -135,7 +135,7 @@ def plan_merge(
     for checkpoint, model in zip(checkpoints, model_files, strict=True):
         tree = open_tree(checkpoint.entry, item, model)
         sources.append(SourceTree(checkpoint.entry.path, Leaves(tree, open_ended=True)))
-    latest_index = finding.latest_in(checkpoints)
+    latest_index = finding.index_of_latest(checkpoints)
     mean = WeightedMean(sources, weights[np.newaxis], latest_index)
 
     used_sources = [source for source, weight in zip(sources, weights, strict=True) if weight != 0]
@@ -159,7 +159,7 @@ def _find_checkpoints(
     else:
         keep_order = weighting.is_list
         order_matters = last is not None or weighting.depends_on_position
-        checkpoints, unfinished = finding.in_list(locations, keep_order, order_matters)
+        checkpoints, unfinished = finding.find_in_list(locations, keep_order, order_matters)
 
     if last is None:
         return checkpoints, unfinished
@@ -190,12 +190,12 @@ def _warn_of_skipped_models(checkpoint: DiskEntry, model: ModelFiles | None) -> 
     """Warns if a checkpoint has other models, such as accelerate's `model_1.safetensors`."""
     if model is None:
         return
-    was_chosen_by_user = model.folder is not checkpoint or bool(model.keys)
+    was_chosen_by_user = model.folder is not checkpoint or bool(model.item_keys)
     if was_chosen_by_user:
         return
     others = models.other_models(model)
     if others:
         warn(
-            f"In {checkpoint.path}, these models are passed over: {short_list(others)}. To merge "
+            f"In {checkpoint.path}, these models are skipped: {short_list(others)}. To merge "
             "one of them, pass a list of its own paths, or name its subfolder with item (--item)."
         )

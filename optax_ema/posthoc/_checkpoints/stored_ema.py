@@ -127,9 +127,9 @@ def with_live_weights(
         # The live tree is Linen's {"params": ..., "batch_stats": ...}, and the EMA is of the first.
         ema = ema.nested_under("params")
     if is_one_vector(ema.latest.leaves):  # Under `optax.flatten`, that vector holds every leaf.
-        return ema, stored.outline(live)
+        return ema, stored.read_partly(live)
     gaps = live.keys() - ema.latest.leaves
-    return ema, stored.outline(live, gaps)
+    return ema, stored.read_partly(live, gaps)
 
 
 def _as_mean(checkpoint: DiskEntry, leaves: Leaves) -> WeightedMean:

@@ -22,7 +22,7 @@ Types from other folders:
         returns the pytree with those leaves replaced. `absent` has its `None`s and `MaskedNode`s.
         If it is `open_ended`, other leaves may be missing without such a mark.
     LazyArray: A `ShapeDtypeStruct` for an array on disk, which `stored.read` reads. Its `store` is
-        the file or folder that holds it. `store.batch` is the number of bytes that are best read at
+        the file or folder that holds it. `store.batch_bytes` is how much is best read at
         once, and `store.reads_rows` is whether a slice of rows can be read alone.
     Part: What to read of an array: this host's shards of a `Sharding`, a `slice` of rows, or None
         for all of it.

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from optax_ema._common.dtypes import is_half
-from optax_ema._common.storage import rounded_by_position
+from optax_ema._common.storage import round_by_position
 from optax_ema._common.types import DType
 
 _BLOCK_SIZE = 2**16  # So many elements stay in the CPU's cache while they are summed.
@@ -175,7 +175,7 @@ def _write_mean(
         # For an element that is equal in all sources, the nearest float32 is that very value, which
         # stochastic rounding leaves as it is.
         mean = _divide(total, weight_sum, out=np.empty(out.shape, np.float32))
-        out[:] = rounded_by_position(mean, _as_uint32(positions), out.dtype)
+        out[:] = round_by_position(mean, _as_uint32(positions), out.dtype)
     elif out.itemsize == 1:
         # A cast to float8 straight from float64 takes ten times as long as one from float32.
         mean = _round_to_odd(_divide(total, weight_sum, out=total))

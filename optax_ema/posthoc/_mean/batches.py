@@ -33,7 +33,7 @@ def working_bytes(leaf: LazyArray) -> int:
 
 
 def split_into_batches(leaves: dict[Path, LazyArray]) -> list[list[Path]]:
-    """Groups the paths into batches of at most `store.batch` bytes, or of one larger leaf.
+    """Groups the paths into batches of at most `store.batch_bytes` bytes, or of one larger leaf.
 
     The largest leaves come first, while the result still takes little memory.
     """
@@ -43,7 +43,7 @@ def split_into_batches(leaves: dict[Path, LazyArray]) -> list[list[Path]]:
     for path in largest_first:
         leaf = leaves[path]
         leaf_bytes = working_bytes(leaf)
-        if not batches or batch_bytes + leaf_bytes > leaf.store.batch:
+        if not batches or batch_bytes + leaf_bytes > leaf.store.batch_bytes:
             batches.append([])
             batch_bytes = 0
         batches[-1].append(path)
@@ -52,9 +52,9 @@ def split_into_batches(leaves: dict[Path, LazyArray]) -> list[list[Path]]:
 
 
 def split_into_rows(leaf: LazyArray) -> list[slice]:
-    """Splits a leaf's first axis into slices of at most `store.batch` bytes, or of one row."""
+    """Splits a leaf's first axis into slices of at most `store.batch_bytes` bytes, or of one row."""
     num_rows = leaf.shape[0]
-    rows_per_batch = max(leaf.store.batch * num_rows // working_bytes(leaf), 1)
+    rows_per_batch = max(leaf.store.batch_bytes * num_rows // working_bytes(leaf), 1)
     starts = range(0, num_rows, rows_per_batch)
     return [slice(start, min(start + rows_per_batch, num_rows)) for start in starts]
 

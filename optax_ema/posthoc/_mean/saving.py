@@ -16,10 +16,11 @@ from optax_ema._common.trees import Leaves, is_array
 from optax_ema._common.types import DType, Leaf, Params, Path
 from optax_ema._io.checkpoints import output, safetensors, stored
 from optax_ema._io.checkpoints.listing import DiskEntry
-from optax_ema._io.checkpoints.orbax import epath
-from optax_ema._io.huggingface import entries, rounding, writer
-from optax_ema._io.huggingface.export import ExportRequest, Fetch, export_model
+from optax_ema._io.checkpoints.paths import epath
+from optax_ema._io.huggingface import configs, rounding, writer
+from optax_ema._io.huggingface.export import ExportRequest, export_model
 from optax_ema._io.huggingface.model_folder import ModelFolder
+from optax_ema._io.huggingface.values import Fetch
 from optax_ema._io.huggingface.writer import Hosts
 from optax_ema._state import flattened
 from optax_ema.posthoc._mean.loading import load
@@ -89,9 +90,9 @@ def export_as_latest(
             name = name_by_path[path]
             yield name, _cast(name, value, dtypes[path])
 
-    configs = entries.configs_of(latest.folder, None, dtype)
+    new_configs = configs.changed_configs(latest.folder, None, dtype)
     this_host_alone = Hosts(())
-    return writer.write(out, latest, compute_shard, configs, this_host_alone, base)
+    return writer.write(out, latest, compute_shard, new_configs, this_host_alone, base)
 
 
 def _lazy_result(mean: WeightedMean, params: Params) -> tuple[Leaves, Fetch]:
@@ -101,8 +102,8 @@ def _lazy_result(mean: WeightedMean, params: Params) -> tuple[Leaves, Fetch]:
     """
     stored_leaves = mean.latest.leaves
     if params is None:
-        # `outline` reads what may be PRNG keys, whose true shapes show only once they are read.
-        template = Leaves(stored.outline(stored_leaves))
+        # `read_partly` reads what may be PRNG keys, whose true shapes show only once they are read.
+        template = Leaves(stored.read_partly(stored_leaves))
         return template, functools.partial(_fetch, mean, template)
 
     template = Leaves(params)

@@ -82,7 +82,7 @@ def check_same_integers(
             name = source.leaves.quoted_name(path)
             raise ValueError(
                 f"The integer matrix {name} in {source.location} is not the latest's, and "
-                "quantised weights have no mean. Merge checkpoints in floats and quantize the "
+                "quantized weights have no mean. Merge checkpoints in floats and quantize the "
                 "mean, or leave it out with item (--item)."
             )
 

@@ -147,7 +147,7 @@ class WeightedMean:
     def _should_read_by_rows(self, path: Path, shardings: Mapping[Path, Sharding]) -> bool:
         """Returns whether a leaf is larger than a batch, unsharded, and can be read in slices."""
         leaf = self.latest.leaves[path]
-        if batches.working_bytes(leaf) <= leaf.store.batch or path in shardings:
+        if batches.working_bytes(leaf) <= leaf.store.batch_bytes or path in shardings:
             return False
         return all(source.leaves[path].store.reads_rows for source in self.sources)
 

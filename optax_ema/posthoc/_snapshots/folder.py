@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 from optax_ema._io.checkpoints import finding
 from optax_ema._io.checkpoints.listing import DiskEntry
-from optax_ema._io.checkpoints.orbax import epath, ocp
+from optax_ema._io.checkpoints.orbax import ocp
+from optax_ema._io.checkpoints.paths import epath
 
 # Orbax adds a suffix to the name until the save is complete.
 _SAVE_NAME = re.compile(rf"step_(?P<step>\d{{10}})({re.escape(ocp.path.step.TMP_DIR_SUFFIX)}.*)?")

@@ -24,7 +24,8 @@ from optax_ema._common.types import Leaf, PyTree
 from optax_ema._ema.power import check_sigma_rel
 from optax_ema._io.checkpoints import listing, orbax
 from optax_ema._io.checkpoints.listing import DiskEntry
-from optax_ema._io.checkpoints.orbax import epath, ocp
+from optax_ema._io.checkpoints.orbax import ocp
+from optax_ema._io.checkpoints.paths import epath
 from optax_ema._io.checkpoints.stored import LazyArray, Part, reporting_read_errors
 from optax_ema.posthoc._mean.sources import SourceTree
 from optax_ema.posthoc._snapshots import manifest
@@ -52,7 +53,7 @@ def write_save(path: epath.Path, trees: dict[PowerEma, PyTree], *, marks_holes: 
         items[name] = ocp.args.PyTreeSave(jax.tree.map(_make_savable, arrays))
 
     contents = {"format": _FORMAT_VERSION, "marks_holes": marks_holes, "averages": records}
-    listing.check_size(json.dumps(contents).encode())  # A larger one could not be read back.
+    listing.check_json_size(json.dumps(contents).encode())  # A larger one could not be read back.
     items["manifest"] = ocp.args.JsonSave(contents)
     with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
         checkpointer.save(path, ocp.args.Composite(**items))
@@ -130,7 +131,7 @@ class _SnapshotStore:
     The key of an array is the index of its entry in the record's `leaves`, as text.
     """
 
-    batch = orbax.Item.batch
+    batch_bytes = orbax.Item.batch_bytes
     reads_rows = orbax.Item.reads_rows
 
     def __init__(self, save_path: epath.Path, name: str, record: Mapping[str, Any]) -> None:

@@ -17,7 +17,7 @@ from optax_ema._common.trees import Leaves, describe_contents
 from optax_ema._common.types import OptState, Path, PyTree, Shape
 from optax_ema._io.checkpoints import listing, orbax
 from optax_ema._io.checkpoints.listing import DiskEntry
-from optax_ema._io.checkpoints.orbax import epath
+from optax_ema._io.checkpoints.paths import epath
 from optax_ema._io.checkpoints.stored import Location
 from optax_ema._state.walk import FoundState
 from optax_ema.posthoc._snapshots import manifest, power_emas

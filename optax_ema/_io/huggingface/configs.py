@@ -26,7 +26,7 @@ class ShardSizes:
     added_parameters: int = 0
 
 
-def configs_of(
+def changed_configs(
     folder: DiskEntry, entries: Unchecked, dtype: np.dtype | None
 ) -> dict[DiskEntry, bytes]:
     """Returns the new contents of each config.json that changes, by its file in `folder`.
