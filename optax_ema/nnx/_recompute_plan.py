@@ -16,7 +16,7 @@ from typing import Literal, TypeAlias
 from flax import nnx
 
 from optax_ema._batch_stats import is_running_statistic
-from optax_ema._common.trees import Leaves, format_path
+from optax_ema._common.trees import Leaves, ancestors, format_path
 from optax_ema._common.types import Path, PyTree
 from optax_ema._state.inventory import Inventory, ListedState
 from optax_ema.nnx._recompute import Forward, RecomputePlan
@@ -110,7 +110,9 @@ def _trained_parameters(
 
     A parameter is frozen either by being outside the optimizer's `wrt`, or by a label, as in
     `optax.partition({"train": optax.adam(...), "freeze": optax.set_to_zero()}, labels)`. The state
-    does not list the parameters under "freeze", so they are inferred from what it lacks for them.
+    does not list the parameters under "freeze", so they are inferred from what it lacks for them:
+    moments or, under an optimizer that has none, an EMA. So a parameter that plain SGD trains and
+    that is not averaged passes for frozen, if some label freezes others.
     """
     in_wrt = set(Leaves(nnx.state(model, optimizer.wrt, graph=optimizer.graph)))
     optax_states = Inventory(optimizer.opt_state).states  # One for each transformation.
@@ -123,16 +125,26 @@ def _trained_parameters(
     if () in with_moments:
         # Under `optax.flatten` a moment is one vector, whose empty path names no parameter.
         return in_wrt
-    if with_moments:
+    if with_moments and not _trains_without_moments(optax_states):
         return with_moments
     # Plain SGD has no moments, so there only the EMA shows what is trained.
-    return {path for path in in_wrt if path in averaged_paths}
+    return with_moments | {path for path in in_wrt if path in averaged_paths}
+
+
+def _trains_without_moments(optax_states: list[ListedState]) -> bool:
+    """Returns whether some label neither has moments nor freezes, as with plain SGD."""
+    explained = set[Path]()
+    for state in optax_states:
+        if state.moments or _is_freezing_label(state):
+            explained.update(ancestors(state.labels))  # Partitions may nest.
+    return any(state.labels not in explained for state in optax_states)
 
 
 def _is_freezing_label(state: ListedState) -> bool:
     """Returns whether this is the state of `optax.set_to_zero()` under a label.
 
-    `optax.partition` stores that as `MaskedState(inner_state=EmptyState())`.
+    `optax.partition` stores that as `MaskedState(inner_state=EmptyState())`. Any other masked
+    transformation without a state looks the same, but a whole optimizer is a chain, and does not.
     """
     is_directly_in_wrapper = state.path[-1:] == ("inner_state",)
     return is_directly_in_wrapper and not state.kind.fields

@@ -106,6 +106,12 @@ def test_a_layer_that_trains_is_not_taken_for_frozen(tx):
         by_ema_model(*stepped(tx))
 
 
+def test_plain_sgd_beside_adam_and_a_freezing_label_is_not_taken_for_frozen():
+    groups = {False: optax.adam(0.1), True: optax.sgd(1.0), 2: optax.set_to_zero()}
+    with refused(NEEDS_BATCHES):
+        by_ema_model(*stepped(optax.chain(optax.partition(groups, labels), oe.ema())))
+
+
 def test_recomputing_leaves_the_statistics_of_a_frozen_backbone():
     class OnBackbone(Model):
         def __init__(self):
