@@ -28,3 +28,4 @@ nav:
       - Performance: performance.md
       - Numerics: numerics.md
       - API reference: api.md
+      - Internals: internals.md

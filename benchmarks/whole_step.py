@@ -24,7 +24,7 @@ import optax_ema as oe
 TOLERANCE = 0.1  # Bytes per parameter.
 LOGGED = compiled.cases()["constant decay"]._replace(name="with ema_metrics")
 OPTAX = optax.adamw(1e-3)
-# The one chain that is known to need more: see "What the compilers do" in CONTRIBUTING.md.
+# The one chain that is known to need more: see "What the compilers do" in docs/internals.md.
 STRIDED_PAIR = compiled.Case(
     "two, stride",
     compiled.nadamw(),
