@@ -63,8 +63,8 @@ def recompute(update_stats: _UpdateStats, stats: PyTree, batches: Iterable[PyTre
         return stats
     run_from = functools.partial(_run_from_constant, update_stats, old_stats)
 
-    # Frozen layers are found first. They feed the other layers, so in all later runs they must
-    # keep their true statistics.
+    # The layers that do not update their statistics are found first. They feed the other layers,
+    # so in all later runs they must keep their true statistics.
     probed = run_from(_HUGE, running_paths, first_batch)
     updated_paths = [path for path, new in probed.items() if jnp.any(new != _HUGE)]
     if not updated_paths:

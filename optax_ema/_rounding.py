@@ -85,18 +85,20 @@ def rounded_update(
 ) -> jax.Array:
     """Returns round(p + u) - p, where `round` is stochastic rounding to the weight's dtype.
 
-    `optax.apply_updates` then lands exactly on round(p + u), with nothing left to round.
+    `optax.apply_updates` then lands exactly on round(p + u), with nothing left to round. The third
+    argument is there because `storage.map_leaves` passes one.
     """
     param, update = param_and_update
     param = sharded_like(param, update)
     p = storage.read(param)
     u = cast(update, jnp.float32)
+    # The random bits depend on the update too, so a state that is made anew does not repeat them.
     new_param = storage.write(p + u, param, noise.salted_with(update), Stream.WEIGHT)
 
-    # An infinite constant keeps its update, which would otherwise be inf - inf.
+    # The update of an infinite constant is returned unchanged. It would otherwise be inf - inf.
     is_rounded = jnp.isfinite(p)
     if is_half(update):
-        # An update as large as its weight is kept too, since rounding to nearest does not lose it.
+        # So is one with |u| >= |p|, which is too large for rounding to nearest to lose it.
         # Its dtype could not hold round(p + u) - p exactly. So a second EMA in the chain would
         # change it again, and the first would have followed other weights than the model's.
         is_rounded &= abs(u) < abs(p)

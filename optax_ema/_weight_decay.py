@@ -2,6 +2,9 @@
 
 Decoupled weight decay is that of Loshchilov and Hutter (arXiv 1711.05101), in PyTorch's form, where
 the learning rate multiplies it. Below, `p` is a parameter, `g` its gradient and `u` its update.
+
+Read `NEGATIVE_ZERO` as 0, and `with_negative_zero(x)` as `x`. The sign only keeps XLA from merging
+these zeros with those that a scanned model's gradients start from, which would cost memory.
 """
 
 import fnmatch
@@ -38,8 +41,8 @@ def decoupled_decay(update: Array, param: Array, shrinkage: Array) -> Array:
     """Returns u - lr * wd * p, where `shrinkage` is lr * wd."""
     shrinkage = with_negative_zero(shrinkage)
     # An infinite constant, such as an attention mask, would become inf - inf, so it counts as 1 or
-    # -1. With a literal in the place of the clip, a CPU would fuse other operations, which changes
-    # the last bits of the other weights.
+    # -1. A plain 0 would do as well, but a CPU then fuses other multiplications and additions, and
+    # the last bits of a run would differ from those of earlier versions.
     finite_param = jnp.where(jnp.isinf(param), jnp.clip(param, -1, 1), param)
     return update - shrinkage * finite_param
 
@@ -74,7 +77,8 @@ def add_decoupled_weight_decay(
     """Adds `-learning_rate * weight_decay * params` to the updates of any optimizer.
 
     It goes after the optimizer in the chain, and before an EMA. A half-precision update is
-    stochastically rounded, so that a decay far smaller than the update is not lost.
+    stochastically rounded, so that a decay far smaller than the update is not lost. Integer and
+    bool parameters get an update of zero.
 
     Args:
         weight_decay: A float or a schedule.

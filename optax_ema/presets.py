@@ -46,7 +46,7 @@ def dalle2(
     start = checks.whole_number("update_after_step", update_after_step, 0)
     every = checks.whole_number("update_every", update_every, 1)
     warmup = _ema_pytorch_warmup(beta, inv_gamma, power, min_value)
-    # The stride counts from call 0, and the decay's own count from `start`.
+    # `ema` updates on the calls n with n % every == 0, and reads the decay at k = n - start.
     first_update_after_start = every - start % every
     decay = _copy_through(first_update_after_start, warmup)
     return ema(
@@ -149,7 +149,10 @@ def diffusers(
     compensated: bool = False,
     offload: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """diffusers' `EMAModel`: `(1 + k) / (10 + k)` or the warmup. The floor wins over the cap."""
+    """diffusers' `EMAModel`: a copy, then `(1 + k) / (10 + k)` or the warmup.
+
+    The floor wins over the cap.
+    """
     decay = checks.fraction("decay", decay)
     warmup = as_decay_function(ema_warmup_schedule(decay, inv_gamma, power))
     num_updates = as_decay_function(ema_num_updates_schedule(decay))
@@ -195,14 +198,15 @@ def timm(
     warms_up = checks.boolean("use_warmup", use_warmup)
     curve = _copy_through(1, floored_warmup if warms_up else as_decay_function(decay))
 
-    # timm reads its curve at `step - update_after_step`, where `step` is `count + first_step`.
+    # With k = step - update_after_step, timm's decay is 0 if k <= 1, and else the constant or
+    # warmup(k - 1). That is `curve`. Its `step` is our count plus `first_step`.
     offset = first_step - start
 
     def at(count: Count) -> Decay:
         safe_count = jnp.minimum(count, checks.MAX_COUNT - first_step)  # So no int32 overflows.
         return curve.at(safe_count + offset)
 
-    starts_at_zero = isinstance(offset, int) and offset <= 1
+    starts_at_zero = isinstance(offset, int) and offset <= 1  # A traced one is unknown.
     schedule = DecaySchedule(at, starts_at_zero=starts_at_zero)
     return ema(
         schedule, mask=mask, state_dtype=state_dtype, compensated=compensated, offload=offload
@@ -222,7 +226,8 @@ def swa(
     every = checks.whole_number("update_every", update_every, 1)
 
     def uniform(k: Count) -> Decay:
-        seen = as_float(k // every)  # How many sets of weights the mean holds already.
+        # `k` counts skipped calls too. This is how many sets of weights the mean holds already.
+        seen = as_float(k // every)
         return Decay(value=seen / (seen + 1), complement=1 / (seen + 1))
 
     decay = DecaySchedule(uniform, starts_at_zero=True)

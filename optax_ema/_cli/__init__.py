@@ -20,8 +20,8 @@ Modules, in reading order:
 
 Types from other folders:
     WeightedMean: A weighted mean of pytrees on disk, which is computed only as it is written. It
-        has `sources`, of which one is the `latest`, and a row of `coefficients`. A stored EMA is a
-        mean of one source.
+        has `sources`, of which one is the `latest`, and a matrix of `coefficients` with a row for
+        each result, so just one here. A stored EMA is a mean of one source.
     DiskEntry: A file or a folder, with its `path`, its `name` and its `entries` by name.
     ModelFiles: The safetensors `files` of one model, and their `folder`. If it has `item_keys`,
         `--item` has chosen only some of its tensors. A `ModelFolder` is one opened for export.

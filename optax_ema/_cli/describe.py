@@ -1,4 +1,7 @@
-"""What `show` prints. The sizes come from metadata, so no weights are read."""
+"""What `show` prints, and the list of unfinished saves that every verb prints.
+
+The sizes come from metadata, so no weights are read.
+"""
 
 import collections
 

@@ -68,7 +68,8 @@ class Destination:
         Args:
             mean: The mean.
             latest_model: The safetensors of the latest checkpoint, or None if it is Orbax's.
-            item: The `--item` that was merged. It also chooses the model within `--like`.
+            item: The `--item` that was merged. If `--like` gives the form and is a pipeline, `item`
+                names its component too, as "unet" does.
         """
         if latest_model and self._keeps_input_format(mean, latest_model):
             self._export_as_latest(mean, ModelFolder(latest_model))
@@ -97,6 +98,7 @@ class Destination:
                 ema, checkpoint, item, with_batch_stats=self.has_like
             )
         if self._like:
+            # Here `item` is a path in an Orbax checkpoint, so `--like` must be a single model.
             self._export_like(ema, model_folder_in(self._like, None), live_weights)
             return
         self._save_tree(ema, live_weights)
@@ -110,7 +112,9 @@ class Destination:
         """Returns whether a merge of safetensors is written as a folder like its latest checkpoint.
 
         Checkpoints with a config can be loaded as they are, so they keep their format even under
-        `--like`. Folders without one keep theirs only if there is no `--like` to take it from.
+        `--like`. Folders without one keep theirs only if there is no `--like` to take it from,
+        and if the merge is of whole folders: not of single files, or of some of their tensors.
+        An `--out` that ends in .safetensors is always one file.
         """
         if self._is_single_file:
             return False

@@ -69,6 +69,7 @@ def _add_extract(verbs: _Verbs) -> None:
     extract = _add_verb(verbs, "extract", "write the EMA that a training checkpoint holds")
     extract.add_argument("path", metavar="PATH", help=_PATH_HELP)
     _add_output_options(extract)
+    # A step is parsed as a float, so that 1e5 works. One that is not whole is an error later.
     extract.add_argument("--step", type=float, help="the checkpoint's number (default: the latest)")
     extract.add_argument("--name", help="which EMA, if there are several: a key on its path")
     extract.add_argument("--item", help=_LIVE_ITEM_HELP)
@@ -109,15 +110,16 @@ def _add_output_options(verb: _Parser) -> None:
     hugging_face.add_argument(
         "--like",
         metavar="FOLDER",
-        help="a Hugging Face model: --out gets its form or, if the checkpoints have a config "
-        "of their own, only the files that they lack",
+        help="a Hugging Face model whose tensor names and files --out gets. Checkpoints with a "
+        "config keep their own, and get only the files that they lack",
     )
     hugging_face.add_argument(
         "--rename",
         metavar="OLD=NEW",
         action="append",
         type=_parse_rename,
-        help="a part of the names in FOLDER, and its path in the checkpoint; NEW,NEW splits it",
+        help="a part of the names in FOLDER and its path in the checkpoint, as fc=head; "
+        "qkv=q,k,v splits a fused tensor",
     )
     hugging_face.add_argument(
         "--frozen",

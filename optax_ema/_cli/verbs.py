@@ -43,6 +43,7 @@ def merge(
     # A single path may be a run's folder, whereas each path in a list is one checkpoint.
     locations = paths[0] if len(paths) == 1 else paths
     weighting = Weighting(coefficients, decay, sigma_rel)
+    # A Hugging Face folder must be a whole model, so it needs Linen's batch statistics too.
     plan = plan_merge(locations, item, last, weighting, with_batch_stats=destination.has_like)
     describe.print_unfinished(plan.unfinished)
     destination.save_merge(plan.mean, plan.latest_model, item)
@@ -62,7 +63,8 @@ def extract(
     checkpoint = _choose_checkpoint(folder, step)
     ema, state_parts = stored_ema.open_ema(checkpoint, name)
     if item is not None and stored_ema.awaits_first_update(state_parts):
-        # Until its first update, an EMA equals the live weights.
+        # Until its first update, an EMA equals the live weights. Without --item, those are unknown,
+        # and the weights that `init` saw are written.
         ema = stored_ema.open_live_weights(checkpoint, item)
     destination.save_ema(ema, checkpoint, item)
     print(f"Wrote the EMA in {checkpoint.path} to {destination.path}.")

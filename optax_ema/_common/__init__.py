@@ -4,6 +4,7 @@ Terms:
     leaf      An array or a Python number in a pytree.
     path      The keys that lead to a leaf, as strings: `("layers", "0", "kernel")`. Users write it
               as "layers/0/kernel". The package pairs the leaves of two pytrees by their paths.
+              A trailing key "value" is no part of a path, so a Variable pairs with a bare array.
     absent    Said of a place where a pytree has `None` or an `optax.MaskedNode` instead of a leaf.
     wrapper   What Flax puts around an array: an NNX Variable, a Linen box or a `jax.Ref`.
     template  A `jax.ShapeDtypeStruct` that stands for an array, as `jax.eval_shape` returns.

@@ -14,11 +14,11 @@ and a pytree. Renaming comes first, and `stacks` then works on the renamed paths
     An inner prefix also        {"h": "x", "mlp": "ffn"},   h/0/mlp/w   x/0/ffn/w
       matches further on.         of which "mlp" is inner
 
-Only `by_name` uses the last two rules.
+Only `by_name` uses the last two rules. It makes a prefix inner if no name starts with it.
 """
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 
 from optax_ema._common.trees import ancestors, is_under
 from optax_ema._common.types import Path, Unchecked
@@ -38,7 +38,7 @@ def strip_collection(keys: Path) -> Path:
     return keys
 
 
-def matching_prefixes(keys: Path, prefixes: Mapping[Path, object]) -> list[Path]:
+def matching_prefixes(keys: Path, prefixes: Container[Path]) -> list[Path]:
     """Returns those of `prefixes` that the path `keys` starts with, the longest first."""
     return [prefix for prefix in reversed(ancestors(keys)) if prefix in prefixes]
 
@@ -57,17 +57,17 @@ class Rename:
     """
 
     def __init__(
-        self, rename: Unchecked, split: Callable[[str], Path] = split_path, may_fuse: bool = False
+        self, rename: Unchecked, split: Callable[[str], Path] = split_path, may_split: bool = False
     ) -> None:
         """Checks `rename`, and parses its prefixes.
 
         Args:
             rename: What the user passed: None, a dict of prefixes, or a function of the name.
             split: Turns a name into a path. For torch's names it splits at dots too.
-            may_fuse: Whether an old name may be a fused tensor, and so have several new names.
+            may_split: Whether an old name may be split into several new ones, as a fused tensor is.
         """
         self._split = split
-        self._may_fuse = may_fuse
+        self._may_split = may_split
         self._function = rename if callable(rename) else None
         self.prefixes: dict[Path, list[Path]] = {}
         if rename is None or callable(rename):
@@ -85,20 +85,19 @@ class Rename:
         """Returns whether `rename` is a function, or has a prefix that `name` starts with."""
         return self._function is not None or is_under(self._split(name), self.prefixes)
 
-    def __call__(self, name: str, inner: Mapping[Path, object] | None = None) -> list[Path]:
+    def __call__(self, name: str, inner: Collection[Path] = ()) -> list[Path]:
         """Returns the new paths of `name`: usually one, none if dropped, or several if split.
 
         Args:
             name: The old name.
-            inner: Those keys of `self.prefixes` that also match in the middle of a name. The values
-                of this mapping are not used.
+            inner: Those keys of `self.prefixes` that also match in the middle of a name.
         """
         if self._function is not None:
             return self._parse_new_names(name, self._function(name))
-        return self._replace_prefixes(self._split(name), self.prefixes, inner or {})
+        return self._replace_prefixes(self._split(name), self.prefixes, inner)
 
     def _replace_prefixes(
-        self, keys: Path, at_start: Mapping[Path, object], inner: Mapping[Path, object]
+        self, keys: Path, at_start: Collection[Path], inner: Collection[Path]
     ) -> list[Path]:
         """Renames a path's head by the prefixes `at_start`, and its tail by those in `inner`."""
         if not keys or not at_start:
@@ -121,8 +120,8 @@ class Rename:
         """Returns the paths in `new`, which is what the user's dict or function gave for `old`."""
         if new is None:
             return []
-        is_fused = self._may_fuse and isinstance(new, tuple | list)
-        names = new if is_fused else [new]
+        is_split = self._may_split and isinstance(new, tuple | list)
+        names = new if is_split else [new]
         if not all(isinstance(name, str) for name in names):
             raise TypeError(
                 f"rename gave {new!r} for {old!r}. Give the new path as text, or None to leave "

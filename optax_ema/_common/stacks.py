@@ -107,7 +107,8 @@ class Stacks:
             )
         self.axes = {split_path(name): int(axis) for name, axis in stacked.items()}
         # An optimizer's leaves lie in no collection. If both `batch_stats/layers` and
-        # `params/layers` are listed, they must follow the latter, which wins by sorting last.
+        # `params/layers` are listed, they must follow the latter. It sorts after the former, and
+        # so overwrites it in this dict.
         self._without_collection = {strip_collection(path): path for path in sorted(self.axes)}
 
     def stacks_by_depth(self, keys: Path) -> dict[int, Path | None]:
@@ -123,7 +124,7 @@ class Stacks:
                 prefix += (key,)
                 continue
 
-            prefix_up_to_number = prefix + split_path(stem)
+            prefix_up_to_number = prefix + split_path(stem)  # A bare number has no stem to add.
             stack = self._stack_at(prefix_up_to_number)
             if stack is None or stack in stack_at_depth.values():  # Rules 2 and 3.
                 stack_at_depth[depth] = None
@@ -157,6 +158,7 @@ class Stacks:
         Args:
             items: Pairs of a leaf's path and whatever the caller wants back in the groups.
             unlisted: Whether numbers that belong to no listed stack may be stacked over too.
+                `by_name` asks for that, and finds their axes from the shapes.
         """
         if not self.axes and not unlisted:
             return []
@@ -273,7 +275,7 @@ def _empty_group(
 
 def _split_number(key: str) -> tuple[str, str]:
     """Returns a key's stem and digits: "layers_3" has both, "3" no stem, and "w" no digits."""
-    stem, _, suffix = key.rpartition("_")
+    stem, _, suffix = key.rpartition("_")  # Without an underscore, the whole key is the suffix.
     return (stem, suffix) if suffix.isdecimal() else (key, "")
 
 

@@ -245,6 +245,7 @@ def _compute_leaf_keys(tree: PyTree, is_leaf: Callable[[PyTree], bool]) -> dict[
         full = tuple(child_names[keys[:depth]][key] for depth, key in enumerate(keys))
         # "value" is the only child of a Variable, and of the dict that a checkpoint makes of one.
         # With siblings, as in {"query": ..., "value": ...}, it is a name that the user chose.
+        # At the root, as in {"value": ...}, it stays too, or the leaf would have no name at all.
         ends_in_value = len(full) > 1 and full[-1] == "value"
         is_in_variable = ends_in_value and len(child_names[keys[:-1]]) == 1
         name = full[:-1] if is_in_variable else full

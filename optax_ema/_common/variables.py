@@ -3,7 +3,7 @@
 There are two kinds, which JAX flattens differently:
 
 - Most are pytree nodes with the array as their only child: an ordinary NNX Variable, or a Linen box
-  such as `nn.Partitioned`. Flattening a tree opens them, and `is_wrapper` recognizes them.
+  such as `nn.Partitioned`. Flattening a tree opens them.
 - Two are pytree leaves themselves: the `jax.Ref` that a Variable with `ref=True` holds, and a
   Variable with `hijax=True`. Flattening leaves them closed, so `value_of` opens them, and
   `wrap_like` makes new ones.
@@ -52,7 +52,7 @@ def wrap_like(value: Leaf, leaf: Leaf) -> Leaf:
 
 
 def is_wrapper(node: PyTree) -> bool:
-    """Returns whether a node is an NNX Variable or a Linen box."""
+    """Returns whether a node is an NNX Variable, of either kind, or a Linen box. A Ref is not."""
     return hasattr(node, "get_metadata") or hasattr(node, "unbox")
 
 
@@ -68,7 +68,8 @@ def _unwrap(node: PyTree) -> PyTree:
     """Returns the content of a wrapper of either kind, and any other leaf as it is."""
     if not is_wrapper(node):
         return value_of(node)
-    # Everything but the wrapper itself counts as a leaf, so this opens exactly one level.
+    # Everything but the wrapper itself counts as a leaf, so this opens exactly one level. A
+    # hijax Variable has no child and comes back itself, for `value_of` to open.
     (child,) = jax.tree.leaves(node, is_leaf=lambda inner: inner is not node)
     return value_of(child)
 

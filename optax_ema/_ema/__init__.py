@@ -13,7 +13,7 @@ The step, in reading order:
     targets.py        what the EMA moves toward, which is normally `params + updates`
     leaf.py           the move of one leaf
     start.py          how a fresh EMA starts from the weights of its first update
-    checks.py         whether a state fits the options of the EMA that is given it
+    state_checks.py   whether a state fits the options of the EMA that is given it
 
 Built on that step:
 
@@ -29,10 +29,14 @@ For float32 arrays, the helpers from other folders do very little:
     Decay                   a decay's `value` and its `complement`, both at full precision
     storage.update_leaves   calls a function on each leaf, or on none if the call is not due
     storage.read, write     nothing; in low precision they upcast, and round stochastically
+    storage.run_if          a `lax.cond` that runs a function on the leaves, or returns them as is
     noise, seed, Stream     the random bits for that rounding
     rounded_updates         stochastically rounded updates, for half-precision weights alone
     sharded_like            nothing, except on a mesh with explicit axes
-    NEGATIVE_ZERO           a zero that XLA does not merge with others, which would cost memory
+
+Read `NEGATIVE_ZERO` as 0, and `with_negative_zero(x)` as `x`. The sign never matters to a result.
+XLA would merge an array of +0.0 with the zeros that a scanned model's gradients start from, and
+then keep those in memory.
 
 An EMA that is *offloaded* lies in the host's memory, and is fetched one leaf at a time.
 

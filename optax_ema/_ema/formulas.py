@@ -8,11 +8,11 @@ which is Polyak averaging, in the form of `torch.lerp`. `1 - d` is called the st
 
 The rest of this module handles a *slow* EMA, such as one with d = 0.99999. Its movement is often
 less than half the gap between two float32 numbers, so rounding to nearest would stall it. There
-are three remedies, of which a leaf uses one:
+are three remedies, which are chosen for a state as a whole:
 
-    a float32 EMA          a dither, which makes that rounding stochastic
-    a bfloat16 EMA         rare large steps in the place of many small ones
-    `compensated=True`     Kahan summation, which keeps what rounding has lost
+    by default                   a dither, which makes that rounding stochastic
+    if any leaf is bfloat16      rare large steps in the place of many small ones
+    with `compensated=True`      Kahan summation, which keeps what rounding has lost
 """
 
 import jax

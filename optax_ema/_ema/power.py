@@ -68,7 +68,8 @@ def power_ema(
         mask=mask,
         leaf_storage=StorageOptions(state_dtype, offload),
         compensated=checks.boolean("compensated", compensated),
-        starts_with_copy=isinstance(every, int) and every == 1,  # A stride skips the first call.
+        # Unlike `ema`, it is due on the last call of each stride, and so skips the first call.
+        starts_with_copy=isinstance(every, int) and every == 1,
         sigma_rel=sigma_rel,
     )
     return ema_transformation(options)

@@ -27,10 +27,10 @@ from optax_ema._common.dtypes import (
 from optax_ema._common.sharding.placing import sharded_like
 from optax_ema._common.storage import ByPath, Noise, Stream
 from optax_ema._common.types import Leaf, OptState, Params, Scalar, Updates
-from optax_ema._ema.checks import check_is_plain_ema
 from optax_ema._ema.formulas import scale_gap
 from optax_ema._ema.leaf import EmaLeaf, StepSize, apply_update, move_leaf
 from optax_ema._ema.start import start_leaf_if
+from optax_ema._ema.state_checks import check_is_plain_ema
 from optax_ema._ema.targets import (
     StepScalars,
     TowardParams,
@@ -200,8 +200,8 @@ def _step_leaf(
     is_first_call: jax.Array,
 ) -> _TrainedLeaf:
     """Moves one leaf of the EMA toward its iterate, and computes the parameter's new update."""
-    # The three sets of weights must start out equal. A gap between y and the weights that `init`
-    # saw would be taken for a gap to the iterate.
+    # The three sets of weights must start out equal, since any gap between y and a is taken for a
+    # gap to the iterate. So at a count of 0, this replaces even values that were set on purpose.
     ema = start_leaf_if(is_first_call, leaf.ema, param)
 
     stored = storage.read(ema.average)
@@ -220,8 +220,9 @@ def _step_leaf(
     update = _update_of_params(new_a - a, u, target.c, target.one_minus_c)
     update = jnp.where(is_finite, update, u)
 
-    # While u is 0, y and a should meet and stop. But rounding y to nearest can keep their gap from
-    # shrinking, and both would then drift for ever. So such an element stays where it is.
+    # While u is 0, y and a should meet at z and stop. But rounding to nearest can keep their gap
+    # open. Say that a moves by 1 ulp, so that y is to move by c = 0.7 ulp. That rounds to
+    # 1 ulp, so the gap is as before, and both would drift for ever. Such an element stays put.
     if not is_half(param):  # Half precision is stochastically rounded.
         new_y = upcast(apply_update(param, update.astype(dtype_of(leaf.update))), dtype)
         moves_without_update = is_finite & (u == NEGATIVE_ZERO) & (new_y != y)

@@ -5,6 +5,9 @@ Trainers often load their weights after `init`. So `init` marks its state with a
 a fresh state's values by the parameters that it is given, and clears the mark. Whatever writes
 values into a state on purpose clears it too.
 
+Two callers do not use this. `update_ema` starts from what `init` saw, as PyTorch's EMAs do.
+`primal_averaging` starts anew at any count of 0, marked or not, as primal.py explains.
+
 In effect this is `jnp.where(fresh, params, ema)`, which is `start_leaf_if`. But a jitted step
 contains it on every call, so most of this module is about making it free once the EMA has started.
 """
@@ -43,7 +46,7 @@ def start_leaf_if(condition: jax.Array, leaf: EmaLeaf, param: Leaf) -> EmaLeaf:
 
 
 def start_if_fresh(
-    fresh: jax.Array, leaves: ByPath, params: ByPath, updates: ByPath, has_stride: bool
+    fresh: jax.Array, leaves: ByPath, params: ByPath, updates: ByPath, may_skip_calls: bool
 ) -> tuple[ByPath, ByPath]:
     """Replaces the EMA's leaves by `params` if `fresh` is True.
 
@@ -52,15 +55,15 @@ def start_if_fresh(
         They have the same values, but may tell XLA in which order to work.
     """
     if is_traced(fresh):
-        return _start_under_jit(fresh, leaves, params, updates, has_stride)
+        return _start_under_jit(fresh, leaves, params, updates, may_skip_calls)
     if fresh:
         leaves = _start_by_select(fresh, leaves, params)
     return leaves, {}
 
 
-@functools.partial(jax.jit, static_argnames="has_stride")
+@functools.partial(jax.jit, static_argnames="may_skip_calls")
 def _start_under_jit(
-    fresh: jax.Array, leaves: ByPath, params: ByPath, updates: ByPath, has_stride: bool
+    fresh: jax.Array, leaves: ByPath, params: ByPath, updates: ByPath, may_skip_calls: bool
 ) -> tuple[ByPath, ByPath]:
     """Starts by a select or by a branch, whichever costs the later steps nothing here."""
 
@@ -70,9 +73,9 @@ def _start_under_jit(
     def by_branch(leaves: ByPath) -> tuple[ByPath, ByPath]:
         return _start_by_branch(fresh, leaves, params, updates)
 
-    if has_stride or storage.is_offloaded(leaves):
+    if may_skip_calls or storage.is_offloaded(leaves):
         # A select would read the leaves even on a skipped call, or fetch them a second time. So
-        # this takes the branch, except on older GPU compilers, which copy what goes through one.
+        # this calls `by_branch`, except on older GPU compilers, which copy what goes through one.
         return storage.branch_or_select(leaves, by_branch, by_select)
     # An accelerator fuses the select into the step's one kernel. A CPU would copy every weight,
     # since its loop for the EMA would need both the old and the new value.
@@ -108,8 +111,8 @@ def _start_by_branch(
     must_start = _any_in_batch(fresh) if storage.is_offloaded(leaves) else fresh
     flag = ~must_start  # It is True if the branch is skipped, and `start` sets it otherwise.
 
-    # A GPU's compiler copies leaves that pass this branch and a stride's, unless this one has its
-    # sides swapped. A CPU's copies them if it has.
+    # `negated` writes cond(c, start, skip) as cond(~c, skip, start). A GPU's compiler copies leaves
+    # that pass this branch and a stride's unless it is written so. A CPU's copies them if it is.
     branch = functools.partial(storage.run_if, must_start, start)
     swapped_branch = functools.partial(branch, negated=True)
     leaves, always_true = jax.lax.platform_dependent(

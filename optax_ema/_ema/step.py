@@ -17,9 +17,13 @@ from optax_ema._common.storage import ByPath, StorageOptions
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import Count, Mask, Params, Scalar, Updates
 from optax_ema._ema import ParamsEmaState, formulas
-from optax_ema._ema.checks import check_state_fits_mask, check_state_fits_options, next_profile
 from optax_ema._ema.leaf import EmaLeaf, StepSize, apply_update
 from optax_ema._ema.start import FRESH_MARK, is_fresh, start_if_fresh, without_fresh_mark
+from optax_ema._ema.state_checks import (
+    check_state_fits_mask,
+    check_state_fits_options,
+    next_profile,
+)
 from optax_ema._ema.targets import StepScalars, TowardParams, TowardUpdated, target_of
 from optax_ema._schedules.decay_pair import Decay
 
@@ -49,8 +53,8 @@ class EmaOptions:
     sigma_rel: Scalar | None = None
 
     @property
-    def has_stride(self) -> bool:
-        """Whether some calls may be skipped. A traced `update_every` counts as a stride."""
+    def may_skip_calls(self) -> bool:
+        """Whether a call may not be due. If this is False, the leaves move without asking."""
         return not isinstance(self.update_every, int) or self.update_every > 1
 
     @property
@@ -201,7 +205,7 @@ def _move_leaves(
     replaced = ByPath()
     if isinstance(target, TowardUpdated) and not options.starts_with_copy:
         fresh = is_fresh(state.ema_count, state.ema_decay)
-        leaves, replaced = start_if_fresh(fresh, leaves, weights, updates, options.has_stride)
+        leaves, replaced = start_if_fresh(fresh, leaves, weights, updates, options.may_skip_calls)
 
     moved, changed = target.move(leaves, weights, updates | replaced, scalars)
     return moved, replaced | changed
@@ -217,7 +221,9 @@ def _advance_scalars(
     new_state, step_size, seed = _compute_scalars(
         only_scalars, is_due, decay, options.profile, is_low_precision
     )
-    scalars = StepScalars(state.ema_count, step_size, seed, is_due if options.has_stride else None)
+    scalars = StepScalars(
+        state.ema_count, step_size, seed, is_due if options.may_skip_calls else None
+    )
     return new_state, scalars
 
 
@@ -230,7 +236,8 @@ def _compute_scalars(
     is_low_precision: bool,
 ) -> tuple[ParamsEmaState, StepSize, jax.Array]:
     """Returns the state's new scalars, the step size, and the seed for stochastic rounding."""
-    applied_decay, step_size = cast(decay, state.ema_decay.dtype)
+    applied_decay = cast(decay.value, state.ema_decay.dtype)
+    step_size = cast(decay.complement, state.ema_decay.dtype)
     uniform = storage.centered_uniform(storage.seed_for(state.ema_count))
 
     total_weight = state.ema_weight

@@ -13,8 +13,8 @@ from optax_ema._common.storage import ByPath, Noise, Stream
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import Count, Leaf, Params, Scalar, Updates
 from optax_ema._ema import ParamsEmaState
-from optax_ema._ema.checks import check_is_plain_ema
 from optax_ema._ema.formulas import move_average
+from optax_ema._ema.state_checks import check_is_plain_ema
 from optax_ema._ema.targets import TowardParams, target_of
 from optax_ema._rounding import rounded_update
 

@@ -102,8 +102,8 @@ def update_toward(
     tx = optax.with_extra_args_support(tx)
     updates, new_state = tx.update(updates, state_with_target, params, **extra_args)
     if isinstance(state, _StateWithTarget):
-        # This call is nested in another, as in update_ema(primal_averaging(...), ...). The outer
-        # one removes the field, so that a wrapper between them gets back the structure it gave.
+        # `primal_averaging`, whose state is always a bare EMA's, is being called inside
+        # `update_ema`. That outer call added the field, and will remove it.
         return updates, new_state
     return updates, map_ema_states(_without_target, new_state)
 

@@ -7,7 +7,7 @@ Terms:
     moment         A leaf of the inner state that `state_dtype` applies to, such as Adam's `mu` or
                    `nu` for one parameter. It is either signed or nonnegative.
     quantized      Stored in 8 bits, as a `Coded`: a NamedTuple of `codes`, one for each element,
-                   and `top`, a scale for each row.
+                   and `top`, a scale for each row. Its `shape` is that of the moment.
     low-precision  Stored in bfloat16, or quantized.
 
 Modules, in reading order:
@@ -58,7 +58,7 @@ def low_memory(
     Its moments and its updates are then rounded stochastically, so that no moment stalls and no
     update is lost. The rounding needs no PRNG key, and is the same after a resume and on any
     sharding. Put a weight average, such as `ema`, after `low_memory` in the chain, and not inside
-    `tx`. Half-precision weights need one there, or `stochastic_rounding`, in order to train.
+    `tx`. To train half-precision weights, the chain must end in that or in `stochastic_rounding`.
 
     It stores the moments of Adam, NAdam, AdaBelief, Lion, RMSProp, momentum and Muon in low
     precision, and those of the optimizers built on them, at any depth of `tx`. The rest of the

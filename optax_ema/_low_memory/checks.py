@@ -112,7 +112,7 @@ def check_maskable(moments: Moments, param_paths: Container[Path]) -> None:
 
 
 def warn_of_no_saving(inventory: Inventory, params: Collection[Leaf]) -> None:
-    """Warns if a state in which no moment was found has an array that looks like one.
+    """Warns of an array that looks like a moment. Call it if the whole optimizer has no moment.
 
     Adagrad's state gets the warning. Those of plain SGD and Adafactor do not, since they have no
     memory to save.
@@ -150,7 +150,7 @@ def _could_be_moment(leaf: StateLeaf) -> bool:
 
 
 def warn_of_other_formats(moments: Moments, options: LowMemoryOptions) -> None:
-    """Warns once if a state was made with another `state_dtype`."""
+    """Warns of the first moment that was made with another `state_dtype`, if there is one."""
     for leaf in moments:
         may_be_masked_out = options.mask is not None and not storage.is_low_precision(leaf.value)
         if may_be_masked_out or options.format.matches(leaf.value):

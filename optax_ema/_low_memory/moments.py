@@ -12,7 +12,8 @@ from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, StateLeaf
 
 # The state classes whose moments are found without `fields`. Checkpoints hold the moments of these
-# in low precision and those of no others, so this list is part of the stored format.
+# in low precision and those of no others, so this list is part of the stored format. Each
+# also needs a row in `_state/classes.py`, which gives its fields their roles and makes it known.
 _SUPPORTED_CLASSES = {
     "MuonState",
     "NAdamLeafState",
@@ -74,7 +75,7 @@ def find_moments(inventory: Inventory, fields: Mapping[str, bool]) -> Moments:
             continue
         if storage.is_quantized(leaf.value):
             # It has to be read and written as a moment, even if `fields` does not name it.
-            moments[leaf] = leaf.value.codes.dtype == np.int8
+            moments[leaf] = leaf.value.codes.dtype == np.int8  # Nonnegative codes are uint8.
         elif _is_in_supported_class(leaf) and leaf.role in IS_SIGNED_BY_ROLE:
             moments[leaf] = IS_SIGNED_BY_ROLE[leaf.role]
         elif leaf.field in fields:

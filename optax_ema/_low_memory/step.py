@@ -139,7 +139,8 @@ def _write_moments(
     """Returns the new values of the low-precision moments by `tree_path`, rounded for storage.
 
     The moments of one parameter are written together, because quantizing a first moment depends on
-    the second moment.
+    the second. It may round a tiny first moment far up, which is safe only if the step divides it
+    by the root of that second moment, which has a floor to match, or by nothing.
     """
     groups = collections.defaultdict(list)
     for leaf in moments:
@@ -149,8 +150,8 @@ def _write_moments(
     for (path, shape), group in groups.items():
         new_and_old = [(new_state[leaf.tree_path], leaf.value) for leaf in group]
         are_signed = tuple(moments[leaf] for leaf in group)
-        # Nothing is known about a field that the user has named. With `fields={"mu": "signed"}`,
-        # AMSGrad divides `mu` by a float32 array that is not in the group.
+        # A field that the user has named may be divided by anything, such as a float32 array that
+        # is not in the group and has no such floor.
         has_named_field = any(leaf.field in options.fields for leaf in group)
         stored = _write_group(
             new_and_old,
@@ -197,7 +198,10 @@ def _write_group(
 
 
 def _write_updates(updates: Leaves, grads: Leaves, params: Leaves, seed: jax.Array) -> ByPath:
-    """Returns the updates that are floats, each with the dtype and the sharding of its gradient."""
+    """Returns the updates that are floats, each with the dtype and the sharding of its gradient.
+
+    That of an integer or bool parameter becomes zeros of the parameter's own dtype.
+    """
     written = {}
     for path, update in updates.items():
         # The updates of `optax.lookahead` have the paths of its parameters, not of the gradients.

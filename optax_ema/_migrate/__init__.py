@@ -12,9 +12,18 @@ Terms:
     per-parameter leaf: A leaf that belongs to one parameter, such as `mu/head/kernel`. The model's
         own weights count as such leaves too.
     shared leaf: A leaf that belongs to its state as a whole, such as `count`.
-    schedule count: A shared leaf at which a schedule is read.
+    schedule count: A shared leaf at which a schedule may be read. See the table below.
 
 States are *paired* with states, and then leaves are *matched* with leaves.
+
+    the count of                          role             is a schedule count
+    scale_by_schedule                     SCHEDULE_COUNT   yes
+    a schedule in inject_hyperparams      SCHEDULE_COUNT   yes
+    oe.nadam, with or without a schedule  COUNTER          yes
+    optax.scale_by_adam, or an EMA        COUNTER          no
+    MultiSteps, inject_hyperparams itself STEP             no
+
+`COUNTERS` is the set of the first two roles. A `TrainState.step` is never a schedule count.
 
 Modules, in reading order:
     migration          `migrate` itself, as a list of stages.
@@ -42,10 +51,13 @@ Types from `optax_ema._state`:
         those. The last of the states is a stand-in that holds the leaves outside any state.
     ListedState: A state with its own leaves, which exclude those of any state that it wraps. `path`
         leads to it, `names` are the dict keys and NamedTuple fields on that way, and `kind`
-        describes its class. `is_optimizer` is False for a mere container, such as a `TrainState`.
+        describes its class. `outer_names` are the names outside any wrapper. `route` is the path
+        with more on each key, such as `keeps_order`, which is False in a plain dict, since JAX
+        sorts those. `is_optimizer` is False for a mere container, such as a `TrainState`.
         `has_per_parameter_fields` is True if its class has per-parameter fields, as Adam's does.
     StateLeaf: An array (`value`) with its `state`, `field` and `role`. `path` leads to it within
-        the field, `name` is that path as a user would write it, and `tree_path` starts at the root.
+        the field, and `tree_path` from the root. `name` is `path` as a user would write it, which
+        differs only in keeping a last key "value" that is no NNX Variable's.
         Leaves and states hash by identity, so that they can be keys.
     Role: What a field is for, such as `MOMENT` or `COUNTER`. The rules here go by roles, so a new
         class of state needs only a row in the table of `_state/classes.py`.

@@ -32,6 +32,7 @@ class ModelChanges:
         renamed: The new path of each old leaf that `rename` applies to, or None if it drops it.
         resizable: The new leaves that `resize` names.
         may_be_lost: The old leaves that the user allows to be left behind, wholly or in part.
+            Naming a leaf in `resize` allows that, even if it then cannot be resized at all.
         drops_everything: Whether `drop` and `rename` let go of every old leaf that has a path.
         may_reorder: Whether `rename` may change the order of the parameters.
     """

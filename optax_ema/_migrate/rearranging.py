@@ -23,7 +23,7 @@ from optax_ema._common.sharding.tiles import (
     Tile,
     as_layer,
     assemble_array,
-    reshard,
+    move_to_sharding,
     tiles_of,
     tiles_of_layer,
     with_axes,
@@ -131,4 +131,4 @@ def _make_addressable(array: Leaf, transfer: Transfer, fresh: Leaf) -> Leaf:
     spec = []
     for axis, old_size in zip(axes, array.shape, strict=True):
         spec.append(axis.mesh_axes if axis.size == old_size else None)
-    return reshard(to_device(array), NamedSharding(sharding.mesh, PartitionSpec(*spec)))
+    return move_to_sharding(to_device(array), NamedSharding(sharding.mesh, PartitionSpec(*spec)))

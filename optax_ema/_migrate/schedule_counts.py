@@ -98,7 +98,7 @@ class _CountChooser:
             # Only schedules read this count. So one that began at step 7 can resume at 2, although
             # the old Adam's count is 9.
             must_agree = [old for old in must_agree if old.is_schedule_count]
-        return _agreeing_counts(count, must_agree, fallback=paired)
+        return _agreeing_counts(count, must_agree, also_consumed=paired)
 
     def _old_counts_still_separate(self, schedule: CountedSchedule) -> set[StateLeaf]:
         """Returns the old counts that are paired with separate new schedules around this one."""
@@ -113,7 +113,7 @@ class _CountChooser:
         earlier = self._history.earlier_counts(schedule, raise_if_unknown=True)
         if _is_pairing_confirmed(schedule, paired, earlier):
             return paired
-        return _agreeing_counts(count, _closest_by_name(count, earlier), fallback=[])
+        return _agreeing_counts(count, _closest_by_name(count, earlier), also_consumed=[])
 
 
 def _is_separate_schedule_count(leaf: StateLeaf) -> bool:
@@ -150,9 +150,9 @@ def _closest_by_name(new: StateLeaf, old_counts: list[StateLeaf]) -> list[StateL
 
 
 def _agreeing_counts(
-    new: StateLeaf, old_counts: list[StateLeaf], *, fallback: list[StateLeaf]
+    new: StateLeaf, old_counts: list[StateLeaf], *, also_consumed: list[StateLeaf]
 ) -> list[StateLeaf]:
-    """Returns those of `old_counts` that have the shape of `new`, followed by `fallback`.
+    """Returns those of `old_counts` that have the shape of `new`, followed by `also_consumed`.
 
     If they differ, only the user can choose the step. So it returns nothing if the user has set
     `new`, which then keeps its value, and raises an error otherwise.
@@ -160,16 +160,16 @@ def _agreeing_counts(
     Args:
         new: The new count.
         old_counts: The counts that must be equal.
-        fallback: Counts that need not be. They give the value if there is no other, and in any case
-            are not reported as dropped.
+        also_consumed: Counts that need not be. They give the value if there is no other, and in any
+            case are not reported as dropped.
     """
     distinct = dict.fromkeys(old_counts)
     fitting = [old for old in distinct if np.shape(old.value) == np.shape(new.value)]
     if len(fitting) <= 1:  # No count is read, so this works under jit.
-        return fitting + fallback
+        return fitting + also_consumed
     by_step = {read_count(old): old for old in fitting}
     if len(by_step) == 1:
-        return fitting + fallback
+        return fitting + also_consumed
 
     is_set_by_user = read_count(new) != 0
     if is_set_by_user:

@@ -109,7 +109,7 @@ class ScheduleHistory:
             raise_if_unknown: Whether rule 4 raises its error, or else finds nothing.
         """
         same_optimizer = [old for old in self._old_schedules if not self._are_unrelated(new, old)]
-        possible = self._not_ruled_out(new, same_optimizer)
+        possible = self._not_ruled_out(new, same_optimizer)  # For rules 3 and 4.
 
         earlier = self._by_transferred_moments(new) or self._by_paths(new, same_optimizer)
         earlier += [old for old in possible if labels_overlap(old.label, new.label)]
@@ -149,8 +149,10 @@ class ScheduleHistory:
     def _not_ruled_out(
         self, new: CountedSchedule, candidates: list[CountedSchedule]
     ) -> list[CountedSchedule]:
-        """Returns the candidates that may share parameters with `new` which one side does not show.
+        """Returns the candidates that may share parameters with `new`, although no moments show it.
 
+        That happens in two ways. The old schedule was plain SGD's, so it may have had any
+        parameter. Or the new one is, so it may have any that no other new label accounts for.
         Labels are not compared here: rule 3 does that, and rule 4 does not.
         """
         possible = [old for old in candidates if not old.shows_all_parameters]

@@ -100,7 +100,10 @@ def _scalars_that_follow_moments(
                 continue
             for old_moment in plan[moment].old_leaves:
                 old = _old_scalar_for(old_moment, per_leaf_field, shared_field)
-                if old is not None and not old.field == new.field == shared_field:
+                if old is None:
+                    continue
+                is_shared_on_both_sides = old.field == shared_field and new.field == shared_field
+                if not is_shared_on_both_sides:
                     candidates[new].append(old)
     return {new: list(dict.fromkeys(old_leaves)) for new, old_leaves in candidates.items()}
 

@@ -14,7 +14,9 @@ With `stacked={"layers": 0}`, the *stack* `layers/w` of shape (12, 4, 8) matches
 `Stacks`, from `_common/stacks.py`, is the parsed argument, and its `axes` maps each stack's path to
 its axis. Its `layer_groups` collects numbered leaves into a `LayerGroup` for each stack that they
 could make. That has the stack's path (`keys`), the `layers` in order, the entries of `stacked` that
-it spans (`stacks`), and the number of layers along each of those (`counts`).
+it spans (`stacks`), and the number of layers along each of those (`counts`). `split_stacks` are
+the entries whose layer numbers stay in its path. `stacks_by_depth` gives, for each number in a
+path, the entry that it counts the layers of, or None.
 """
 
 from collections.abc import Iterator, Mapping
@@ -82,7 +84,9 @@ def check_same_number_of_layers(stacks: Stacks, path: Path, new: StateLeaf, old:
         stack for stack in stacks.stacks_by_depth(path).values() if stack is not None
     )
     whole_stacks = tuple(stack for stack in stacks.containing(path) if stack not in split_stacks)
-    group = LayerGroup[StateLeaf](path, whole_stacks, split_stacks, {})
+    group = LayerGroup[StateLeaf](
+        path, stacks=whole_stacks, split_stacks=split_stacks, by_numbers={}
+    )
 
     axes = [axis for axis in _stack_axes(stacks, new, old, group) if 0 <= axis < len(new_shape)]
     old_counts = tuple(old_shape[axis] for axis in axes)

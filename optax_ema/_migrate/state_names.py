@@ -36,7 +36,7 @@ class OptimizerNames:
             )
 
     def are_of_different_optimizers(self, new: ListedState, old: ListedState) -> bool:
-        """Returns whether either state's optimizer goes by a name that the other side also has.
+        """Returns whether either state has a name that the other side uses for something else.
 
         Only the names outside any wrapper count, and the keys of a `named_chain` do not.
         """

@@ -114,6 +114,7 @@ class StatePairer:
         previous_labels = set()
         for state in states_within_label(label, self.new_states):
             # An optimizer such as Muon has labels of its own below the user's. They are cut off.
+            # If the old optimizer was another, this may cut too much, and the label is not found.
             inner_depth = len(state.labels) - len(label)
             for old_leaf in old_leaves_of(state.per_parameter, plan):
                 old_label = old_leaf.state.labels

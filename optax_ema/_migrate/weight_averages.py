@@ -55,7 +55,7 @@ def check_no_new_values_in_old_average(
         for leaf in joining:
             path = changes.paths[leaf]
             was_masked = is_under(path, masked_paths) or (path, shape_of(leaf)) in trained
-            has_new_rows = leaf in plan
+            has_new_rows = leaf in plan and plan[leaf].has_grown
             if has_new_rows or not was_masked:
                 _check_is_young(leaf, plan)
 

@@ -29,8 +29,8 @@ from optax_ema._common.types import Scalar
 class Hyperparameters(NamedTuple):
     """NAdam's constants.
 
-    The complements and the logarithm are computed beforehand, in Python's float64. In float32,
-    `1 - b2` would lose most of its digits.
+    The complements and the logarithm are computed beforehand, which for untraced arguments is in
+    Python's float64. In float32, `1 - b2` would lose most of its digits.
     """
 
     b1: Scalar
@@ -50,6 +50,7 @@ class Coefficients(NamedTuple):
         for_m: The factor of the first moment, likewise.
         eps: The user's `eps`, times sqrt(1 - b2**t).
         effective_count: How many squared gradients `v` holds in effect: 1 + b2 + ... + b2**(t-1).
+            It serves only the floor in `update`.
     """
 
     for_g: Array
@@ -96,9 +97,10 @@ def coefficients(
 
 
 def update(g: Array, m: Array, v: Array, coefficients: Coefficients) -> Array:
-    """Returns (for_g * g + for_m * m) / (sqrt(v) + eps), from the new moments."""
-    # XLA flushes a square to 0 if it is below the smallest normal number. With an even smaller
-    # eps, the update would then be huge. So v counts as at least what its terms may have lost.
+    """Returns (for_g * g + for_m * m) / (sqrt(max(v, floor)) + eps), from the new moments."""
+    # XLA flushes a result to 0 if it is below the smallest normal number. With an even smaller
+    # eps, the update would then be huge. So v counts as at least what it may have lost: on each
+    # step, up to that number in each of its two terms.
     smallest_normal = float(jnp.finfo(v.dtype).tiny)
     floor = coefficients.effective_count * (2 * smallest_normal)
     numerator = coefficients.for_g * g + coefficients.for_m * m

@@ -174,11 +174,13 @@ def _hyperparameters(
 
 
 def _finite_log(b2: Scalar) -> Scalar:
-    """Returns log(b2), with a floor for b2 = 0 that changes `1 - b2**t` by its last digit at most.
+    """Returns log(b2), with b2 = 0 raised so little that `1 - b2**t` hardly changes.
 
     `b2` is a traced array under `optax.inject_hyperparams`, and otherwise a Python float.
     """
     if isinstance(b2, float):
         return math.log(max(b2, 1e-30))
+    # Our `log1p` keeps its digits on a TPU, where `jnp.log` does not. `epsneg` is the least value
+    # for which `b2 - 1` is not -1.
     floored = jnp.maximum(b2, jnp.finfo(b2.dtype).epsneg)
     return log1p(floored - 1)

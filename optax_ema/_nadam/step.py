@@ -5,7 +5,10 @@ An update pairs the leaves of its arguments by path, computes the scalars that a
 
 For float32 arrays, the helpers from other folders do very little:
 
-    Leaves(tree)          a dict from each leaf's path to the leaf; `rebuild` makes a tree again
+    Leaves(tree)          a dict from each leaf's path to the leaf, without the `None`s
+    a.match(b, ...)       the leaves of `b` at the paths of `a`, or an error if they do not fit;
+                          with `optional=True`, `b` may have `None` at some of them
+    a.rebuild(values)     the tree of `a`, with the leaves at the paths in `values` replaced
     storage.map_leaves    calls a function on each value of such a dict, under `jit`
     storage.read, write   nothing; in low precision they upcast, and round stochastically
     noise, seed, Stream   the random bits for that rounding, which float32 does not use
@@ -130,7 +133,7 @@ def nadam_transformation(
 def _init(options: _Options, params: Params) -> NAdamState | NAdamLeafState:
     """Returns a state with moments of zero, on the devices of `params`."""
     leaves = Leaves(params)
-    checks.check_numeric(leaves, leaves)
+    checks.check_numeric(leaves, paths=leaves.keys())
     check_mask_fits(options.weight_decay.mask, params)
 
     make_scalar = scalar_factory(leaves.values())
@@ -141,8 +144,9 @@ def _init(options: _Options, params: Params) -> NAdamState | NAdamLeafState:
         return NAdamState(count, make_scalar(1, float), mu, nu)
 
     def scalar_for_each_leaf(value: int, dtype: DType) -> PyTree:
-        # optax.tree_map_params calls `init` on a placeholder without leaves, and treats each field
-        # that mirrors it as shaped like the parameters. A plain scalar keeps these fields out.
+        # To find the fields that are shaped like the parameters, optax.tree_map_params calls `init`
+        # on a placeholder without leaves, and looks for copies of it. These fields hold only
+        # scalars, and must not be found. So for the placeholder they are a plain scalar.
         if not leaves.leaf_keys:
             return make_scalar(value, dtype)
         return jax.tree.map(lambda _: make_scalar(value, dtype), strip_wrappers(params))
@@ -155,7 +159,11 @@ def _init(options: _Options, params: Params) -> NAdamState | NAdamLeafState:
 def _update(
     options: _Options, updates: Updates, state: OptState, params: Params
 ) -> tuple[Updates, NAdamState | NAdamLeafState]:
-    """Takes one step. A parameter without a gradient keeps its state, as in PyTorch."""
+    """Takes one step.
+
+    A parameter whose gradient is `None` gets the update `None`, and keeps its moments and any count
+    of its own. The shared count always advances.
+    """
     per_leaf_count = options.per_leaf_count
     state_class = NAdamLeafState if per_leaf_count else NAdamState
     description = f"nadam with per_leaf_count={per_leaf_count}"
@@ -294,17 +302,19 @@ def _step_float_leaf(
     if param is not None:
         param = sharded_like(param, m)
 
-    if param is not None and scalars.decoupled_formula is None:
+    decoupled_formula = None if param is None else scalars.decoupled_formula
+    if param is not None and decoupled_formula is None:
         g = coupled_decay(g, param, cast(scalars.weight_decay, dtype))
     new_m = storage.write(formulas.first_moment(m, g, hyper), leaf.m, noise, Stream.FIRST_MOMENT)
     new_v = storage.write(formulas.second_moment(v, g, hyper), leaf.v, noise, Stream.SECOND_MOMENT)
     update = formulas.update(g, storage.read(new_m), storage.read(new_v), cast(coefficients, dtype))
+    if decoupled_formula is not None:
+        update = decoupled_formula(update, param, cast(scalars.shrinkage, dtype))
 
-    if param is not None and scalars.decoupled_formula is not None:
-        update = scalars.decoupled_formula(update, param, cast(scalars.shrinkage, dtype))
-    elif dtype_of(leaf.gradient) == BFLOAT16:
-        # Stochastic rounding is there for a decay that is tiny beside the update, and for float16,
-        # which underflows. This update has neither problem, so it is rounded to nearest.
+    # `write` rounds a half-precision update stochastically. Float16 needs that because it
+    # underflows, and bfloat16 only to keep a decoupled decay that is tiny beside the update.
+    may_round_to_nearest = dtype_of(leaf.gradient) == BFLOAT16 and decoupled_formula is None
+    if may_round_to_nearest:
         return new_m, new_v, update.astype(BFLOAT16)
     return new_m, new_v, storage.write(update, leaf.gradient, noise, Stream.UPDATE)
 

@@ -48,8 +48,8 @@ class DecaySchedule:
     Attributes:
         at: Gives the decay together with its complement. An EMA calls this.
         description: The schedule's `repr`.
-        starts_at_zero: Whether the decay at a count of 0 is known to be 0. The EMA then skips the
-            work of starting from the weights of its first update, since that update copies them.
+        starts_at_zero: Whether the decay at a count of 0 is known to be 0. Any other EMA has to
+            start by copying the weights that its first update is given. This one can skip that.
     """
 
     at: DecayFunction

@@ -1,4 +1,8 @@
-"""Schedules for the decay of an EMA. In their formulas, `k` is the step count, from 0."""
+"""Schedules for the decay of an EMA.
+
+`ema` reads a schedule at `k`, the number of calls since its `update_after_step`, from 0. Calls that
+a stride skips count too.
+"""
 
 import math
 

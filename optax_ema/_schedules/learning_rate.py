@@ -64,6 +64,7 @@ def warmup_cosine_schedule(
         descent = jnp.maximum(descent, end)  # It is the floor even if it lies above the peak.
         ascent = ramp(init, peak, warmup, k, cosine=False)
         value = jnp.where(k < warmup, ascent, descent)
+        # If the warmup is the whole run, the descent has no length, and stays at the peak.
         return jnp.where(k > total, end, value)
 
     description = format_call(

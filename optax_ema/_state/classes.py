@@ -4,7 +4,15 @@ Code that works on any optimizer goes by roles and not by names. Adam's `nu` and
 `sum_of_squares` are both a `Role.SECOND_MOMENT`, so they are treated alike.
 
 To support another class of Optax's or ours, add a row to `ROLES_BY_CLASS`. A class without a row
-gets its roles from `_USUAL_ROLES`, and some of its fields may have none.
+gets its roles from `_USUAL_ROLES`, and some of its fields may have none. Some classes need more:
+
+    one of ours                                     `_OUR_CLASSES` in recognition.py
+    it takes several calls for one step             `_ACCUMULATORS` in order.py
+    it changes the updates of the chain it wraps    `_FIELDS_OF_CHANGING_WRAPPERS` in order.py
+
+To choose the role of a count, consider what `migrate` should do with it. A COUNTER corrects a bias,
+so it follows the moments, and two that merge must be equal. A STEP is the run's step, and is taken
+from the schedules if its wrapper is new. A SHARED count, such as of micro-batches, is only copied.
 """
 
 import dataclasses
@@ -201,6 +209,7 @@ ROLES_BY_CLASS: dict[str, dict[str, Role]] = {
     "SophiaState": {**_ADAM, "hessian_fn_state": Role.INNER},
     "HutchinsonState": {"key": Role.SHARED},
     "DifferentiallyPrivateAggregateState": {"rng_key": Role.SHARED},
+    # SAM holds two optimizers, so neither is the INNER one, and their fields tell them apart.
     "SAMState": {"steps_since_sync": Role.SHARED, "cache": Role.WEIGHTS},
     "ReduceLROnPlateauState": dict.fromkeys(
         ["scale", "best_value", "plateau_count", "cooldown_count", "count", "avg_value"],

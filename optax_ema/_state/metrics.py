@@ -71,8 +71,8 @@ def _count_and_decay(parts: list[FoundState]) -> tuple[jax.Array, jax.Array]:
     decay = jnp.asarray(0.0)
     for part in parts:
         part_count = read(part.scalar("ema_count"))
-        is_older = part_count > count
-        decay = jnp.where(is_older, read(part.scalar("ema_decay")), decay)
+        has_more_calls = part_count > count
+        decay = jnp.where(has_more_calls, read(part.scalar("ema_decay")), decay)
         count = jnp.maximum(part_count, count)
     return count, without_fresh_mark(decay)
 

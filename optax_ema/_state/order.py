@@ -35,7 +35,13 @@ from optax_ema._weight_decay import DecoupledWeightDecayState
 # The inner fields of the wrappers that change the updates which their inner chain returns.
 _FIELDS_OF_CHANGING_WRAPPERS = {"fast_state", "base_optimizer_state"}
 # The transformations that take several calls for one step of the weights, by their state's class.
-_ACCUMULATORS = {"MultiStepsState": "MultiSteps", "ApplyEvery": "apply_every", "SAMState": "sam"}
+# Each has its name, and the wrapper that an EMA should go into. It counts only if a field with
+# `Role.SCRATCH` or `Role.WEIGHTS` has a leaf for an averaged weight.
+_ACCUMULATORS = {
+    "MultiStepsState": ("MultiSteps", "MultiSteps"),
+    "ApplyEvery": ("apply_every", "MultiSteps"),
+    "SAMState": ("sam", "sam"),
+}
 # The fields of `optax.snapshot` and `optax.monitor`, which only measure the updates.
 _MEASUREMENT_FIELDS = {"measurement", "measurements", "measure_states"}
 
@@ -101,7 +107,8 @@ class _Chains:
     def neighbors(self, state: FoundState) -> _Neighbors:
         """Returns the links before and after a state, in all the chains around it.
 
-        For the EMA in `chain(a, chain(b, ema, c), d)`, they are `a, b` and `d, c`.
+        The outermost chain comes first. For the EMA in `chain(a, chain(b, ema, c), d)`, they are
+        `a, b` and `d, c`.
         """
         earlier: list[_Link] = []
         later: list[_Link] = []
@@ -109,8 +116,9 @@ class _Chains:
             before = links[:index]
             after = links[index + 1 :]
             if any(self._holds_weights(link) for link in links):
-                # This is a user's own tuple, such as (params, opt_state, step). A chain looks like
-                # it only if it has a hand-written optimizer, so a state that follows still counts.
+                # This is most likely a user's tuple, such as (params, opt_state, step), whose order
+                # means nothing. But it may be chain(ema, my_sgd, adam), if the state of my_sgd is
+                # a bare tree of floats. To catch that, a later link still counts if it has a state.
                 later += [link for link in after if link.states]
             else:
                 earlier += before
@@ -180,12 +188,11 @@ def _fault_if_inside_changing_wrapper(ema: FoundState) -> str | None:
 def _fault_if_after_accumulator(ema: FoundState, chains: _Chains) -> str | None:
     """Returns a message if an EMA follows a transformation that takes several calls a step."""
     for state in _acting_states(chains.neighbors(ema).earlier):
-        accumulator = _ACCUMULATORS.get(state.kind.name)
-        if accumulator is None:
+        if state.kind.name not in _ACCUMULATORS:
             continue
         # In its opaque mode, sam takes a whole step on each call, and keeps no copy of the weights.
         if chains.acts_on_averaged_weights(state, Role.SCRATCH, Role.WEIGHTS):
-            wrapper = "sam" if accumulator == "sam" else "MultiSteps"  # apply_every wraps nothing.
+            accumulator, wrapper = _ACCUMULATORS[state.kind.name]
             return (
                 f"The EMA comes after {accumulator}, at {format_path(state.path)}, so it moves on "
                 f"every call and not once for each step. Put it inside {wrapper}, after the "

@@ -1,7 +1,8 @@
 """Deciding whether a node of a tree is an optimizer's state or a piece of the model.
 
-A name never decides that alone. Models have layers such as `StateSpaceParams(...)`, and such as
-`{"mu": ..., "nu": ...}`, which is also how centered RMSProp's state is restored.
+Common names cannot decide that. Models have layers such as `StateSpaceParams(...)`, and such as
+`{"mu": ..., "nu": ...}`, which is also how centered RMSProp's state is restored. Only the fields of
+our own classes, such as `ema_count`, are unusual enough.
 
 First, `class_of` gives the node a class. A NamedTuple has its own. A mapping has the class whose
 fields match its keys. A node without a class is never a state.

@@ -66,19 +66,19 @@ def path_of(route: Route) -> Path:
     return tuple(route_key.key for route_key in route)
 
 
-def route_to_child(route: Route, node: PyTree, kind: StateClass | None, key: str) -> Route:
+def route_to_child(route: Route, node: PyTree, node_class: StateClass | None, key: str) -> Route:
     """Returns the route to one child of a node.
 
     Args:
         route: The route to the node.
         node: The node.
-        kind: Its class if its keys are the fields of a state or a holder, and else None.
+        node_class: Its class if its keys are the fields of a state or a holder, and else None.
         key: The child's key.
     """
     is_ordered = isinstance(node, tuple | collections.OrderedDict)
-    if kind is not None and kind.roles.get(key) is Role.INNER:
+    if node_class is not None and node_class.roles.get(key) is Role.INNER:
         last = RouteKey(key, KeyKind.INNER, keeps_order=is_ordered)
-    elif kind is not None:
+    elif node_class is not None:
         last = RouteKey(key, KeyKind.FIELD, keeps_order=is_ordered)
     elif route and route[-1].key == PARTITION_FIELD:
         last = RouteKey(key, KeyKind.LABEL, keeps_order=True)

@@ -73,7 +73,7 @@ class FoundState:
 
     @property
     def outer_names(self) -> Path:
-        """Its `names` outside any wrapper, which may tell an actor's optimizer from a critic's."""
+        """Its `names` before any INNER key, which may tell an actor's optimizer from a critic's."""
         names = []
         for route_key in self.route:
             if route_key.kind is KeyKind.INNER:
@@ -99,7 +99,10 @@ class FoundState:
         A checkpoint may lose those marks. An NNX optimizer has none for the parameters outside its
         `wrt`, and is known by its first field, which is a Variable and not a bare array.
         """
-        return self.is_live and is_numeric(self.node[0])
+        if not self.is_live:
+            return False
+        is_in_nnx_optimizer = not is_numeric(self.node[0])
+        return not is_in_nnx_optimizer
 
     @functools.cached_property
     def is_power_ema(self) -> bool:

@@ -13,6 +13,13 @@ Terms:
   with those paths replaced. `strip_wrappers(tree)` replaces each Variable by its bare array.
 - `find_ema` returns an EMA's state as a list of *parts*: one for each label of an
   `optax.partition`, and otherwise just one.
+- An EMA that has had no update is *fresh*, and reads as the live weights. Its state has no field
+  for that, so it is marked by an `ema_decay` of -1.
+- A BatchNorm layer is *frozen* if none of its parameters is trained. Whether it also keeps its
+  statistics depends on its mode. In `share_frozen`, the word means any weight that is not averaged.
+- `Inventory(opt_state).states` lists the NamedTuple states in an optimizer's. Each has a `path`,
+  the `labels` of `optax.partition` on that path, its class's `kind.fields`, and the leaves of its
+  `moments`, each with the `path` of its parameter.
 - `graph` is NNX's choice between graph mode and tree mode, as in `nnx.state`.
 
 The modules, in reading order:

@@ -31,7 +31,8 @@ def ema_model(
 ) -> _Model:
     """Returns an independent model on the averaged weights, with copies of the other Variables.
 
-    Like a `teacher`, it passes no gradient, and has random streams of its own.
+    It is in the mode that `model` is in, training or evaluation. Like a `teacher`, it passes no
+    gradient, and has random streams of its own.
 
     Args:
         model: The live model, which is left as it is.
@@ -62,7 +63,9 @@ def ema_model(
 
 
 def teacher(model: _Model, optimizer: nnx.Optimizer | EMA, *, name: Name = None) -> _Model:
-    """Returns the averaged model, to train against. Call it in the step, where it copies no weight.
+    """Returns the averaged model, to train against.
+
+    Call it inside the jitted step, where the compiler removes its copies of the weights.
 
     It passes no gradient to any Variable, and nothing that it does changes `model`. Its random
     streams are independent of the student's, and new on every step in which the student draws. A

@@ -21,6 +21,7 @@ Forward: TypeAlias = Callable[[Any, PyTree], object] | None
 
 # Every BatchNorm gets this momentum during the recomputation. Both it and `1 - momentum` are exact
 # in float32. It is near 1, so that a layer that is called twice in a pass weighs both calls alike.
+# `_batch_stats.recompute` still measures the momentum, for such layers and for Linen's.
 _MOMENTUM = 1 - 2.0**-10
 
 
@@ -81,7 +82,7 @@ def recompute_in_place(model: nnx.Module, plan: RecomputePlan) -> None:
 
 
 def _copy_in_training_mode(model: nnx.Module, frozen_layers: Container[Path]) -> nnx.Module:
-    """Returns a copy of `model` whose BatchNorms update their statistics, but for frozen ones."""
+    """Returns a copy of `model` with its BatchNorms in training mode. Frozen ones keep theirs."""
     graphdef, state = nnx.split(model)
     copied = nnx.merge(graphdef, copy_tree(state))
     for keys, module in nnx.iter_modules(copied):

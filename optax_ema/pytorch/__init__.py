@@ -8,7 +8,8 @@ Terms:
 - A *name* is torch's, such as `"fc.weight"`, cleaned of what wrappers add, such as `module.`.
   `Arrays` is a dict of NumPy arrays by name.
 - A *path* leads to a leaf of a pytree, such as `("fc", "kernel")`. `Leaves(tree)` is a dict of a
-  pytree's leaves by path.
+  pytree's leaves by path. Its `is_left_out(path)` says whether a leaf is missing on purpose: it is
+  masked out, or the tree is `open_ended`, as NNX's and a checkpoint's are, which mark no gaps.
 - `convert` is the user's function from `Arrays` to a pytree for loading, or back for exporting.
   `by_name` and `inverse` make one. `states.load_trees` and `states.export_trees` call it, and also
   report which names go with which paths.
@@ -16,8 +17,11 @@ Terms:
   `tied_names(names, among, arrays)` maps each *alias* in `names` to its other name in `among`. It
   takes shared memory or equal values for a tie.
 - The *live* weights are those being trained. "EMA" stands for any weight average, SWA too.
+- An EMA that has had no update is *fresh*, and stands for the live weights. Its state marks that by
+  an `ema_decay` of -1, which `clear_fresh_mark` turns into 0.
 - A transformation's state is found as a list of *parts* (`FoundState`): one for each label of an
-  `optax.partition`, and otherwise just one. `leaves_of(parts, field)` joins a field of them all.
+  `optax.partition`, and otherwise just one. `leaves_of(parts, field)` joins a field of them all. A
+  part's `is_live` is another matter: it is False if a checkpoint has made plain dicts of it.
 
 The modules, in reading order:
 

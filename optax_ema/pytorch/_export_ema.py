@@ -230,7 +230,7 @@ def _fill_scalar(result: dict[str, Any], key: str | None, value: int | bool) -> 
 
 
 def _number_of_updates(ema_state: FoundState, num_steps: int) -> int:
-    """Returns how many of the steps have updated a plain mean: the n of its last decay, 1 - 1/n.
+    """Returns how many of the steps have updated a uniform mean: the n of its last decay, 1 - 1/n.
 
     `presets.swa(update_after_step=900)` has made 100 updates after 1000 steps.
     """

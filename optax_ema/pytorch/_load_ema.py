@@ -1,5 +1,6 @@
 """Loads the EMA of a PyTorch library into an Optax state."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
@@ -99,7 +100,7 @@ def _check_loadable(layout: EmaLayout, parts: list[FoundState], step: int | None
             "An AveragedModel counts its updates, which after a late start or with a stride are "
             "fewer than the steps. Pass step=, the number of training steps so far."
         )
-    # Plain weights have no count, and do not show what kind of EMA they come from.
+    # A bare state dict of weights has no count, and does not show what kind of EMA it comes from.
     is_known_to_be_plain_ema = layout.count_key is not None and not layout.may_be_power_ema
     if parts[0].is_power_ema and is_known_to_be_plain_ema:
         raise ValueError(
@@ -114,8 +115,8 @@ def _step_count(
 ) -> Count | None:
     """Returns the EMA's new count: `step`, or else the checkpoint's, or else None to keep its own.
 
-    torch-ema saves a count of None if it has `use_num_updates=False`. `checked_step` then raises an
-    error if the EMA's own count is 0, at which a warmup would erase the loaded values.
+    torch-ema saves a count of None if it has `use_num_updates=False`. It is then an error if the
+    EMA's own count is 0, at which a warmup would erase the loaded values.
     """
     count = step
     if count is None and layout.count_key is not None:
@@ -150,7 +151,8 @@ def _convert_ema(
     `convert` may need names that the EMA lacks, which `weights` has. The alias of a tied weight
     gets the EMA of its other name. Anything else, such as a frozen weight, gets its live value.
     """
-    # These two only improve the errors for a missing tensor and for a wrong shape.
+    # The first gives `weights` as NumPy arrays, or {} for None. Both improve the errors raised
+    # inside them: for a missing tensor, and for a wrong shape.
     with (
         calling.readable_arrays("weights", weights) as live_weights,
         calling.blame_name_order(layout.required_name_order),
@@ -168,6 +170,8 @@ def _convert_ema(
             convert, old_leaves, [inputs], names_to_follow, reference_weights
         )
 
+    # Equal values may also be a frozen copy of a weight, which must not get that weight's EMA. So
+    # if both names reach our EMA, they must share memory. Ties with a buffer do not matter.
     parameter_ties = {alias: name for alias, name in ties.items() if name in paths_by_name}
     states.check_ties_share_memory(parameter_ties, live_weights, paths_by_name, old_leaves)
     return _Conversion(inputs, live_weights, leaves, paths_by_name)
@@ -194,6 +198,7 @@ def _check_nothing_is_lost(
     # NNX leaves no mark for a weight outside the optimizer's `wrt`, so `open_ended` makes every
     # unknown path count as masked out. With live weights, case 3 is the stricter test of that.
     if live_weights:
+        ema_leaves = copy.copy(ema_leaves)
         ema_leaves.open_ended = False
 
     loaded_or_masked = []
@@ -206,7 +211,8 @@ def _check_nothing_is_lost(
 
     lost = []
     for name in sorted(dropped - aliases.keys()):
-        is_frozen = np.array_equal(conversion.inputs[name], live_weights.get(name, ()))
+        value = conversion.inputs[name]
+        is_frozen = np.array_equal(value, live_weights[name]) if name in live_weights else False
         if not is_frozen:
             lost.append(name)
     if lost:

@@ -158,7 +158,8 @@ def _convert_checkpoint(
     step = max(int(tensors.to_number(state["step"])) for state in param_states.values())
     old_moments = leaves_of(parts, "mu")
 
-    # These two only improve the errors for a missing tensor and for a wrong shape.
+    # The first gives `weights` as NumPy arrays, or {} for None. Both improve the errors raised
+    # inside them: for a missing tensor, and for a wrong shape.
     with (
         calling.readable_arrays("weights", weights) as live_weights,
         calling.blame_name_order(torch_optimizer.required_name_order),

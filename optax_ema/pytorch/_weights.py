@@ -93,7 +93,7 @@ def _load_with_custom_convert(
         converted = _convert_to_leaf_names(convert, arrays, leaves, ignore)
     # The arrays have their leaves' own names, so a plain `by_name` pairs them. It checks their
     # shapes, and gives them the dtypes and shardings of the leaves.
-    return by_name(None).load(converted, converted, leaves, ())
+    return by_name(None).load(arrays=converted, tensor_structs=converted, leaves=leaves, ignore=())
 
 
 def _convert_to_leaf_names(
@@ -115,7 +115,7 @@ def _check_loses_no_tensor(
     """Raises an error if a tensor reaches no leaf, unless it is ignored, a buffer or tied."""
     # `destinations` runs the function on marked arrays, to see which leaves each tensor ends up in.
     run_convert = functools.partial(calling.to_tree, convert)
-    paths_of_tensor, _ = destinations(run_convert, arrays, arrays)
+    paths_of_tensor, _ = destinations(run_convert, inputs=arrays, traced=arrays.keys())
 
     used = []
     unused = []

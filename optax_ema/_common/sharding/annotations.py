@@ -45,7 +45,8 @@ def _variable_replicated_along(variable: PyTree, axes: Container[int]) -> PyTree
     keys = [key for key in _NNX_SHARDING_KEYS if key in metadata]
     annotations = {key: replicated_along(metadata[key], axes) for key in keys}
     changed = variable.replace(**annotations)
-    # `replace` may put the value into a `jax.Ref`, which a jitted function cannot return.
+    # `replace` may put the value into a `jax.Ref`, which a jitted function cannot return. This
+    # keeps the Variable, and reads any Ref inside it.
     return jax.tree.map(value_of, changed)
 
 
@@ -73,7 +74,8 @@ def _shard_for_optimizer(node: PyTree) -> PyTree:
     value = value_of(node.get_raw_value())
     metadata = node.get_metadata()
     if "optimizer_sharding" in metadata:
-        # A new Variable shards its value by `out_sharding`, so a temporary one does the work.
+        # A new Variable shards its value by `out_sharding`, so a temporary one does the work. If
+        # the user has turned eager sharding off, it does nothing.
         optimizer_metadata = metadata | {"out_sharding": metadata["optimizer_sharding"]}
         value = value_of(node.var_type(value, **optimizer_metadata).get_raw_value())
     final_metadata = metadata | {"eager_sharding": False}

@@ -27,9 +27,9 @@ def gather_layer(array: Leaf, layer: Layer) -> list[Tile]:
         return tiles_of_layer(array, layer)  # These are views, so nothing is copied.
 
     shard_shape = array.sharding.shard_shape(array.shape)
-    axes = tuple((axis, shard_shape[axis] < array.shape[axis]) for axis in layer)
+    layer_axes = tuple((axis, shard_shape[axis] < array.shape[axis]) for axis in layer)
     indices = tuple(layer.values())
-    on_host = gather_to_host(_cut_layer(array, axes, indices))
+    on_host = gather_to_host(_cut_layer(array, layer_axes, indices))
     layer_shape = without_axes(array.shape, layer)
     return tiles_of(on_host.reshape(layer_shape))
 
@@ -45,16 +45,16 @@ def _is_in_local_cpu_memory(array: Leaf) -> bool:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _cut_layer(
-    array: jax.Array, axes: tuple[tuple[int, bool], ...], indices: tuple[int, ...]
+    array: jax.Array, layer_axes: tuple[tuple[int, bool], ...], indices: tuple[int, ...]
 ) -> jax.Array:
-    """Cuts one layer out of a stack on the devices. The stack's axes remain, with a length of 1.
+    """Cuts one layer out of a stack on the devices. The layer axes remain, with a length of 1.
 
     Args:
         array: The stack.
-        axes: For each of the stack's axes, the axis and whether it is split between devices.
+        layer_axes: Each axis along which layers are stacked, paired with whether it is sharded.
         indices: The layer's index along each of those axes.
     """
-    for (axis, is_sharded), index in zip(axes, indices, strict=True):
+    for (axis, is_sharded), index in zip(layer_axes, indices, strict=True):
         if is_sharded:
             # A slice would first gather the whole axis, so the other layers are zeroed and summed.
             is_wanted = jax.lax.broadcasted_iota(int, array.shape, axis) == index

@@ -27,7 +27,7 @@ _CAN_RESHARD = hasattr(jax.sharding, "reshard")  # Older versions of JAX cannot.
 
 
 def zeros_like(leaf: Leaf, dtype: DType) -> Leaf:
-    """Returns zeros of `dtype` with the shape and sharding of `leaf`. A key keeps its own dtype."""
+    """Returns zeros of `dtype` with the shape and sharding of `leaf`. For a key, pass its dtype."""
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return copy_of(leaf, dtype)
     zeros = jnp.zeros_like(leaf, None if is_key(leaf) else dtype)
@@ -37,8 +37,9 @@ def zeros_like(leaf: Leaf, dtype: DType) -> Leaf:
 
 
 def copy_of(leaf: Leaf, dtype: DType) -> Leaf:
-    """Returns a copy of `leaf` in `dtype`. A PRNG key keeps its own dtype.
+    """Returns a copy of `leaf` in `dtype`. For a PRNG key, pass its own dtype.
 
+    A finite value that is too large for `dtype` is clipped to its range.
     The copy has a buffer of its own, so it survives when `leaf` is donated.
     """
     if isinstance(leaf, jax.ShapeDtypeStruct):
@@ -148,16 +149,17 @@ def follow_sharding(value: Leaf, leaf: Leaf) -> Leaf:
     # There is no sharding to follow without a mesh, or inside `shard_map`.
     if leaf_mesh.empty or AxisType.Manual in leaf_mesh.axis_types:
         return value
+    has_explicit_axes = AxisType.Explicit in leaf_mesh.axis_types
+    is_too_old_a_jax = has_explicit_axes and not _CAN_RESHARD
     is_on_another_mesh = not value_mesh.empty and value_mesh != leaf_mesh
-    if is_on_another_mesh:
+    if is_too_old_a_jax or is_on_another_mesh:
         return value
 
-    has_explicit_axes = AxisType.Explicit in leaf_mesh.axis_types
-    if is_traced(leaf) and (_CAN_RESHARD or not has_explicit_axes):
+    if is_traced(leaf):
         # A mesh may have both kinds of axes, so this sets the explicit ones and hints at the rest.
         return with_dependency_on(sharded_like(value, leaf), leaf)
 
-    # Here `leaf` is concrete, or it has explicit axes that this version of JAX cannot set.
+    # Here `leaf` is concrete.
     if value_mesh.empty:  # The program may run on other devices than those of `leaf`.
         return value
     if has_explicit_axes:

@@ -115,6 +115,7 @@ def empty_array(shape: Shape, dtype: DType) -> np.ndarray:
     """Returns a NumPy array to fill, without asking the system for huge pages.
 
     `np.empty` asks for them, and a virtual machine can be several times slower to provide those.
+    Merging and exporting use this for a whole tensor that they fill a few rows at a time.
     """
     buffer = bytearray(math.prod(shape) * np.dtype(dtype).itemsize)
     return np.ndarray(shape, dtype, buffer)
@@ -133,6 +134,8 @@ def assemble_block(bounds: Bounds, tiles: Iterable[Tile], dtype: DType) -> np.nd
 
 def paste(tile: Tile, block: np.ndarray, bounds: Bounds) -> None:
     """Copies the part of a tile that overlaps a block into the block, in the block's dtype.
+
+    A finite value that is too large for that dtype is clipped to its range.
 
     Args:
         tile: The source.
@@ -198,7 +201,7 @@ def assemble_array(
     return jax.make_array_from_callback(shape, sharding, make_shard)
 
 
-def reshard(array: jax.Array, sharding: Sharding) -> jax.Array:
+def move_to_sharding(array: jax.Array, sharding: Sharding) -> jax.Array:
     """Returns `array` with another sharding.
 
     `jax.device_put` may gather an array on the host to change its shards. So it is used only where
@@ -238,7 +241,10 @@ def _shape_of(bounds: Bounds) -> Shape:
 
 
 def _bounds_of(index: tuple[slice, ...] | None, shape: Shape) -> Bounds:
-    """Converts the slices by which JAX locates a shard, such as `slice(None)`, to bounds."""
+    """Converts the slices by which JAX locates a shard, such as `slice(None)`, to bounds.
+
+    JAX's type for them allows None, which is taken as the empty index of a scalar.
+    """
     bounds = []
     for axis_slice, size in zip(index or (), shape, strict=True):
         start, stop, _ = axis_slice.indices(size)

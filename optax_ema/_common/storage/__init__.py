@@ -2,11 +2,12 @@
 
 A step computes in float32 or wider, but its state may be stored in fewer bits, or off the device.
 So a step calls `read` on a stored leaf, computes its new value, and calls `write` to store that.
+`write` takes one array. Moments that may be quantized go through `write_moments` instead.
 
 Terms:
     stored leaf    What a state keeps for one parameter: an array, or a `Coded`.
     quantized      Stored in 8 bits, as a `Coded`: an array of codes, and a scale for each row.
-    low-precision  Stored in bfloat16, or quantized. `write` rounds such a leaf stochastically,
+    low-precision  Stored in bfloat16, or quantized. Such a leaf is rounded stochastically,
                    because rounding to nearest would drop every small change.
     noise          The random bits for stochastic rounding. They are a hash, and need no PRNG key.
     offloaded      Stored in the host's pinned memory, and fetched to the device for each use.
@@ -28,8 +29,9 @@ Modules, in reading order:
 From elsewhere in `_common`: a `Path` is a leaf's keys as a tuple of strings. `Leaves(tree)` is a
 dict from paths to leaves, whose `rebuild(values)` returns the tree with those leaves replaced. A
 `Leaf` is an array, a Python number, or a `ShapeDtypeStruct` that stands for an array.
-`NEGATIVE_ZERO` is -0.0. It replaces 0 beside a whole leaf, because XLA would merge an array of +0.0
-with those of a scanned model's gradients, and keep them all in memory.
+
+Read `NEGATIVE_ZERO` as 0: its sign never matters to a result. XLA would merge an array of +0.0 with
+the zeros that a scanned model's gradients start from, and then keep those in memory.
 
 The rest of the package imports only the names in `__all__`, and none of the modules.
 """

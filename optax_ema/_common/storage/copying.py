@@ -18,7 +18,7 @@ from optax_ema._common.sharding.placing import (
     follow_sharding,
     zeros_like,
 )
-from optax_ema._common.sharding.tiles import assemble_array, reshard, tiles_of
+from optax_ema._common.sharding.tiles import assemble_array, move_to_sharding, tiles_of
 from optax_ema._common.storage import int8
 from optax_ema._common.storage.int8 import Coded
 from optax_ema._common.storage.noise import Noise, Stream, leaf_noise
@@ -118,7 +118,7 @@ def _copy_placed_like(value: Leaf, like: Leaf, dtype: DType) -> Leaf:
 def _copy_with_sharding(value: Leaf, dtype: DType, sharding: Sharding) -> jax.Array:
     """Returns a copy of an array that is not traced, in `dtype` and with `sharding`."""
     if isinstance(value, jax.Array):
-        copy = copy_of(reshard(value, sharding), dtype)
+        copy = copy_of(move_to_sharding(value, sharding), dtype)
         return jax.device_put(copy, sharding)
     # A NumPy array is sent shard by shard, since it may not fit on one device.
     return assemble_array(tiles_of(value), np.shape(value), dtype, sharding)

@@ -26,7 +26,8 @@ class Coded(NamedTuple):
 
     Attributes:
         codes: One for each element: int8 for a signed moment, and uint8 for a nonnegative one.
-        top: The row scales, as int16. It has the shape of `codes`, but length 1 along the row.
+        top: The row scales, as int16, under the name that checkpoints have for them. It has the
+            shape of `codes`, but length 1 along the row.
     """
 
     codes: Leaf
@@ -179,8 +180,9 @@ def _must_cap_round_up(
     if second_moment is None:
         return may_have_other_divisor
     # Adamax has Adam's class of state, so only the values tell them apart. Its second moment tracks
-    # the largest |gradient|, so this always holds. Adam's tracks the square, which is far smaller
-    # for a small gradient.
+    # the largest |gradient|, so it is never much below |value|, and the 2 is a margin. Adam's
+    # tracks the square, which is far smaller for a small gradient. An element of Adam's that
+    # is capped too is merely biased toward 0, by less than the value of code 1.
     return abs(value) <= 2 * second_moment
 
 

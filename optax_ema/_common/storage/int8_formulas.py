@@ -3,8 +3,7 @@
 Let b be the bits of the float32 |x|, read as an integer. Dropping its last 20 bits leaves the
 exponent and 3 bits of mantissa: an integer called the *level*. Levels rise with |x|, and 8 of them
 make a factor of 2. Each row of a matrix stores one level, its *row scale*, as an int16. Each
-element stores an 8-bit *code*, which counts down in levels from L, the code of the row scale
-itself:
+element stores an 8-bit *code*, which is L at the row scale, and 1 less for each level below it:
 
     row_scale = ceil(the row's largest finite b / 2**20), clipped to [L + 7, 2039]
     code      = min(((b + r) >> 20) - row_scale + L, L), with the sign of x
@@ -153,7 +152,7 @@ def _magnitude_of_code(code: Leaf, row_scale: Leaf, special: _SpecialCodes) -> L
 
 
 def _base_level(row_scale: Leaf, special: _SpecialCodes) -> Leaf:
-    """Returns `row_scale - L`, the level that a row's codes count up from."""
+    """Returns `row_scale - L`, to which a code's magnitude is added to give its level."""
     return row_scale.astype(np.int32) - special.largest
 
 

@@ -80,7 +80,7 @@ def update_leaves(
 
 def _noise_for(path: Path, arrays: PyTree, seed: jax.Array) -> Noise:
     """Returns the noise for one parameter's arrays. It has no offsets if none of them needs it."""
-    for leaf in jax.tree.leaves(arrays, is_leaf=is_low_precision):
+    for leaf in jax.tree.leaves(arrays, is_leaf=is_low_precision):  # A `Coded` counts as one leaf.
         if needs_noise(leaf):
             array = jax.tree.leaves(leaf)[0]  # The leaf itself, or the codes of a `Coded`.
             return leaf_noise(path, array.shape, seed)

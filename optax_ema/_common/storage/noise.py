@@ -37,12 +37,18 @@ _MURMUR_SECOND = np.uint32(0xC2B2AE35)
 _LONGEST_CONSTANT_AXIS = 2**16
 
 
+@enum.unique
 class Stream(enum.Enum):
     """Which array of a parameter is rounded. Each has its own multiplier, and so its own noise.
 
     A member's value is a tuple of shifts, and its multiplier is the product of `1 + 2**shift` over
-    them. These shifts leave little correlation between two seeds. The first three members start
-    with the same shifts, so that NAdam, which draws all three, shares most of the work.
+    them. All streams multiply the same word, but rounding uses the upper bits of the product, and
+    those of two large odd multiples are nearly independent. The first three members start with the
+    same shifts, so that NAdam, which draws all three, shares most of the work.
+
+    A new member needs a multiplier whose draws are correlated neither with another stream's nor
+    with its own under another seed. These shifts were chosen for that, and the tests of
+    independence in tests/test_rounding.py measure it.
     """
 
     FIRST_MOMENT = (6, 10, 11, 13)
@@ -90,7 +96,8 @@ class Noise(NamedTuple):
             jax.lax.broadcast_in_dim(offset, shape, axes) for axes, offset in self.offsets.items()
         )
         bits = functools.reduce(jnp.add, broadcast_offsets) + self.seed
-        if self.salt is not None:  # Added before the seed, it would make XLA gather the positions.
+        if self.salt is not None:
+            # It comes last. Added before the seed, it makes XLA gather a sharded leaf's positions.
             bits += self.salt
         # Without this mixing, the bits for two seeds would differ only by a constant.
         bits = bits ^ (bits >> 16)
@@ -103,7 +110,8 @@ class Noise(NamedTuple):
         repeat its noise.
         """
         update_bits = _bfloat16_bits(update.astype(BFLOAT16))
-        return self._replace(salt=update_bits << 8)  # Shifted by 16, they would mix too little.
+        # A product carries bits only upward, so bits in the upper half would reach too few others.
+        return self._replace(salt=update_bits << 8)
 
 
 @jax.jit

@@ -88,7 +88,8 @@ def write_moments(moments: Sequence[NewMoment], *, may_have_other_divisor: bool)
     They come in one call because quantizing a first moment depends on the second moment.
 
     Args:
-        moments: The parameter's moments, such as Adam's `mu` and `nu`. All are on the device.
+        moments: The parameter's moments, such as Adam's `mu` and `nu`. All are on the device. The
+            first that is nonnegative and quantized counts as the second moment.
         may_have_other_divisor: Whether the optimizer may divide them by an array that is not among
             them. `int8.quantize_moments` says why that matters.
     """

@@ -10,7 +10,7 @@ Terms:
     item     the path to a part of a checkpoint, as the user gives it: "state/params", "unet_ema".
              Orbax also calls each tree in a checkpoint an item, and keeps it in a subfolder.
     index    a file such as model.safetensors.index.json, which says which shard file holds each
-             tensor. It is the only kind of shard here, apart from JAX's `Sharding`.
+             tensor. "Shard" always means such a file here, and not a part of a JAX array.
     module   a subfolder that is part of a sentence-transformers model, such as 2_Dense/
     bucket   remote storage, at a path such as gs://bucket/run
 
@@ -23,9 +23,9 @@ Modules, in reading order:
     orbax.py        the `Store` for an Orbax tree
     steps.py        the step in a checkpoint's name
     models.py       which files of a Hugging Face checkpoint hold the weights
-    saves.py        the signs that a trainer has not finished a save
+    saves.py        the signs of an unfinished save that show in the save alone, without Orbax
     grouping.py     which entries of a folder form a series
-    finding.py      a run's finished checkpoints, in the order of their steps
+    finding.py      a run's finished checkpoints in order. Its rule 5 has all signs of unfinished.
     items.py        the trees in one checkpoint, and choosing the weights among them
     output.py       writing a result atomically
 

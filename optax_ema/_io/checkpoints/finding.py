@@ -10,7 +10,8 @@ here are these:
 3. A listed path may lie inside its checkpoint. The step of the Trainer's
    `checkpoint-500/model.safetensors`, and of Orbax's `500/default`, is in the name of the folder.
 4. A list keeps its order, unless it is one folder's series that a glob has sorted as text:
-   `checkpoint-*` gives `checkpoint-1000` before `checkpoint-500`.
+   `checkpoint-*` gives `checkpoint-1000` before `checkpoint-500`. A series is also sorted if the
+   result does not depend on the order.
 5. An unfinished save is skipped. It is one of these:
 
        Orbax            `500.orbax-checkpoint-tmp`, or `500` before it is committed
@@ -142,18 +143,18 @@ def index_of_latest(found: list[Checkpoint]) -> int:
 
 def may_count_saves(found: list[Checkpoint]) -> bool:
     """Returns whether the numbers in the names may count saves or epochs, not steps (rule 6)."""
-    latest = found[-1].named_entry
-    name = latest.name.lower()
+    example = found[-1].named_entry
+    name = example.name.lower()
     if "step" in name:
         return False
     if "epoch" in name:
         return True
-    if latest.is_orbax or "checkpoint-" in name:
+    if example.is_orbax or "checkpoint-" in name:
         return False
 
     # accelerate numbers its saves checkpoint_0, checkpoint_1 and so on.
-    has_accelerate_name = steps.pattern_of(latest.name) == "checkpoint_#"
-    if has_accelerate_name and latest.has_name_starting_with("random_states_"):
+    has_accelerate_name = steps.pattern_of(example.name) == "checkpoint_#"
+    if has_accelerate_name and example.has_name_starting_with("random_states_"):
         return True
     # Under any other name, two consecutive numbers suggest a count of saves.
     numbers = {checkpoint.step for checkpoint in found if checkpoint.step is not None}
@@ -262,8 +263,11 @@ def _are_in_one_folder(checkpoints: list[Checkpoint]) -> bool:
 def _put_in_order(checkpoints: list[Checkpoint], *, order_matters: bool) -> list[Checkpoint]:
     """Returns the listed checkpoints of one folder, sorted by step where that is safe (rule 4).
 
-    It is safe if their steps are clear, and the order either may come from a glob or does not
-    matter. Otherwise the order stays, and is an error if it matters and looks wrong.
+    names                               the order matters     it does not
+    checkpoint-1000, checkpoint-500     sorted: a glob        sorted
+    step_900, step_500                  an error              sorted
+    step_1M, step_800k                  an error              kept: no clear steps
+    best, last                          kept                  kept
     """
     names = [checkpoint.named_entry.name for checkpoint in checkpoints]
     final_names = [name for name in names if not steps.is_temporary(name)]

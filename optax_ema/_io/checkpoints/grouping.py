@@ -83,8 +83,9 @@ def _names_of_own_parts(folder: DiskEntry) -> set[str]:
 
 def _are_strays_beside_a_model(folder: DiskEntry, groups: list[list[DiskEntry]]) -> bool:
     """Returns whether each group is a single entry, and the folder has another model (rule 2b)."""
-    stray_names = {group[0].name for group in groups if len(group) == 1}
-    if not stray_names:
+    if not groups or any(len(group) > 1 for group in groups):
         return False
-    has_model = models.has_weights(folder) or bool(models.subfolders(folder).keys() - stray_names)
-    return has_model and len(stray_names) == len(groups)
+    if models.has_weights(folder):
+        return True
+    stray_names = {group[0].name for group in groups}
+    return any(name not in stray_names for name in models.subfolders(folder))

@@ -22,7 +22,7 @@ from optax_ema._io.checkpoints.models import ModelFiles
 from optax_ema._state.recognition import OPTIMIZER_KEYS, holds_state, is_surely_state
 from optax_ema._state.walk import children
 
-# What Orbax calls an item that its user did not name, before its v1 API and in it.
+# What Orbax calls an item that has no name: "default", or one of the others in its v1 API.
 _DEFAULT_ITEM_NAMES = ("default", "state", "pytree")
 _MAX_SUGGESTIONS = 12
 

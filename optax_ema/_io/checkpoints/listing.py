@@ -30,14 +30,11 @@ class DiskEntry:
     Attributes:
         path: The absolute path.
         name: The last part of the path.
-        is_denied: Whether the permission to list the folder is missing. It is valid only once
-            `entries` has been read.
     """
 
     def __init__(self, path: epath.Path, parent: "DiskEntry | None" = None) -> None:
         self.path = path
         self.name = path.name
-        self.is_denied = False
         self._parent = parent
 
     @functools.cached_property
@@ -55,12 +52,20 @@ class DiskEntry:
     @functools.cached_property
     def entries(self) -> dict[str, "DiskEntry"]:
         """The contents of the folder by name, sorted and without hidden ones. A file has none."""
+        return self._listing or {}
+
+    @property
+    def is_denied(self) -> bool:
+        """Whether the permission to list the folder is missing."""
+        return self._listing is None
+
+    @functools.cached_property
+    def _listing(self) -> dict[str, "DiskEntry"] | None:
         try:
             paths = sorted(self.path.iterdir()) if self.is_folder else []
         except PermissionError:
             # A folder such as lost+found is an error only if it turns out to be a checkpoint.
-            self.is_denied = True
-            return {}
+            return None
         return {path.name: DiskEntry(path, self) for path in paths if not path.name.startswith(".")}
 
     @functools.cached_property

@@ -167,7 +167,7 @@ def _module_folders(folder: DiskEntry, types_by_path: dict[str, str]) -> list[Di
 
 def has_weights(folder: DiskEntry) -> bool:
     """Returns whether a folder is itself a model, with weights at its top or in its modules."""
-    if _standard_names(folder):
+    if _standard_names(folder):  # This usual case needs no config to be read.
         return True
     return any(weight_files(part) for part in (folder, *modules(folder)))
 

@@ -94,7 +94,8 @@ class Item:
         arrays = {}
         for key, array in zip(keys, restored, strict=True):
             # This undoes `_restore_args` for an array of uint32 that was no PRNG key after all.
-            needs_numpy = isinstance(array, jax.Array) and not wanted[key] and not is_key(array)
+            has_no_sharding = wanted[key] is None
+            needs_numpy = isinstance(array, jax.Array) and has_no_sharding and not is_key(array)
             arrays[key] = np.asarray(array) if needs_numpy else array
         return arrays
 
@@ -126,7 +127,8 @@ def _restore_args(leaf: LazyArray, metadata: Leaf, sharding: Part) -> Any:
 def _drop_empty_branches(tree: PyTree) -> PyTree:
     """Removes the dict keys that lead to no leaf, on which Orbax would spend time.
 
-    A list keeps its length, and a dict in it that has no leaf at all is left as it is.
+    A list keeps its length, so that its indices stay. A dict in it may then have no leaf at all. It
+    is left as it is, since an empty dict would not match the saved structure.
     """
     if isinstance(tree, list | tuple):
         return type(tree)(_drop_empty_branches(child) for child in tree)
@@ -146,7 +148,8 @@ def _open_handler(folder: epath.Path) -> contextlib.closing[Any]:
         primary_host=process, active_processes={process}
     )
     # Old versions of Orbax kept small arrays in an "aggregate" file called `checkpoint`, which the
-    # handler still looks for. ArraySave makes a folder of that name, so there it gets another name.
+    # handler still looks for. `ocp.args.ArraySave` makes a folder of that name, which it must not
+    # take for that file.
     aggregate_filename = ".none" if (folder / "checkpoint").is_dir() else None
     handler = ocp.PyTreeCheckpointHandler(
         aggregate_filename,

@@ -38,6 +38,7 @@ _NUMBER_OR_LOOKALIKE = re.compile(
 )
 _UNIT_EXPONENTS = {"k": "e3", "K": "e3", "M": "e6"}
 _FILE_SUFFIX = re.compile(r"\.(safetensors|bin|pt|pth|ckpt)$")
+# `finding.may_count_saves` says which of these number their steps, and which do not.
 _TRAINER_PATTERNS = ("checkpoint-#", "checkpoint_#", "step_#", "epoch_#")
 _TEMPORARY_MARK = re.compile(rf"^tmp-(?=checkpoint-)|{re.escape(ORBAX_TEMPORARY_SUFFIX)}.*")
 # A label, and at most one separator, before a digit. The first of these that matches counts.

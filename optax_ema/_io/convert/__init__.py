@@ -43,7 +43,8 @@ Both kinds:
 Types from `optax_ema._common`:
     Leaves: A pytree flattened to a dict from `Path` to leaf. `name(path)` gives the text
         `h/fc/kernel`, and `rebuild(values)` gives the pytree with some leaves replaced.
-    Rename: The option `rename`. Called on a name, it returns a list of new paths.
+    Rename: The option `rename`. Called on a name, it returns a list of new paths. Its keys apply
+        at the start of the name, and those passed as `inner` also further on.
     Stacks: The option `stacked`. It also groups paths that differ only in their layer numbers.
     LayerGroup: One such group. `keys` is the path without the numbers, `by_numbers` maps the
         numbers to the items, `layers` lists the items in order, and `counts` has the number of

@@ -84,7 +84,7 @@ def by_name(
     options = ByNameOptions(
         in_out=checks.glob_patterns("in_out", in_out),
         ignore=checks.glob_patterns("ignore", ignore),
-        rename=Rename(rename, split_name, may_fuse=True),
+        rename=Rename(rename, split_name, may_split=True),
         stacks=Stacks(stacked),
         through=Through(through),
     )
@@ -182,7 +182,7 @@ class ByName:
             values = {path: _to_device(pairing.load_leaf(path, arrays)) for path in paths}
             return leaves.rebuild(values)
 
-        check_no_unused_tensors(pairing.unused, pairing.shapes, arrays)
+        check_no_unused_tensors(pairing.unused, pairing.used_shapes, arrays)
         # The largest leaves come first, while the result still takes little memory.
         paths.sort(key=lambda path: -math.prod(pairing.leaf_structs[path].shape))
         return leaves.rebuild({path: _load_like_leaf(pairing, path, arrays) for path in paths})

@@ -43,7 +43,7 @@ def check_values(name: str, array: np.ndarray, dtype: DType) -> None:
     if array.dtype == dtype:
         return
     if may_round and dtype != np.float16:
-        return  # Casts to the other floats saturate, so they cannot overflow.
+        return  # Our casts to the other floats first clip to their range, by `clip_to_range`.
 
     with np.errstate(all="ignore"):
         cast = array.real.astype(dtype)

@@ -118,7 +118,7 @@ def build_pairing(
 
     return TensorPairing(
         leaf_structs={path: leaf.struct for path, leaf in leaves.items()},
-        shapes=used_shapes,
+        used_shapes=used_shapes,
         pieces=pieces,
         transforms={n: tensors[n].transforms for n in used_shapes if tensors[n].transforms},
         destinations={name: _leaf_paths(parts) for name, parts in parts_by_tensor.items()},

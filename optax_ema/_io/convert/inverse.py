@@ -40,11 +40,12 @@ def inverse(convert: Convert, weights: StateDict) -> Callable[[Params], Arrays]:
     with calling.readable_arrays("weights", weights) as arrays:
         if isinstance(convert, ByName):
             pairing = convert.pair(arrays)
-            check_no_unused_tensors(pairing.unused, pairing.shapes, arrays)
+            check_no_unused_tensors(pairing.unused, pairing.used_shapes, arrays)
             pairing.check_transforms(arrays)
             return ByNameInverse(pairing)
         numbering = ElementNumbering(arrays)
         origins, leaf_shapes = trace_origins(convert, numbering)
+    # The runs above have shown that no tensor is missing, which is all that the block is for.
     tensors_of_leaf = verify_origins(convert, arrays, numbering, origins)
     return _TracedInverse(numbering, origins, leaf_shapes, tensors_of_leaf)
 
@@ -61,7 +62,7 @@ class ByNameInverse:
         leaf_shapes = {path: struct.shape for path, struct in self.pairing.leaf_structs.items()}
         present = set(_check_present_leaves(leaves, leaf_shapes))
         arrays = {}
-        for name in self.pairing.shapes:
+        for name in self.pairing.used_shapes:
             if self.pairing.destinations[name] & present:
                 # The tensor may be a view of a leaf, so it is copied.
                 arrays[name] = np.array(self.pairing.export_tensor(name, leaves), order="C")

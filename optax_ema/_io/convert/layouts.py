@@ -20,6 +20,9 @@ is compared with the tensor's shape.
     bias shows that it is `(out, in)`.
 
 A square kernel can still have a layout in each orientation. Stage 4 chooses between them.
+
+The errors here also reach users of `save_like`, whose `frozen=` is passed on as `ignore`, and whose
+`config=` allows one resized axis.
 """
 
 import collections

@@ -34,7 +34,8 @@ from optax_ema._common.types import Path
 from optax_ema._io.convert.specs import LeafSpec, TensorSpec, split_name
 from optax_ema._io.convert.tensors import clean_name
 
-# Rule 2d. Both tables lead from a last key to torch's usual name for it.
+# Rule 2d. Both tables lead from a last key to torch's usual name for it. A leaf that is
+# to be transposed must also be a kernel to `layouts._leaf_kind`.
 _LEAF_SYNONYMS = {
     "kernel": "weight",
     "scale": "weight",

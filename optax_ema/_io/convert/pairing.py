@@ -60,7 +60,7 @@ class TensorPairing:
 
     Attributes:
         leaf_structs: The shape, dtype and sharding of each leaf.
-        shapes: The shape of each used tensor, as its leaves give it, so after `through`.
+        used_shapes: The shape of each used tensor, as its leaves give it, so after `through`.
         pieces: The pieces of the used tensors.
         transforms: The entries of `through` for each used tensor that has any.
         destinations: The leaves of each tensor that has any, whether they are requested or not.
@@ -70,7 +70,7 @@ class TensorPairing:
     """
 
     leaf_structs: dict[Path, jax.ShapeDtypeStruct]
-    shapes: dict[str, Shape]
+    used_shapes: dict[str, Shape]
     pieces: list[Piece]
     transforms: dict[str, list[TensorTransform]]
     destinations: dict[str, set[Path]]
@@ -197,7 +197,7 @@ class TensorPairing:
     def _can_export_in_batches(self, name: str, leaves: Mapping[Path, Leaf]) -> bool:
         """Returns whether a tensor is large, and is just one layer with its axes permuted."""
         pieces = self.pieces_by_tensor[name]
-        shape = self.shapes[name]
+        shape = self.used_shapes[name]
         layer_ndim = np.ndim(leaves[pieces[0].path]) - len(pieces[0].layer)
         has_heads = layer_ndim != len(shape)
         is_fused = len(pieces) > 1
@@ -207,7 +207,7 @@ class TensorPairing:
 
     def _assemble_tensor(self, name: str, leaves: Mapping[Path, Leaf], dtype: DType) -> np.ndarray:
         """Returns a new tensor with all its pieces copied in, before `through` is undone."""
-        tensor = np.empty(self.shapes[name], dtype)
+        tensor = np.empty(self.used_shapes[name], dtype)
         for piece in self.pieces_by_tensor[name]:
             view = self._view_as_layer(piece, tensor)
             for tile in gather_layer(leaves[piece.path], piece.layer):

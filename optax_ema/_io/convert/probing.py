@@ -16,6 +16,9 @@ Take four inputs, of which two are rearranged, one is computed with, and one is 
    has NaN in the inputs with a 0 there, and another in those with a 1. An input reaches the outputs
    that have a NaN in all its runs. That is `c1` for `c`, and none for `d`. So n inputs need about
    2 log2(n) runs, and not n.
+
+Step 3 never misses an output. It may report too many if several inputs are computed into one: if
+inputs 0 and 3 of four are added, every run has a NaN there, so 1 and 2 seem to reach it too.
 """
 
 import warnings
@@ -124,8 +127,8 @@ def _run_on_constants(
 def _make_markers(count: int) -> list[float]:
     """Returns `count` distinct float32 numbers.
 
-    They differ only in their top 16 bits, so that a cast to half precision keeps them. If there
-    are too many for that, they are consecutive float32 numbers instead.
+    They differ only in their top 16 bits, so that a cast to bfloat16 keeps them, and one to float16
+    keeps the first 3,800. If there are too many, they are consecutive float32 numbers instead.
     """
     spacing = 2**16 if count < 2**14 else 1
     bits = _FIRST_MARKER_BITS + spacing * np.arange(count, dtype=np.uint32)

@@ -123,8 +123,8 @@ def _target_paths(names: Collection[str], rename: Rename) -> dict[str, list[Path
     leading_keys: set[Path] = set()
     for name in names:
         leading_keys.update(matching_prefixes(split_name(name), rename.prefixes))
-    inner_keys = dict.fromkeys(rename.prefixes.keys() - leading_keys)
-    return {name: rename(name, inner_keys) for name in names}
+    inner_keys = rename.prefixes.keys() - leading_keys
+    return {name: rename(name, inner=inner_keys) for name in names}
 
 
 def _orientation_by_bias(name: str, shapes: Mapping[str, Shape]) -> Orientation | None:

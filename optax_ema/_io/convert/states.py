@@ -57,8 +57,9 @@ def load_trees(
         stored: The leaves that the state holds, each of which must get a value.
         tensor_sets: Sets of tensors with the same names: an EMA, or the first and second moments.
         traced: The tensors whose destinations the caller needs.
-        reference_weights: None if the checkpoint names its tensors. If they were named by their
-            order alone, this has the model's weights under their true names, and may be empty.
+        reference_weights: The model's weights, with which to confirm names that were given by their
+            order alone. If it is empty, none is confirmed. None means that the checkpoint has the
+            names itself, so that there is nothing to confirm.
         are_moments: Whether the sets are the two moments, which `convert` may only rearrange.
 
     Returns:

@@ -1,11 +1,14 @@
 """Hugging Face model folders: loading one a tensor at a time, and exporting a shard at a time.
 
 `load_weights` uses only the modules for reading. `save_like` calls `export.export_model`, which
-writes JAX parameters as a new folder in the form of an existing one.
+writes JAX parameters as a new folder in the form of an existing one. `optax-ema merge` of Hugging
+Face checkpoints calls `files.check_base` and `writer.write` itself, with its latest checkpoint as
+`like`, and with a `base`.
 
 Terms:
 
     like        the existing folder, whose tensor names, shapes, shards and configs are copied
+    base        the model that a run started from, which has the files that its checkpoints lack
     tensor      an array in such a folder, with a PyTorch name such as "fc.weight"
     leaf        an array in the JAX parameters, at a `Path` such as ("fc", "kernel")
     clean name  a tensor's name without what wrappers add, such as "module." and "_orig_mod."
@@ -38,5 +41,7 @@ Types from elsewhere:
                    some leaves replaced, and None there removes a leaf. (_common/)
     ByName         the standard `convert`: rules that pair tensors with leaves by name (convert/)
     TensorPairing  the result of those rules. A tensor consists of one or more "pieces", each of
-                   which is a leaf, or one layer of a stacked leaf. (convert/)
+                   which is a leaf, or one layer of a stacked leaf. `used_shapes` has the tensors
+                   that have a leaf. Of the rest, `ignored` has those that the user named, as in
+                   `frozen`, and `unused` the others, except for buffers. (convert/)
 """

@@ -39,6 +39,7 @@ def changed_configs(
     """
     if not isinstance(entries, Mapping | None):
         raise TypeError(f'config is {entries!r}. Pass a dict of entries, as {{"vocab_size": 100}}.')
+    # An empty dict changes no file, and is how a user allows a resized tensor without a config.
     if entries and "config.json" not in folder.entries:
         raise ValueError(f"{folder.path} has no config.json to change. Pass config={{}}, or none.")
 
@@ -110,7 +111,11 @@ def _with_dtype(config: _Config, dtype: np.dtype) -> _Config:
 
 
 def _replace_dtypes(config: _Config, dtype: np.dtype) -> _Config:
-    """Returns a config with each existing dtype entry replaced, in its inner configs too."""
+    """Returns a config with each existing dtype entry replaced, in its inner configs too.
+
+    Only a config with a `model_type` has a dtype of a model. One such as `quantization_config`
+    may have a key of that name for something else.
+    """
     updated: _Config = {}
     for key, value in config.items():
         if isinstance(value, dict) and "model_type" in value:

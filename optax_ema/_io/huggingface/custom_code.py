@@ -72,7 +72,7 @@ class _CodeCollector:
             subpackage = package.entries[first]
             if "__init__.py" in subpackage.entries:
                 self._add_source_file(subpackage.entries["__init__.py"])
-            self.add_module(subpackage, rest)
+            self.add_module(subpackage, rest)  # An empty `rest` is no dotted name, and ends this.
 
     def _add_source_file(self, file: DiskEntry) -> None:
         """Adds a Python file, the modules that it imports, and the vocabularies that it names."""

@@ -170,7 +170,8 @@ def _pair(
     )
     if not pairing.pieces:
         raise ValueError("params has no array to write. Pass the model's parameters.")
-    # This checks, on the old tensors, that each pair of functions in `through` undoes itself.
+    # `by_name(through=...)` takes a function for loading and one for exporting. This checks, on the
+    # old tensors, that the second undoes the first.
     pairing.check_transforms(like)
     return pairing
 
@@ -191,7 +192,7 @@ def _find_ties(
     if unfrozen_heads and models.config(like.folder).get("tie_word_embeddings"):
         candidates += unfrozen_heads
 
-    names_with_leaves = pairing.shapes.keys()
+    names_with_leaves = pairing.used_shapes.keys()
     return tied_names(candidates, names_with_leaves, like)
 
 

@@ -59,7 +59,9 @@ def files_to_copy(like: ModelFolder, base: DiskEntry | None = None) -> Copies:
     copies = _model_files_under(folder)
 
     # Beside a full model's weights, this config would make transformers look for an adapter's.
-    if any(file.name.startswith("model") for file in like.model.files.values()):
+    # Those are model.safetensors or its index, whereas an adapter's are adapter_model.safetensors.
+    is_full_model = any(file.name.startswith("model") for file in like.model.files.values())
+    if is_full_model:
         copies.pop(epath.Path("adapter_config.json"), None)
 
     # The Trainer saves a named adapter in a checkpoint's subfolder, and the tokenizer above it.
@@ -83,15 +85,14 @@ def names_left_out(like: ModelFolder, copies: Copies) -> list[str]:
     return [name for name in like.folder.entries if name not in top_level_names]
 
 
-def check_base(like: ModelFolder, base: DiskEntry) -> None:
+def check_base(checkpoint: ModelFolder, base: DiskEntry) -> None:
     """Raises an error if the files of `base` cannot complete a run's checkpoint.
 
     Args:
-        like: The run's latest checkpoint. The messages call it "the checkpoints".
-        base: The model that the run started from. The user gave it as --like, so the messages call
-            this one "like".
+        checkpoint: The run's latest checkpoint.
+        base: The model that the run started from. The user gave it as --like.
     """
-    run_type = models.config(like.folder).get("model_type")
+    run_type = models.config(checkpoint.folder).get("model_type")
     base_type = models.config(base).get("model_type")
     if run_type and base_type and run_type != base_type:
         raise ValueError(
@@ -101,7 +102,7 @@ def check_base(like: ModelFolder, base: DiskEntry) -> None:
     modules_with_weights = [
         module for module in models.modules(base) if models.weight_files(module)
     ]
-    if modules_with_weights and "modules.json" not in like.folder.entries:
+    if modules_with_weights and "modules.json" not in checkpoint.folder.entries:
         raise ValueError(
             f"like (--like) has weights in its module {modules_with_weights[0].name}, which the "
             "checkpoints lack. Save the run with sentence-transformers, or leave --like out."

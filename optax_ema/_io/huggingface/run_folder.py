@@ -10,11 +10,12 @@ from optax_ema._io.checkpoints.listing import DiskEntry
 def latest_checkpoint(entry: DiskEntry, remedy: str) -> DiskEntry:
     """Returns the latest finished checkpoint of a run, or `entry` itself if it is not a run.
 
-    If that is neither a folder nor safetensors, or is Orbax's, the error ends with `remedy`.
+    It raises an error that ends with `remedy` for an Orbax checkpoint, and for a file that is not
+    safetensors.
     """
     latest = finding.find_series(entry).checkpoints[-1].entry
     if latest.is_orbax:
         raise ValueError(f"{latest.path} is an Orbax checkpoint. {remedy}")
     if not latest.is_folder and not finding.is_readable(latest):
-        raise ValueError(f"{latest.path} is not a folder. {remedy}")
+        raise ValueError(f"{latest.path} is not a folder or a safetensors file. {remedy}")
     return latest

@@ -55,11 +55,11 @@ class TensorValues:
             for name, tensor in like.lazy_tensors.items()
         }
         # For each tensor that is not copied, the tensor whose leaves make it. Most are their own.
-        self._source_of = {name: name for name in pairing.shapes} | ties
+        self._source_of = {name: name for name in pairing.used_shapes} | ties
         self._held_leaves: dict[Path, Leaf] = {}
         self._remaining_uses: collections.Counter[Path] = collections.Counter()
         for name in self._source_of:
-            self._remaining_uses.update(self._leaf_paths(name))
+            self._remaining_uses.update(set(self._leaf_paths(name)))
 
     def compute(self, names: list[str]) -> Iterator[tuple[str, np.ndarray]]:
         """Yields the (name, value) of each tensor of one shard."""
@@ -92,7 +92,7 @@ class TensorValues:
         """Takes leaves from `incoming` until all those in `until` are held.
 
         Any other that arrives first is held for its own tensor. If a leaf never arrives,
-        `TensorPairing.tensor` reports it.
+        `TensorPairing.export_tensor` reports it.
         """
         if until <= self._held_leaves.keys():
             return

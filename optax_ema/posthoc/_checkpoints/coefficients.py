@@ -51,7 +51,7 @@ class Weighting:
     def weights(self, checkpoints: list[Checkpoint]) -> np.ndarray:
         """Returns the coefficients up to a common factor.
 
-        They are not scaled to add up to 1, because a third is not exact in floating point.
+        They need not add up to 1. Uniform ones do not, because a third is not exact in float64.
         `WeightedMean` divides by their sum at the end.
         """
         if self.decay is not None or self.sigma_rel is not None:

@@ -128,17 +128,18 @@ def plan_merge(
     model_files = [items.model_in(checkpoint.entry, item) for checkpoint in checkpoints]
     _check_same_subfolder(checkpoints, model_files)
     adapters.check_same_config([model.folder for model in model_files if model])
-    weights = weighting.weights(checkpoints)
+    factors = weighting.weights(checkpoints)
 
     open_tree = items.variables if with_batch_stats else items.weights
     sources = []
     for checkpoint, model in zip(checkpoints, model_files, strict=True):
         tree = open_tree(checkpoint.entry, item, model)
         sources.append(SourceTree(checkpoint.entry.path, Leaves(tree, open_ended=True)))
+    # It is the last one, unless a list of coefficients has kept the user's own order.
     latest_index = finding.index_of_latest(checkpoints)
-    mean = WeightedMean(sources, weights[np.newaxis], latest_index)
+    mean = WeightedMean(sources, factors[np.newaxis], latest_index)
 
-    used_sources = [source for source, weight in zip(sources, weights, strict=True) if weight != 0]
+    used_sources = [source for source, factor in zip(sources, factors, strict=True) if factor != 0]
     adapters.check_same_initialization(used_sources)
     latest_model = model_files[latest_index]
     _warn_of_skipped_models(checkpoints[latest_index].entry, latest_model)

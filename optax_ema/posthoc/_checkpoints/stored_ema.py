@@ -101,7 +101,10 @@ def awaits_first_update(parts: list[FoundState]) -> bool:
 
 
 def open_live_weights(checkpoint: DiskEntry, item: str) -> WeightedMean:
-    """Returns the weights at `item`, unread. An EMA equals them until its first update."""
+    """Returns the model's own weights at `item`, unread, for the command's `extract`.
+
+    An EMA equals them until its first update.
+    """
     tree = items.weights(checkpoint, item, None)
     return _as_mean(checkpoint, Leaves(tree, open_ended=True))
 
@@ -110,6 +113,8 @@ def with_live_weights(
     ema: WeightedMean, checkpoint: DiskEntry, item: str, *, with_batch_stats: bool
 ) -> tuple[WeightedMean, Params]:
     """Pairs an EMA with the checkpoint's live weights, which fill in the leaves that it lacks.
+
+    The command's `--item` does this. Here the live weights are the trained model's, on disk.
 
     Args:
         ema: The EMA, unread.

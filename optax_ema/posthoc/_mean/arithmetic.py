@@ -141,7 +141,8 @@ def _add_weighted(total: np.ndarray, values: np.ndarray, weight: float) -> None:
 def _can_hold_all(num_sources: int, arrays: Sequence[np.ndarray]) -> bool:
     """Returns whether all sources take no more memory than two of them and the running sums.
 
-    That is true of up to 4 sources in float32, and of up to 6 in bfloat16.
+    That is true of up to 4 sources in float32, and of up to 6 in bfloat16. It counts the sums of
+    one mean, so with several it errs toward running sums.
     """
     source_bytes = sum(array.nbytes for array in arrays)
     running_sum_bytes = 8 * sum(array.size for array in arrays)

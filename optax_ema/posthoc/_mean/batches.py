@@ -52,7 +52,7 @@ def split_into_batches(leaves: dict[Path, LazyArray]) -> list[list[Path]]:
 
 
 def split_into_rows(leaf: LazyArray) -> list[slice]:
-    """Splits a leaf's first axis into slices of at most `store.batch_bytes` bytes, or of one row."""
+    """Splits a leaf's first axis into slices of at most `store.batch_bytes`, or of one row."""
     num_rows = leaf.shape[0]
     rows_per_batch = max(leaf.store.batch_bytes * num_rows // working_bytes(leaf), 1)
     starts = range(0, num_rows, rows_per_batch)

@@ -95,6 +95,7 @@ def match_live_paths(source: SourceTree, live: Leaves) -> dict[Path, Path]:
 
     has_flat_names = any(path != live_path for path, live_path in live_paths.items())
     if has_flat_names:
+        # A safetensors file has the one key "fc/kernel", where `params` has "fc" and then "kernel".
         live_as_stored = {live.name(path): _as_stored(leaf) for path, leaf in live.items()}
     else:
         live_as_stored = live.map(_as_stored)

@@ -139,7 +139,7 @@ def _least_squares(snapshots: Profiles, with_target: np.ndarray, target_squared_
         x A x - 2 x b + <q, q>
 
     Its minimum is at u = solve(A, b) (Karras et al.). Here x must also add up to 1, so that a
-    constant weight comes back as it was. With v = solve(A, ones), a Lagrange multiplier gives
+    constant parameter comes back as it was. With v = solve(A, ones), a Lagrange multiplier gives
 
         x = u + (1 - sum(u)) / sum(v) * v
 

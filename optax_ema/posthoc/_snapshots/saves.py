@@ -132,7 +132,7 @@ class _SnapshotStore:
     """
 
     batch_bytes = orbax.Item.batch_bytes
-    reads_rows = orbax.Item.reads_rows
+    reads_rows = False  # A checksum is that of a whole array.
 
     def __init__(self, save_path: epath.Path, name: str, record: Mapping[str, Any]) -> None:
         self.path = save_path

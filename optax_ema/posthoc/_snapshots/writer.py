@@ -67,15 +67,16 @@ class SnapshotWriter:
         trees = power_emas.trees_by_ema(opt_state, parts, self._opened_at)
         self._shapes = _common_shapes(trees)
         self._restart = checks.boolean("restart", restart)
-        self._has_superseded = False
+        self._has_claimed_folder = False  # The first `save` does, by moving other runs' saves away.
 
         # A state past step 0 is first checked as a resume, which shows that its shapes match. If
         # its values then differ from the saved ones, it is checked again as another run.
-        self._is_resume = self._opened_at > 0
-        self._check_history()
-        if self._is_resume and self._conflicts_with_save(trees):
-            self._is_resume = False
-            self._check_history()
+        is_past_start = self._opened_at > 0
+        self._check_history(is_resume=is_past_start)
+        is_another_run = is_past_start and self._conflicts_with_save(trees)
+        if is_another_run:
+            self._check_history(is_resume=False)
+        self._is_resume = is_past_start and not is_another_run
         self._last_seen = self._folder_state()
 
     def save(self, opt_state: OptState) -> None:
@@ -87,10 +88,10 @@ class SnapshotWriter:
         count = power_emas.common_count(parts)
         trees = power_emas.trees_by_ema(opt_state, parts, count)
         self._check_shapes(_common_shapes(trees), "this writer was opened with")
-        if self._has_superseded:
+        if self._has_claimed_folder:
             self._check_no_other_writer()
         else:
-            own_steps = self._check_history()
+            own_steps = self._check_history(is_resume=self._is_resume)
             self._check_no_other_writer()
             self._supersede_all_but(own_steps)
 
@@ -113,7 +114,7 @@ class SnapshotWriter:
         write_save(save_path(self._folder, step), updated, marks_holes=marks_holes)
         self._last_seen = self._folder_state()
 
-    def _check_history(self) -> set[int]:
+    def _check_history(self, *, is_resume: bool) -> set[int]:
         """Raises an error if this run may not use the folder. Returns the run's own saved steps."""
         folder = self._scan_folder()
         saves = list_saves(folder).finished
@@ -123,7 +124,7 @@ class SnapshotWriter:
             raise FileExistsError(
                 f"{self._folder} holds checkpoints that are not snapshots. Use another folder."
             )
-        if not self._is_resume:
+        if not is_resume:
             if not self._restart:
                 raise self._other_run_error(last_step=max(saves))
             return set()
@@ -183,7 +184,7 @@ class SnapshotWriter:
             supersede(self._folder, saves.unfinished + others[::-1])
         multihost_utils.sync_global_devices("optax_ema: folder cleared")
         self._last_seen = self._folder_state()
-        self._has_superseded = True
+        self._has_claimed_folder = True
 
     def _folder_state(self) -> _FolderState:
         steps = list(list_saves(self._scan_folder()).finished)
