@@ -95,12 +95,12 @@ def rounded_update(
     # The random bits depend on the update too, so a state that is made anew does not repeat them.
     new_param = storage.write(p + u, param, noise.salted_with(update), Stream.WEIGHT)
 
-    # The update of an infinite constant is returned unchanged. It would otherwise be inf - inf.
+    # Only a finite weight's update is rounded. That of an infinite constant would become inf - inf.
     is_rounded = jnp.isfinite(p)
     if is_half(update):
-        # So is one with |u| >= |p|, which is too large for rounding to nearest to lose it.
-        # Its dtype could not hold round(p + u) - p exactly. So a second EMA in the chain would
-        # change it again, and the first would have followed other weights than the model's.
+        # Only an update with |u| < |p| is rounded. A larger one is not lost anyway, and its dtype
+        # could not hold round(p + u) - p exactly. A second EMA in the chain would then change it
+        # again, and the first would have followed other weights than the model's.
         is_rounded &= abs(u) < abs(p)
     difference = (storage.read(new_param) - p).astype(dtype_of(update))
     return jnp.where(is_rounded, difference, update)

@@ -42,7 +42,10 @@ def dalle2(
     compensated: bool = False,
     offload: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """The `EMA` of dalle2-pytorch 0.6.13: as `ema_pytorch`, but it copies for one more update."""
+    """The `EMA` of dalle2-pytorch 0.6.13: as `ema_pytorch`, but it copies for one more update.
+
+    `beta=1` does not freeze it.
+    """
     start = checks.whole_number("update_after_step", update_after_step, 0)
     every = checks.whole_number("update_every", update_every, 1)
     warmup = _ema_pytorch_warmup(beta, inv_gamma, power, min_value)
@@ -193,13 +196,13 @@ def timm(
     power = checks.finite_non_negative("warmup_power", warmup_power)
     first_step = checks.whole_number("first_step", first_step, 0)
     start = checks.whole_number("update_after_step", update_after_step, 0)
+
+    # With k = step - update_after_step, timm's decay is 0 if k <= 1, and else the constant or
+    # warmup(k - 1). That is `curve`. Its `step` is our count plus `first_step`.
     warmup = as_decay_function(ema_warmup_schedule(decay, gamma, power))
     floored_warmup = _with_floor(min_decay, _one_step_late(warmup))
     warms_up = checks.boolean("use_warmup", use_warmup)
     curve = _copy_through(1, floored_warmup if warms_up else as_decay_function(decay))
-
-    # With k = step - update_after_step, timm's decay is 0 if k <= 1, and else the constant or
-    # warmup(k - 1). That is `curve`. Its `step` is our count plus `first_step`.
     offset = first_step - start
 
     def at(count: Count) -> Decay:

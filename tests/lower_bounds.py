@@ -1,6 +1,6 @@
 """Today's names for what the oldest supported JAX and Optax call otherwise.
 
-They are for the tests alone. `test_layers.py` checks that the core uses none of them.
+They are for the tests alone. `test_source.py` checks that the core uses none of them.
 """
 
 import importlib

@@ -53,7 +53,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 @contextlib.contextmanager
 def _one_line_messages() -> Iterator[None]:
-    """Prints each warning as one line, silences logging, and exits with one line on an error."""
+    """Prints each warning as one line, silences logging, and exits with one line on bad input."""
     original_format_warning = warnings.formatwarning
     original_unraisable_hook = sys.unraisablehook
     warnings.formatwarning = lambda message, *_: f"warning: {message}\n"

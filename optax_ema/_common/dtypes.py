@@ -89,7 +89,7 @@ def as_float32(value: jax.Array) -> jax.Array:
 
 
 def upcast(array: jax.Array, dtype: DType) -> jax.Array:
-    """Casts `array` to the dtype of a state, with exactly the values that its own dtype can hold.
+    """Casts an array of floats to a state's `dtype`, keeping the rounding of `array.dtype`.
 
     Under `jit`, XLA may skip the rounding in a round trip such as float32 to bfloat16 to float32.
     An EMA would then see other weights than those that the model stores. So a low-precision array

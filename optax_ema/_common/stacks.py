@@ -106,9 +106,8 @@ class Stacks:
                 'scan runs over, as {"model/layers": 0}.'
             )
         self.axes = {split_path(name): int(axis) for name, axis in stacked.items()}
-        # An optimizer's leaves lie in no collection. If both `batch_stats/layers` and
-        # `params/layers` are listed, they must follow the latter. It sorts after the former, and
-        # so overwrites it in this dict.
+        # If both `batch_stats/layers` and `params/layers` are listed, an optimizer's `layers/w`
+        # belongs to `params/layers`. That wins here because it sorts last.
         self._without_collection = {strip_collection(path): path for path in sorted(self.axes)}
 
     def stacks_by_depth(self, keys: Path) -> dict[int, Path | None]:
@@ -178,7 +177,8 @@ class Stacks:
     def axes_in(self, group: LayerGroup[_Item], ndim: int) -> tuple[int | None, ...]:
         """Returns the axis of each of `group.stacks` in the stacked leaf, which has `ndim` axes.
 
-        The axes are counted from the front. That of an unlisted stack is unknown, and so None.
+        The axes are counted from the front. That of an unlisted number is unknown, and so None.
+        In the example of rule 6, `layers/3/experts/w` gives `(0,)`: axis 1, less the split stack's.
         """
         full_axes = self._fully_stacked_axes(group, ndim + len(group.split_stacks))
         split_axes = [full_axes[stack] for stack in group.split_stacks]

@@ -34,9 +34,9 @@ For float32 arrays, the helpers from other folders do very little:
     rounded_updates         stochastically rounded updates, for half-precision weights alone
     sharded_like            nothing, except on a mesh with explicit axes
 
-Read `NEGATIVE_ZERO` as 0, and `with_negative_zero(x)` as `x`. The sign never matters to a result.
-XLA would merge an array of +0.0 with the zeros that a scanned model's gradients start from, and
-then keep those in memory.
+Read `NEGATIVE_ZERO` as 0, and `with_negative_zero(x)` as `x`. Their sign serves only XLA, which
+would merge an array of +0.0 with the zeros that a scanned model's gradients start from, and then
+keep those in memory.
 
 An EMA that is *offloaded* lies in the host's memory, and is fetched one leaf at a time.
 

@@ -222,7 +222,7 @@ def _step_leaf(
 
     # While u is 0, y and a should meet at z and stop. But rounding to nearest can keep their gap
     # open. Say that a moves by 1 ulp, so that y is to move by c = 0.7 ulp. That rounds to
-    # 1 ulp, so the gap is as before, and both would drift for ever. Such an element stays put.
+    # 1 ulp, so the gap is as before, and both would drift for ever. There, neither y nor a moves.
     if not is_half(param):  # Half precision is stochastically rounded.
         new_y = upcast(apply_update(param, update.astype(dtype_of(leaf.update))), dtype)
         moves_without_update = is_finite & (u == NEGATIVE_ZERO) & (new_y != y)

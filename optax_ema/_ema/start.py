@@ -65,7 +65,13 @@ def start_if_fresh(
 def _start_under_jit(
     fresh: jax.Array, leaves: ByPath, params: ByPath, updates: ByPath, may_skip_calls: bool
 ) -> tuple[ByPath, ByPath]:
-    """Starts by a select or by a branch, whichever costs the later steps nothing here."""
+    """Starts by a select or by a branch, whichever costs the later steps nothing here.
+
+                        CPU       TPU       GPU
+    on every call       branch    select    select
+    with a stride       branch    branch    branch, or a select before JAX 0.11.2
+    offloaded           branch    branch    branch
+    """
 
     def by_select(leaves: ByPath) -> tuple[ByPath, ByPath]:
         return _start_by_select(fresh, leaves, params), updates

@@ -127,7 +127,7 @@ def _init(options: EmaOptions, params: Params) -> ParamsEmaState:
 def _update(
     options: EmaOptions, updates: Updates, state: ParamsEmaState, params: Params
 ) -> tuple[Updates, ParamsEmaState]:
-    """Takes one step. For float32 weights, the updates come back with the values they had."""
+    """Takes one step. Float32 updates keep their values, except under `primal_averaging`."""
     # 1. Pair the leaves of the state, the parameters and the updates by path.
     checks.check_state_class(state, params, ParamsEmaState._fields, "an EMA")
     check_state_fits_options(

@@ -103,7 +103,8 @@ def update_toward(
     updates, new_state = tx.update(updates, state_with_target, params, **extra_args)
     if isinstance(state, _StateWithTarget):
         # `primal_averaging`, whose state is always a bare EMA's, is being called inside
-        # `update_ema`. That outer call added the field, and will remove it.
+        # `update_ema`. That outer call added the field, and will remove it. Until then the state
+        # must keep its structure, as for a `lax.cond` in a wrapper between the two.
         return updates, new_state
     return updates, map_ema_states(_without_target, new_state)
 

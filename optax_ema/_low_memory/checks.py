@@ -150,7 +150,7 @@ def _could_be_moment(leaf: StateLeaf) -> bool:
 
 
 def warn_of_other_formats(moments: Moments, options: LowMemoryOptions) -> None:
-    """Warns of the first moment that was made with another `state_dtype`, if there is one."""
+    """Gives one warning if any moment was made with another `state_dtype`."""
     for leaf in moments:
         may_be_masked_out = options.mask is not None and not storage.is_low_precision(leaf.value)
         if may_be_masked_out or options.format.matches(leaf.value):

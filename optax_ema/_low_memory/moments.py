@@ -11,9 +11,9 @@ from optax_ema._common.types import Mask, Unchecked
 from optax_ema._state.classes import Role
 from optax_ema._state.inventory import Inventory, StateLeaf
 
-# The state classes whose moments are found without `fields`. Checkpoints hold the moments of these
-# in low precision and those of no others, so this list is part of the stored format. Each
-# also needs a row in `_state/classes.py`, which gives its fields their roles and makes it known.
+# The state classes whose moments are found without `fields`. By default, checkpoints hold only
+# their moments in low precision, so an old one would not fit the state of a longer list. Each
+# class also needs a row in `_state/classes.py`, which gives its fields their roles.
 _SUPPORTED_CLASSES = {
     "MuonState",
     "NAdamLeafState",

@@ -139,8 +139,8 @@ def _write_moments(
     """Returns the new values of the low-precision moments by `tree_path`, rounded for storage.
 
     The moments of one parameter are written together, because quantizing a first moment depends on
-    the second. It may round a tiny first moment far up, which is safe only if the step divides it
-    by the root of that second moment, which has a floor to match, or by nothing.
+    the second. Storage may round a tiny `mu` up to 2**-16 of its row's largest. In Adam that is
+    safe, since it also raises `nu` to 2**-32 of its row's largest, and the step is mu / sqrt(nu).
     """
     groups = collections.defaultdict(list)
     for leaf in moments:
@@ -151,7 +151,7 @@ def _write_moments(
         new_and_old = [(new_state[leaf.tree_path], leaf.value) for leaf in group]
         are_signed = tuple(moments[leaf] for leaf in group)
         # A field that the user has named may be divided by anything, such as a float32 array that
-        # is not in the group and has no such floor.
+        # is not in the group, and so is not raised.
         has_named_field = any(leaf.field in options.fields for leaf in group)
         stored = _write_group(
             new_and_old,

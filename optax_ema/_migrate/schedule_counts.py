@@ -14,7 +14,7 @@ How it chooses between them depends on what holds the count:
    If the wrapper is new, it takes the highest earlier count.
 2. An optimizer that reads a schedule at its own count, as NAdam does, may have taken over a
    separate schedule. From `optax.adamw(schedule)` to `oe.nadamw(schedule)`, Adam's count and the
-   schedule's become one, so they must agree.
+   schedule's become one, so they must agree, unless each leaf has a count of its own.
 3. A *separate* schedule, which has a state of its own, keeps its paired count if that is of the
    label which its parameters come from. Otherwise, as when it is new or the labels have changed, it
    takes the earlier counts, which must agree.
@@ -95,8 +95,8 @@ class _CountChooser:
 
         must_agree = paired + taken_over
         if has_per_leaf_counts(count.state):
-            # Only schedules read this count. So one that began at step 7 can resume at 2, although
-            # the old Adam's count is 9.
+            # Only schedules read this count. So a schedule that began at step 7 can resume at 2,
+            # although the old Adam's count is 9.
             must_agree = [old for old in must_agree if old.is_schedule_count]
         return _agreeing_counts(count, must_agree, also_consumed=paired)
 

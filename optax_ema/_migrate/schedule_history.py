@@ -12,7 +12,7 @@ are taken to be those of the nearest moments in its chain: in `optax.adamw(sched
    has no moments, so only its label connects it with the optimizer before or after it.
 4. A label that is new and has no moments shows nothing at all. If an optimizer around it has kept
    its moments, as in `chain(scale_by_adam(), partition(schedules))`, its parameters have trained.
-   Otherwise nothing tells whether they have, and that is an error.
+   Otherwise nothing tells whether they have, and that is an error unless the old counts are 0.
 
 Rules 2 to 4 skip the schedules of other optimizers, so a policy does not take its critic's step.
 """
@@ -109,7 +109,7 @@ class ScheduleHistory:
             raise_if_unknown: Whether rule 4 raises its error, or else finds nothing.
         """
         same_optimizer = [old for old in self._old_schedules if not self._are_unrelated(new, old)]
-        possible = self._not_ruled_out(new, same_optimizer)  # For rules 3 and 4.
+        possible = self._possible_under_sgd(new, same_optimizer)  # For rules 3 and 4.
 
         earlier = self._by_transferred_moments(new) or self._by_paths(new, same_optimizer)
         earlier += [old for old in possible if labels_overlap(old.label, new.label)]
@@ -146,7 +146,7 @@ class ScheduleHistory:
         new_parameters = ids(new.parameter_leaves)
         return [old for old in candidates if new_parameters & ids(old.parameter_leaves)]
 
-    def _not_ruled_out(
+    def _possible_under_sgd(
         self, new: CountedSchedule, candidates: list[CountedSchedule]
     ) -> list[CountedSchedule]:
         """Returns the candidates that may share parameters with `new`, although no moments show it.

@@ -144,7 +144,7 @@ class StatePairer:
         # From {"a", "b"} to {"a", "c"}, names have paired "a", so "c" is taken to be new. From
         # {"b"} to {"c"} they have paired nothing, so "c" is taken to be "b" under another name.
         names_paired_some = len(new_left) < len(new)
-        if names_paired_some and _each_has_a_distinct_name([*new_left, *old_left]):
+        if names_paired_some and _each_has_an_unshared_name([*new_left, *old_left]):
             return
         yield from self._pair_by_order(new_left, old_left)
 
@@ -211,7 +211,7 @@ def _outermost_first(name_depths: Iterable[dict[Path, int]]) -> list[Path]:
     return list(dict.fromkeys(name for _, _, name in sorted(ranked)))
 
 
-def _each_has_a_distinct_name(groups: list[StateGroup]) -> bool:
+def _each_has_an_unshared_name(groups: list[StateGroup]) -> bool:
     """Returns whether every group has some name beside those that all of them share."""
     names = [set(group[0].names) for group in groups]
     shared_by_all = set.intersection(*names)

@@ -98,9 +98,9 @@ def coefficients(
 
 def update(g: Array, m: Array, v: Array, coefficients: Coefficients) -> Array:
     """Returns (for_g * g + for_m * m) / (sqrt(max(v, floor)) + eps), from the new moments."""
-    # XLA flushes a result to 0 if it is below the smallest normal number. With an even smaller
-    # eps, the update would then be huge. So v counts as at least what it may have lost: on each
-    # step, up to that number in each of its two terms.
+    # XLA flushes a result to 0 if it is below the smallest normal number, as g**2 is for g = 1e-20.
+    # With eps = 1e-30, the update would then be huge. So v counts as at least what it may have
+    # lost: on each step, up to that number in each of the two terms of `second_moment`.
     smallest_normal = float(jnp.finfo(v.dtype).tiny)
     floor = coefficients.effective_count * (2 * smallest_normal)
     numerator = coefficients.for_g * g + coefficients.for_m * m

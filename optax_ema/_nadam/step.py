@@ -7,9 +7,10 @@ For float32 arrays, the helpers from other folders do very little:
 
     Leaves(tree)          a dict from each leaf's path to the leaf, without the `None`s
     a.match(b, ...)       the leaves of `b` at the paths of `a`, or an error if they do not fit;
-                          with `optional=True`, `b` may have `None` at some of them
+                          with `optional=True`, `b` may have `None` at some of them; where `a` has
+                          a `None` or a `MaskedNode`, `b` may have anything
     a.rebuild(values)     the tree of `a`, with the leaves at the paths in `values` replaced
-    storage.map_leaves    calls a function on each value of such a dict, under `jit`
+    storage.map_leaves    calls `f(value, noise, shared)` on each value of such a dict, under `jit`
     storage.read, write   nothing; in low precision they upcast, and round stochastically
     noise, seed, Stream   the random bits for that rounding, which float32 does not use
     sharded_like          nothing, except on a mesh with explicit axes
@@ -215,8 +216,8 @@ def _update(
 def _check_gradients_have_moments(mu: Leaves, gradients: Leaves, weights: dict[Path, Leaf]) -> None:
     """Raises an error for the float gradient of a parameter that was frozen at `init`.
 
-    The state then has no leaf for it. Or it has one of integers, because the parameter held
-    integers at `init` and holds floats now.
+    It was then `None` or a `MaskedNode`, and the state has no leaf for it. Or it held integers, and
+    `weights`, if they were passed, show that it holds floats now.
     """
     for path, gradient in gradients.items():
         if path in mu:
@@ -311,8 +312,8 @@ def _step_float_leaf(
     if decoupled_formula is not None:
         update = decoupled_formula(update, param, cast(scalars.shrinkage, dtype))
 
-    # `write` rounds a half-precision update stochastically. Float16 needs that because it
-    # underflows, and bfloat16 only to keep a decoupled decay that is tiny beside the update.
+    # A bfloat16 update without decoupled decay is rounded to nearest. Any other in half precision
+    # needs the stochastic rounding of `write`: the decay is tiny beside it, and float16 underflows.
     may_round_to_nearest = dtype_of(leaf.gradient) == BFLOAT16 and decoupled_formula is None
     if may_round_to_nearest:
         return new_m, new_v, update.astype(BFLOAT16)

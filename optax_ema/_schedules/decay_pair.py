@@ -48,8 +48,9 @@ class DecaySchedule:
     Attributes:
         at: Gives the decay together with its complement. An EMA calls this.
         description: The schedule's `repr`.
-        starts_at_zero: Whether the decay at a count of 0 is known to be 0. Any other EMA has to
-            start by copying the weights that its first update is given. This one can skip that.
+        starts_at_zero: Whether the decay at a count of 0 is known to be 0. On its first call,
+            an EMA becomes the weights before the step, and then moves with that decay. If it is 0,
+            the move overwrites them, so the EMA can skip the first half.
     """
 
     at: DecayFunction

@@ -24,7 +24,8 @@ def check_steps(name: str, steps: Count, least: int = 1) -> Scalar:
 def ramp(start: Scalar, end: Scalar, steps: Scalar, k: jax.Array, *, cosine: bool) -> jax.Array:
     """Returns the value at step `k` of a line or a half cosine.
 
-    It goes from `start` at step 0 to `end` at step `steps`, and is constant before and after.
+    It goes from `start` at step 0 to `end` at step `steps`, and is constant before and after. With
+    `steps=0` it is always the higher of the two.
     """
     height = abs(end - start)  # Outside `jit`, Python takes this difference in float64.
     return _ramp(start, end, height, steps, k, cosine)

@@ -264,8 +264,9 @@ def _state_changes_updates(state: FoundState, link: _Link, chains: _Chains) -> b
     own_fields = [field for field in state.kind.fields if field not in state.inner_fields]
     paths = _parameter_paths(state, own_fields)
 
-    # Optax freezes weights by `masked`, and `partition` has one for each label. Those may follow
-    # an EMA, unless they keep something for an averaged weight.
+    # Optax freezes weights by `masked`, and `partition` has one for each label. A masked
+    # state may follow an EMA, unless it keeps something for an averaged weight. So `masked(scale)`
+    # passes too, since its state is the same as that of `masked(set_to_zero)`.
     mask_paths = {other.path for other in link.states if other.is_a(optax.MaskedState)}
     if is_under(state.path, mask_paths):
         return chains.is_any_averaged(paths)

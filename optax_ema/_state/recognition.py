@@ -16,7 +16,8 @@ Second, some nodes are states wherever they are (`is_surely_state`):
     {"inner_state": <one of these>}          restored from a wrapper of Optax's, around a state
 
 Third, any other node with a class is a state only if the tree around it gives enough `Evidence`
-(`Recognizer.is_optimizer_state`):
+(`Recognizer.is_optimizer_state`). Here `Heavy` is a user's optimizer state, and the last row is a
+NamedTuple that the optimizer's moments show to be a part of the model:
 
                                     NONE   NEAR_AN_OPTIMIZER   BESIDE_A_STATE   INSIDE_A_WRAPPER
     {"mu": ..., "nu": ...}          no     yes                 yes              yes
@@ -121,8 +122,9 @@ class Recognizer:
                 return True
         elif kind.is_known and is_named_tuple(node):
             return False
-        # Any role is only a guess here. A user's {"count": 3, "ema": <an EMA's state>} has the
-        # keys of `optax.EmaState`, but its "ema" is not a moment.
+        # The field has no role, or a guessed one: the class is unknown, or the node is a mapping.
+        # A user's {"count": 3, "ema": <an EMA's state>} has the keys of `optax.EmaState`, but its
+        # "ema" is not a moment.
         return holds_state(value)
 
     def _is_unknown_optimizer(self, node: PyTree, evidence: Evidence) -> bool:

@@ -111,6 +111,8 @@ class EMA(nnx.Pytree):
         not change the EMA. Dropout keeps its mode, and never draws from the random streams of
         `model`. For an independent copy of the weights in the model's dtypes, use
         `ema_params(ema, params)`. `name` is as in `ema_params`.
+
+        An offloaded EMA cannot be shared. The model then gets a copy of it, with a warning.
         """
         has_parameters = bool(nnx.state(model, nnx.Param, graph=self.graph))
         if has_parameters:  # Otherwise an EMA that holds no leaf is no mistake.

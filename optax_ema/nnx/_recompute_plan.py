@@ -112,7 +112,8 @@ def _trained_parameters(
     `optax.partition({"train": optax.adam(...), "freeze": optax.set_to_zero()}, labels)`. The state
     does not list the parameters under "freeze", so they are inferred from what it lacks for them:
     moments or, under an optimizer that has none, an EMA. So a parameter that plain SGD trains and
-    that is not averaged passes for frozen, if some label freezes others.
+    that is not averaged passes for frozen, if some label freezes others. And beside plain SGD, a
+    frozen one that is averaged passes for trained.
     """
     in_wrt = set(Leaves(nnx.state(model, optimizer.wrt, graph=optimizer.graph)))
     optax_states = Inventory(optimizer.opt_state).states  # One for each transformation.
@@ -136,7 +137,7 @@ def _trains_without_moments(optax_states: list[ListedState]) -> bool:
     explained = set[Path]()
     for state in optax_states:
         if state.moments or _is_freezing_label(state):
-            explained.update(ancestors(state.labels))  # Partitions may nest.
+            explained.update(ancestors(state.labels))  # The label, and those around it, down to ().
     return any(state.labels not in explained for state in optax_states)
 
 
@@ -144,7 +145,8 @@ def _is_freezing_label(state: ListedState) -> bool:
     """Returns whether this is the state of `optax.set_to_zero()` under a label.
 
     `optax.partition` stores that as `MaskedState(inner_state=EmptyState())`. Any other masked
-    transformation without a state looks the same, but a whole optimizer is a chain, and does not.
+    transformation without a state looks the same. `optax.sgd` does not: it is a chain, whose states
+    lie at `inner_state/0` and `inner_state/1`.
     """
     is_directly_in_wrapper = state.path[-1:] == ("inner_state",)
     return is_directly_in_wrapper and not state.kind.fields

@@ -41,7 +41,7 @@ def average_parameters(
 
     variables = nnx.state(model, nnx.Variable, graph=graph)
     with _restore_flags_on_exit(model, graph), _restore_values_on_exit(variables):
-        # The block gets copies even of what is not averaged, so that it may donate the model.
+        # By default the block gets copies even of what is not averaged, so it may donate the model.
         arrays = complete_from_live(model, ema_arrays, graph, share_frozen=share_frozen)
         nnx.update(model, Leaves(strip_wrappers(variables)).rebuild(arrays))
         if plan is not None:

@@ -181,9 +181,9 @@ def _check_template_is_filled(
 def _copy_template(state_dict: StateDict, layout: EmaLayout, *, share_live_model: bool) -> Any:
     """Returns a deep copy of the template, in which the EMA's tensors can be replaced.
 
-    With `share_live_model`, the tensors of ema-pytorch's online model are not copied. They are the
-    torch model's own memory, so they follow any weights that the user loads into it. Loading the
-    result after that then cannot roll those back.
+    With `share_live_model`, the tensors of ema-pytorch's online model are not copied. They stay
+    the torch model's own memory. So after `model.load_state_dict(new_weights)`, a later
+    `ema.load_state_dict(result)` does not put the old weights back into the model.
     """
     memo = {}  # `deepcopy` takes the objects in here for their own copies.
     if share_live_model:

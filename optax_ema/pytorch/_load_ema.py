@@ -171,7 +171,7 @@ def _convert_ema(
         )
 
     # Equal values may also be a frozen copy of a weight, which must not get that weight's EMA. So
-    # if both names reach our EMA, they must share memory. Ties with a buffer do not matter.
+    # this checks that two names which both reach our EMA share memory. Buffers are left out first.
     parameter_ties = {alias: name for alias, name in ties.items() if name in paths_by_name}
     states.check_ties_share_memory(parameter_ties, live_weights, paths_by_name, old_leaves)
     return _Conversion(inputs, live_weights, leaves, paths_by_name)
@@ -191,7 +191,7 @@ def _check_nothing_is_lost(
 
     Such a parameter is excused in three cases:
 
-    1. Our EMA masks it out.
+    1. Our EMA masks it out. In NNX that does not show, so it is assumed only without live weights.
     2. It is tied to a parameter that was loaded.
     3. Its EMA equals its live value, so it is frozen and there is nothing to lose.
     """

@@ -128,6 +128,7 @@ def sharded_like(value: Leaf, leaf: Leaf) -> Leaf:
 def with_dependency_on(value: Leaf, leaf: Leaf) -> Leaf:
     """Returns `value`, made to look as if it were computed from the traced `leaf`.
 
+    The two must have one shape, or `value` is broadcast to that of `leaf`.
     XLA propagates automatic shardings along computations, so the result gets that of `leaf`. XLA
     removes the `where` once it has sharded the program.
 

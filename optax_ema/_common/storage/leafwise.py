@@ -110,7 +110,8 @@ def run_if(due: jax.Array, work: TreeFunction, leaves: PyTree, *, negated: bool 
         work: Returns a tree like `leaves`.
         leaves: Any tree of arrays.
         negated: Whether to negate the condition and swap the two branches. The result is the same,
-            but the order of the branches decides which arrays XLA copies.
+            but the order of the branches decides which arrays XLA copies. The start of an EMA
+            needs it on a GPU.
     """
 
     def skip(leaves: PyTree) -> PyTree:

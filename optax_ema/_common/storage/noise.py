@@ -82,7 +82,8 @@ class Noise(NamedTuple):
     Attributes:
         seed: The step's seed, from `seed_for`.
         offsets: A vector for each axis, under the key `(axis,)`. Broadcast and summed, they give
-            each element's `position`. A leaf of one element has a scalar under the key `()`.
+            each element's `position`. A leaf of one element has a scalar under the key `()`. It is
+            empty for a parameter of which nothing is rounded, whose noise is never drawn.
         salt: A further uint32 for each element, if any.
     """
 
@@ -110,7 +111,7 @@ class Noise(NamedTuple):
         repeat its noise.
         """
         update_bits = _bfloat16_bits(update.astype(BFLOAT16))
-        # A product carries bits only upward, so bits in the upper half would reach too few others.
+        # Shifted by 16, these bits would be mixed too little by `draw`.
         return self._replace(salt=update_bits << 8)
 
 

@@ -9,6 +9,7 @@ here are these:
    stands for it. A step with no readable form stays in the series, so that using it is an error.
 3. A listed path may lie inside its checkpoint. The step of the Trainer's
    `checkpoint-500/model.safetensors`, and of Orbax's `500/default`, is in the name of the folder.
+   A folder without a trainer's name, such as `500`, counts only if the list has several paths.
 4. A list keeps its order, unless it is one folder's series that a glob has sorted as text:
    `checkpoint-*` gives `checkpoint-1000` before `checkpoint-500`. A series is also sorted if the
    result does not depend on the order.
@@ -313,7 +314,7 @@ def _split_off_unfinished(checkpoints: list[Checkpoint], *, may_skip: bool) -> S
     finished = []
     unfinished = []
     # The Trainer writes trainer_state.json last. So once a checkpoint of a run has had that file,
-    # a later one without it was cut short.
+    # one without it that is later in this list was cut short.
     runs_with_state = set()
     for checkpoint in checkpoints:
         save = checkpoint.named_entry

@@ -10,7 +10,7 @@ The entries are grouped by the pattern of their names (see steps.py). The rules:
    a. Some numbers count the parts of one checkpoint: the shard `layers-0.safetensors` that an index
       lists, `2_Dense/` of sentence-transformers, `model_1.safetensors` of accelerate, and
       `text_encoder_2/` of a diffusers pipeline.
-   b. Single entries, such as `mean2.safetensors` or `t5/`, do not make a run of a model's folder.
+   b. Single entries, such as `mean2.safetensors` or `t5/`, do not turn a model's folder into a run.
 """
 
 import collections

@@ -85,7 +85,7 @@ class Item:
 
         restore_args = jax.tree.map(restore_args_if_wanted, self.tree, self._metadata)
         restore_args = _drop_empty_branches(restore_args)
-        structure = jax.tree.map(lambda _: 0, restore_args)
+        structure = jax.tree.map(lambda _: 0, restore_args)  # Orbax ignores the leaves of this.
         with reporting_read_errors(self.path), _open_handler(self._folder) as handler:
             arguments = ocp.args.PyTreeRestore(structure, restore_args, partial_restore=True)
             restored = jax.tree.leaves(handler.restore(self._folder, args=arguments))

@@ -35,7 +35,8 @@ from optax_ema._io.convert.specs import LeafSpec, TensorSpec, split_name
 from optax_ema._io.convert.tensors import clean_name
 
 # Rule 2d. Both tables lead from a last key to torch's usual name for it. A leaf that is
-# to be transposed must also be a kernel to `layouts._leaf_kind`.
+# to be transposed must also be a kernel to `layouts._leaf_kind`, and one that may be either a
+# kernel or an embedding must be known to `orientation._evidence_from_fit`.
 _LEAF_SYNONYMS = {
     "kernel": "weight",
     "scale": "weight",

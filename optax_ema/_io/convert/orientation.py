@@ -6,7 +6,7 @@ module of `h.0.attn.c_proj.weight` is `h.0.attn`, which holds `c_proj` and its s
 4a. Evidence comes from the matrices that are not square: from the bias (rule 1d), or else from
     fitting a kernel in only one orientation. An `attn.c_attn.weight` of (2, 6) in a kernel of
     (2, 6) is `(in, out)`. A leaf called `w` that fits untransposed may be an embedding instead,
-    so it counts as evidence for both. That rules out 4b in its module, and leads to 4d.
+    so it counts as evidence for both. Its square siblings then get the error of 4d.
 4b. If the evidence in the kernel's own module agrees, the kernel follows it. Beside that
     `attn.c_attn.weight`, an `attn.c_proj.weight` of (2, 2) is `(in, out)` too.
 4c. Otherwise the kernel is `(out, in)`, as is usual in torch.

@@ -59,7 +59,7 @@ def files_to_copy(like: ModelFolder, base: DiskEntry | None = None) -> Copies:
     copies = _model_files_under(folder)
 
     # Beside a full model's weights, this config would make transformers look for an adapter's.
-    # Those are model.safetensors or its index, whereas an adapter's are adapter_model.safetensors.
+    # A full model's are in model.safetensors, and an adapter's in adapter_model.safetensors.
     is_full_model = any(file.name.startswith("model") for file in like.model.files.values())
     if is_full_model:
         copies.pop(epath.Path("adapter_config.json"), None)

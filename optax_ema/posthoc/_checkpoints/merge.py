@@ -29,7 +29,8 @@ class Merged(NamedTuple):
 
     Attributes:
         params: The weighted mean.
-        steps: The step of each checkpoint, oldest first, or None where its name shows none.
+        steps: The step of each checkpoint, or None where its name shows none. The oldest comes
+            first, unless a list of coefficients has kept the order given.
         coefficients: The coefficient of each checkpoint. They add up to 1.
     """
 

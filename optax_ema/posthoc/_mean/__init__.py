@@ -2,7 +2,7 @@
 
 Terms:
     source: One pytree on disk that enters the mean: a checkpoint's weights, or a snapshot.
-    weights: In this folder, the factors of a mean, and never a model's parameters. They are a
+    weights: As a name in this folder, the factors of a mean, and not a model's parameters: a
         matrix with a column for each source and a row for each mean. `sweep` computes
         several means in one pass, and every other caller has a single row.
     coefficients: The weights, with each row scaled to add up to 1.

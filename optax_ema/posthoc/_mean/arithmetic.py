@@ -68,6 +68,7 @@ def weighted_means(
             sums.add(pending)
             pending.clear()  # Frees the arrays before the next source is read.
 
+    # A mean may reuse the last source's array. Each block is summed before it is overwritten.
     means = []
     for array, dtype in zip(pending[-1].arrays, dtypes, strict=True):
         means.append(_allocate_means(array, len(weights), dtype))

@@ -82,7 +82,8 @@ class SnapshotWriter:
     def save(self, opt_state: OptState) -> None:
         """Saves every power-function EMA in the state, and returns once they are on disk.
 
-        It writes nothing if no EMA has been updated since the last save, or at all.
+        It writes nothing if no EMA has been updated since the last save, or at all. Even so, the
+        first call moves the saves that are not this run's under `superseded/`.
         """
         parts = _find_parts_or_raise(opt_state)
         count = power_emas.common_count(parts)
