@@ -118,7 +118,10 @@ def test_an_index_that_leads_outside_its_folder_is_refused(command, tmp_path, ab
         ("merge like --like=like --out=other", "other already exists"),
         ("merge like --like=like --out=out.safetensors", "is a local folder"),
         ("merge like --like=org/name --out=out", "snapshot_download"),
-        ("merge like --like=like/config.json --out=out", "is not a folder or a safetensors file. As like"),
+        (
+            "merge like --like=like/config.json --out=out",
+            "is not a folder or a safetensors file. As like",
+        ),
         ("merge like --like=RUN --out=out", "is an Orbax checkpoint"),
         ("merge other --like=like --out=out", "Leaves without a tensor: w"),
         ("merge like --like=like --frozen=x --out=out", "keep their own tensors"),
