@@ -52,7 +52,7 @@ class Tile(NamedTuple):
 def tiles_of(array: Leaf) -> list[Tile]:
     """Returns a tile for each distinct shard on this host. A NumPy array is a single tile."""
     if not isinstance(array, jax.Array):
-        return [Tile(_whole_bounds(np.shape(array)), array)]
+        return [Tile(whole_bounds(np.shape(array)), array)]
     # Replicas have the same bounds, so only one of them is kept.
     shards = {
         _bounds_of(shard.index, array.shape): shard.data for shard in array.addressable_shards
@@ -103,10 +103,15 @@ def without_axes(items: Sequence[_Item], axes: Container[int]) -> tuple[_Item, .
     return tuple(item for axis, item in enumerate(items) if axis not in axes)
 
 
+def whole_bounds(shape: Shape) -> Bounds:
+    """Returns the bounds that cover a whole array."""
+    return tuple((0, size) for size in shape)
+
+
 def local_bounds(shape: Shape, sharding: Sharding | None) -> list[Bounds]:
     """Returns the sorted bounds of this host's distinct shards. No sharding means a single one."""
     if sharding is None:
-        return [_whole_bounds(shape)]
+        return [whole_bounds(shape)]
     indices = sharding.addressable_devices_indices_map(shape).values()
     return sorted({_bounds_of(index, shape) for index in indices})
 
@@ -193,7 +198,7 @@ def assemble_array(
     Without a sharding, the result is a NumPy array.
     """
     if sharding is None:
-        return assemble_block(_whole_bounds(shape), tiles, dtype)
+        return assemble_block(whole_bounds(shape), tiles, dtype)
 
     def make_shard(index: tuple[slice, ...] | None) -> np.ndarray:
         return assemble_block(_bounds_of(index, shape), tiles, dtype)
@@ -230,10 +235,6 @@ def _identity(array: jax.Array) -> jax.Array:
 def _fastest_axis(array: np.ndarray) -> int:
     """Returns the axis with the smallest stride, along which elements are closest in memory."""
     return int(np.argmin(array.strides))
-
-
-def _whole_bounds(shape: Shape) -> Bounds:
-    return tuple((0, size) for size in shape)
 
 
 def _shape_of(bounds: Bounds) -> Shape:

@@ -18,6 +18,7 @@ module of `h.0.attn.c_proj.weight` is `h.0.attn`, which holds `c_proj` and its s
 import collections
 from collections.abc import Mapping
 
+from optax_ema._common.trees import ancestors
 from optax_ema._common.types import Path
 from optax_ema._io.convert.layouts import TensorLayout
 from optax_ema._io.convert.name_matching import TensorGroup
@@ -98,7 +99,7 @@ class _ModuleEvidence:
         for name, orientations in evidence_by_tensor.items():
             module = _module_of(name)
             self._own[module] |= orientations
-            for enclosing in _enclosing_modules(module):
+            for enclosing in ancestors(module):
                 self._nested[enclosing] |= orientations
 
     def orientation_of(self, name: str, *, has_in_out_option: bool) -> Orientation:
@@ -117,7 +118,7 @@ class _ModuleEvidence:
 
     def _nearest_evidence(self, module: Path) -> set[Orientation]:
         """Returns all the evidence inside the nearest enclosing module that has any."""
-        for enclosing in _enclosing_modules(module):
+        for enclosing in reversed(ancestors(module)):
             if self._nested[enclosing]:
                 return self._nested[enclosing]
         return set()
@@ -126,8 +127,3 @@ class _ModuleEvidence:
 def _module_of(name: str) -> Path:
     """Returns the module that holds a tensor's layer: `("attn",)` for `attn.c_proj.weight`."""
     return split_name(name)[:-2]
-
-
-def _enclosing_modules(module: Path) -> list[Path]:
-    """Returns the module itself, then its parent, and so on up to the whole model, `()`."""
-    return [module[:length] for length in range(len(module), -1, -1)]

@@ -121,7 +121,7 @@ class TensorPairing:
         for piece in self.pieces_by_leaf[path]:
             dtype = tensors[piece.name].dtype
             dtypes.append(through.widened(dtype) if self.transforms.get(piece.name) else dtype)
-        whole = _whole_bounds(self.leaf_structs[path].shape)
+        whole = tiles.whole_bounds(self.leaf_structs[path].shape)
         return self.load_blocks(path, tensors, [whole], casts.common_dtype(dtypes))[whole]
 
     def load_blocks(
@@ -154,7 +154,7 @@ class TensorPairing:
         tensor = self._apply_load_transforms(piece.name, tensor)
         values = self._view_as_layer(piece, tensor)
         casts.check_values(piece.name, values, dtype)
-        return tiles.as_layer(Tile(_whole_bounds(values.shape), values), piece.layer)
+        return tiles.as_layer(Tile(tiles.whole_bounds(values.shape), values), piece.layer)
 
     def _apply_load_transforms(self, name: str, tensor: np.ndarray) -> np.ndarray:
         """Returns a tensor after `through`, and checks that each transform can be undone."""
@@ -211,7 +211,7 @@ class TensorPairing:
         for piece in self.pieces_by_tensor[name]:
             view = self._view_as_layer(piece, tensor)
             for tile in gather_layer(leaves[piece.path], piece.layer):
-                tiles.paste(tile, view, _whole_bounds(view.shape))
+                tiles.paste(tile, view, tiles.whole_bounds(view.shape))
         return tensor
 
     # Both directions.
@@ -256,14 +256,9 @@ def _export_in_batches(
         stop = min(start + batch_rows, row_count)
         batch = np.empty((stop - start, *row_shape), dtype)
         # The tiles are in the leaf's axis order, so the batch and its bounds are permuted to match.
-        bounds_in_tensor = ((start, stop), *_whole_bounds(tuple(row_shape)))
+        bounds_in_tensor = ((start, stop), *tiles.whole_bounds(tuple(row_shape)))
         bounds_in_layer = tuple(bounds_in_tensor[axis] for axis in layout.permutation)
         for tile in layer_tiles:
             tiles.paste(tile, batch.transpose(layout.permutation), bounds_in_layer)
         result[start:stop] = cast(batch)
     return result
-
-
-def _whole_bounds(shape: Shape) -> Bounds:
-    """Returns the bounds that cover a whole array."""
-    return tuple((0, size) for size in shape)
