@@ -28,7 +28,7 @@ NEEDS_oldest = -e . jax==0.5.3 jaxlib==0.5.3 numpy==1.26.4 optax==0.2.4 flax==0.
 	orbax-checkpoint==0.11.13 chex equinox pytest pytest-xdist
 # Without the bound, a pip that cannot get libtpu tries every older JAX before it gives up.
 NEEDS_tpu = -e '.[examples]' 'jax[tpu]>=0.10'
-NEEDS_gpu = -e . 'jax[cuda12]'
+NEEDS_gpu = -e '.[flax]' 'jax[cuda12]'
 NEEDS_gpu-newest = $(NEEDS_gpu)
 NEEDS_parity = -e .
 NEEDS_$(BACK_END) = -e . '$(JAX)'
@@ -67,8 +67,8 @@ QUICK = $(if $(filter all,$(COVER)),,--quick-code)
 # The tests of the core that run on the other versions of JAX too. `ONLY=` runs all of them.
 ONLY = versions
 ELSEWHERE = $(PYTEST) $(QUICK) --cover=$(or $(COVER),values)
-CORE = $(addprefix tests/, common sharding schedules ema state low_memory migrate convert pytorch \
-	test_lowered.py test_nadam.py test_narrow_updates.py test_precision.py test_rounding.py \
+CORE = $(addprefix tests/, common sharding schedules ema state low_memory gradients migrate convert \
+	pytorch test_lowered.py test_nadam.py test_narrow_updates.py test_precision.py test_rounding.py \
 	test_rules.py test_weight_decay.py)
 
 .PHONY: demo test test-newest test-oldest lint notebooks docs bench check-tpu check-gpu real-size

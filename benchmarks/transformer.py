@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 
 HEAD = 64
 
@@ -58,6 +59,32 @@ def scanned_loss(params: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
         return _layer(optax.tree.cast(layer, jnp.bfloat16), x), None
 
     x, _ = jax.lax.scan(run_layer, embedding[tokens[:, :-1]], layers)
+    return _cross_entropy(embedding, x, tokens)
+
+
+def nnx_model(params: dict[str, jax.Array]) -> nnx.Dict:
+    """Puts stacked leaves into an NNX model."""
+    layers = {name: nnx.Param(value) for name, value in params.items()}
+    embedding = layers.pop("embedding")
+    return nnx.Dict(embedding=embedding, layers=nnx.Dict(layers))
+
+
+def params_of(model: nnx.Dict) -> dict[str, jax.Array]:
+    """Undoes `nnx_model`."""
+    return {"embedding": model.embedding[...]} | nnx.to_pure_dict(nnx.state(model.layers))
+
+
+def nnx_loss(model: nnx.Dict, tokens: jax.Array) -> jax.Array:
+    """`scanned_loss` for an NNX model, through NNX's own `scan` and `remat`."""
+    embedding = model.embedding[...].astype(jnp.bfloat16)
+
+    @nnx.scan(out_axes=nnx.Carry)
+    @nnx.remat
+    def run_layers(x: jax.Array, layer: nnx.Dict) -> jax.Array:
+        params = nnx.to_pure_dict(nnx.state(layer))
+        return _layer(optax.tree.cast(params, jnp.bfloat16), x)
+
+    x = run_layers(embedding[tokens[:, :-1]], model.layers)
     return _cross_entropy(embedding, x, tokens)
 
 

@@ -90,10 +90,13 @@ def memory_of(
 
     params = {name: jax.ShapeDtypeStruct(shape, weights) for name, shape in model.shapes.items()}
     arguments = params, jax.eval_shape(tx.init, params), model.batch
+    return compiled_memory(step, arguments, sum(map(math.prod, model.shapes.values())))
+
+
+def compiled_memory(step: Callable[..., Any], arguments: tuple[Any, ...], parameters: int) -> Memory:
+    """Compiles a step for the H100, with its first two arguments donated."""
     jitted = jax.jit(step, in_shardings=on_the_gpu(), donate_argnums=(0, 1))
     analysis = jitted.lower(*arguments).compile().memory_analysis()
-
-    parameters = sum(map(math.prod, model.shapes.values()))
     not_in_place = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
     scratch = analysis.temp_size_in_bytes + not_in_place
     return Memory(analysis.argument_size_in_bytes / parameters, scratch / parameters)

@@ -10,6 +10,9 @@ from optax_ema._ema.power import power_ema
 from optax_ema._ema.primal import primal_averaging
 from optax_ema._ema.switch import switch_ema
 from optax_ema._ema.window import EmaWindow, ema_window
+from optax_ema._gradients.accumulation import accumulated_value_and_grad
+from optax_ema._gradients.clipping import clip_by_global_norm
+from optax_ema._gradients.skipping import apply_if_finite
 from optax_ema._low_memory import LowMemoryState, low_memory
 from optax_ema._migrate import Migration, migrate
 from optax_ema._nadam import NAdamLeafState, NAdamState
@@ -44,7 +47,10 @@ __all__ = [
     "NAdamState",
     "ParamsEmaState",
     "StochasticRoundingState",
+    "accumulated_value_and_grad",
     "add_decoupled_weight_decay",
+    "apply_if_finite",
+    "clip_by_global_norm",
     "cosine_weight_decay_schedule",
     "ema",
     "ema_cosine_schedule",

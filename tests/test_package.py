@@ -12,14 +12,18 @@ PUBLIC = {
     "": """
         DecoupledWeightDecayState EmaWindow LowMemoryState Migration NAdamLeafState NAdamState
         ParamsEmaState StochasticRoundingState
-        add_decoupled_weight_decay cosine_weight_decay_schedule ema ema_cosine_schedule
+        accumulated_value_and_grad add_decoupled_weight_decay apply_if_finite clip_by_global_norm
+        cosine_weight_decay_schedule ema ema_cosine_schedule
         ema_half_life_schedule ema_linear_schedule ema_metrics ema_num_updates_schedule ema_params
         ema_warmup_schedule ema_window half_life_decay low_memory migrate nadam nadamw power_ema
         presets primal_averaging reset_ema scale_by_nadam set_ema_params stochastic_rounding
         switch_ema update_ema warmup_cosine_schedule weight_decay_mask
     """,
     "presets": "dalle2 diffusers ema_pytorch ijepa swa timm torch_ema",
-    "nnx": "EMA average_parameters copy_to ema_model recompute_batch_stats teacher",
+    "nnx": """
+        EMA accumulated_value_and_grad average_parameters copy_to ema_model recompute_batch_stats
+        teacher
+    """,
     "linen": "recompute_batch_stats",
     "posthoc": "Merged Reconstruction SnapshotWriter merge read_average reconstruct sweep",
     "pytorch": """

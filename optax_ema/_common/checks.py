@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from optax_ema._common.dtypes import dtype_of, is_float
 from optax_ema._common.messages import with_migrate_advice
@@ -139,6 +140,18 @@ def glob_patterns(name: str, value: Unchecked) -> tuple[str, ...]:
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f'{name} is {value!r}. Pass a glob pattern such as "*/bias", or a list.')
     return patterns
+
+
+def transformation(name: str, value: Unchecked) -> optax.GradientTransformationExtraArgs:
+    """Returns an option that must be a transformation, as one that takes extra arguments."""
+    if isinstance(value, optax.MultiSteps):  # Its `update` takes them, but does not say so.
+        return optax.GradientTransformationExtraArgs(value.init, value.update)
+    if not all(callable(getattr(value, method, None)) for method in ("init", "update")):
+        raise TypeError(
+            f"{name} is {value!r}, which is not a transformation. Pass one, such as "
+            "optax.adamw(1e-3)."
+        )
+    return optax.with_extra_args_support(value)
 
 
 def as_schedule(name: str, value: Unchecked) -> Schedule:

@@ -79,6 +79,12 @@ def is_nnx_state(tree: PyTree) -> bool:
     return hasattr(type(tree), "flat_state")
 
 
+def is_nnx_module(tree: PyTree) -> bool:
+    """Returns whether a tree is an `nnx.Module`."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(tree, nnx.Module)
+
+
 def is_nnx_optimizer_variable(node: PyTree) -> bool:
     """Returns whether a node is an `nnx.OptState`, as all the Variables of an optimizer are."""
     nnx = sys.modules.get("flax.nnx")

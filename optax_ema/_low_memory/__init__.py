@@ -35,6 +35,7 @@ from collections.abc import Mapping
 
 import optax
 
+from optax_ema._common.checks import transformation
 from optax_ema._common.masks import check_mask
 from optax_ema._common.storage import Coded, MomentFormat, with_state_on_device
 from optax_ema._common.types import DType, Mask, Params, Updates
@@ -83,16 +84,9 @@ def low_memory(
         >>> print(f"{total / 512**2:.2f} bytes per parameter")
         4.01 bytes per parameter
     """
-    if isinstance(tx, optax.MultiSteps):  # Its `update` takes extra arguments, but does not say so.
-        tx = optax.GradientTransformationExtraArgs(tx.init, tx.update)
-    if not all(callable(getattr(tx, name, None)) for name in ("init", "update")):
-        raise TypeError(
-            f"tx is {tx!r}, which is not a transformation. Pass one, as in "
-            'low_memory(optax.adamw(1e-3), "int8").'
-        )
+    inner = transformation("tx", tx)
     check_mask(mask)
     options = LowMemoryOptions(MomentFormat(state_dtype), mask, parse_fields(fields))
-    inner = optax.with_extra_args_support(tx)
 
     def init(params: Params) -> LowMemoryState:
         return initial_state.init(inner, options, params)

@@ -1,4 +1,4 @@
-"""Models on the EMA of their weights, for Flax NNX.
+"""Models on the EMA of their weights, and gradient accumulation, for Flax NNX.
 
 An EMA lives in one of two places. In the chain of an `nnx.Optimizer`, it is read by `ema_model`,
 `teacher`, `copy_to` and `average_parameters`. In an `EMA` object, it is updated by a call of its
@@ -30,11 +30,21 @@ The modules, in reading order:
 - `_recompute_plan`: decides, from the `batch_stats` argument, which statistics are recomputed.
 - `_ema_model`: `ema_model`, `teacher` and `copy_to`, which build a second model on the EMA.
 - `_swap`: `average_parameters`, which puts the EMA into the live model for a `with` block.
+- `_accumulation`: `accumulated_value_and_grad`, which needs none of the others.
 """
 
+from optax_ema.nnx._accumulation import accumulated_value_and_grad
 from optax_ema.nnx._ema import EMA
 from optax_ema.nnx._ema_model import copy_to, ema_model, teacher
 from optax_ema.nnx._recompute import recompute_batch_stats
 from optax_ema.nnx._swap import average_parameters
 
-__all__ = ["EMA", "average_parameters", "copy_to", "ema_model", "recompute_batch_stats", "teacher"]
+__all__ = [
+    "EMA",
+    "accumulated_value_and_grad",
+    "average_parameters",
+    "copy_to",
+    "ema_model",
+    "recompute_batch_stats",
+    "teacher",
+]
