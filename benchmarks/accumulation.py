@@ -194,7 +194,9 @@ def print_peaks(models: list[Model]) -> None:
     with ThreadPoolExecutor(2) as pool:
         for make, precision in rows:
             trainers = [make(model, precision) for model in models]
-            peaks = pool.map(functools.partial(peak_of, weights=precision.weights), trainers, models)
+            peaks = pool.map(
+                functools.partial(peak_of, weights=precision.weights), trainers, models
+            )
             cells = " | ".join(f"{peak:.2f}" for peak in peaks)
             print(f"| {make.__name__}, {precision.name} | {cells} |", flush=True)
 

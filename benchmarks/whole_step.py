@@ -93,7 +93,9 @@ def memory_of(
     return compiled_memory(step, arguments, sum(map(math.prod, model.shapes.values())))
 
 
-def compiled_memory(step: Callable[..., Any], arguments: tuple[Any, ...], parameters: int) -> Memory:
+def compiled_memory(
+    step: Callable[..., Any], arguments: tuple[Any, ...], parameters: int
+) -> Memory:
     """Compiles a step for the H100, with its first two arguments donated."""
     jitted = jax.jit(step, in_shardings=on_the_gpu(), donate_argnums=(0, 1))
     analysis = jitted.lower(*arguments).compile().memory_analysis()

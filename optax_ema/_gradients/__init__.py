@@ -21,7 +21,8 @@ Modules, in reading order:
     shares        From the weights to each micro-batch's share.
     microbatches  Checking the micro-batches, and finding the stand-in.
     sums          Adding a gradient to the sums, without ever holding it as a second tree.
-    additions     Finding the sums that a backward pass would add to too often for bfloat16.
+    half_sums     Keeping a backward pass from adding to a half-precision sum too often.
+    additions     Counting those additions.
     state         Finding the part of the state that the loop has to carry.
     devices       What varies over the devices of `shard_map` or `pmap`.
 

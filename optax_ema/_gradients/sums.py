@@ -6,7 +6,6 @@ stack of gradients before any is added. But `backward.with_refs(refs)`, where `b
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
@@ -15,13 +14,11 @@ import numpy as np
 
 from optax_ema._common.dtypes import BFLOAT16, compute_dtype, is_half
 from optax_ema._common.storage import ByPath
-from optax_ema._common.types import PyTree, Unchecked
-from optax_ema._gradients.additions import added_repeatedly
+from optax_ema._common.types import DType, Path, PyTree, Unchecked
+from optax_ema._gradients.half_sums import run_diverted
 
 # The function that `jax.vjp` returns. It is also a pytree, of what the forward pass has saved.
 Backward: TypeAlias = Any
-# From a backward pass, its cotangent and the sums, to the new sums.
-AddGradient: TypeAlias = Callable[[Backward, jax.Array, ByPath], ByPath]
 
 # A bfloat16 sum is about 0.4% off after 16 additions, 7% after 256 and 34% after 1,024.
 MAX_BFLOAT16_MICROBATCHES = 16
@@ -53,42 +50,52 @@ def dtype_of_sum(param: jax.Array, count: int, sum_dtype: np.dtype | None) -> np
 
 
 def add_gradient(backward: Backward, cotangent: jax.Array, params: ByPath, sums: ByPath) -> ByPath:
-    """Returns `sums` plus `backward(cotangent)`, which is a gradient of `params`.
-
-    Most leaves are added in place. Two kinds get their whole gradient first, and then one addition:
-    a sum of another dtype than its gradient's, and a half-precision sum that the backward pass
-    would add to repeatedly.
-    """
+    """Returns `sums` plus `backward(cotangent)`, which is a gradient of `params`."""
     dtypes = {path: param.dtype for path, param in params.items()}
-    other_dtype = {path for path in sums if sums[path].dtype != dtypes[path]}
-    repeated = {path for path in sums if is_half(sums[path])} - other_dtype
-    if repeated:
-        repeated &= added_repeatedly(functools.partial(_add_in_place, backward, cotangent), params)
-    separate = sorted(other_dtype | repeated)
 
+    # JAX cannot batch a ref that a `scan` slices, nor differentiate one inside `jax.checkpoint`. So
+    # under `vmap`, `grad` and `jvp`, `_add_by_value` takes the place of `_add_in_place`.
     def add(backward: Backward, cotangent: jax.Array, sums: ByPath) -> ByPath:
-        zeros = {path: jnp.zeros_like(sums[path], dtypes[path]) for path in separate}
-        results = _add_in_place(backward, cotangent, sums | zeros)
-        for path in separate:
-            grad = results[path]
-            if path in repeated:
-                # XLA would rewrite sum + scatter(zeros, rows) as scatter(sum, rows).
-                grad = jax.lax.optimization_barrier(grad)
-            results[path] = _add_leaf(sums[path], grad)
-        return results
+        return _add_in_place(backward, cotangent, sums, dtypes)
 
-    return _with_fallback(add)(backward, cotangent, sums)
+    batchable = jax.custom_batching.custom_vmap(add)
+    batchable.def_vmap(_add_batched)
+    differentiable = jax.custom_jvp(batchable)
+    differentiable.defjvp(functools.partial(jax.jvp, _add_by_value))
+    return differentiable(backward, cotangent, sums)
 
 
-def _add_in_place(backward: Backward, cotangent: jax.Array, sums: ByPath) -> ByPath:
-    """Returns `sums` after a backward pass has added to them. They have the gradients' dtypes."""
-    # Refs from `jax.new_ref` cannot be compiled inside the custom rules of `_with_fallback`.
+def _add_in_place(
+    backward: Backward, cotangent: jax.Array, sums: ByPath, dtypes: dict[Path, DType]
+) -> ByPath:
+    """Returns the sums after the backward pass has added to them. `dtypes` are the gradients'."""
+    # Refs from `jax.new_ref` cannot be compiled inside a `custom_jvp`, and those of this can.
     from jax.experimental.pallas import run_state
+
+    # A backward pass can add only to an array of the gradient's dtype. A sum of another dtype gets
+    # the whole gradient afterwards, so it needs room for that too.
+    whole_grads = {}
+    scratch = {}
+    for path, total in sums.items():
+        if total.dtype != dtypes[path]:
+            whole_grads[path] = jnp.zeros_like(total, dtypes[path])
+        elif is_half(total):
+            scratch[path] = jnp.zeros_like(total)  # XLA removes those that stay unused.
 
     def run_backward(refs: ByPath) -> None:
         backward.with_refs(refs)(cotangent)
 
-    return run_state(run_backward)(sums)
+    def add_to_refs(refs: tuple[ByPath, ByPath, ByPath]) -> None:
+        sums, whole_grads, scratch = refs
+        if scratch:
+            run_diverted(run_backward, sums | whole_grads, scratch)
+        else:
+            run_backward(sums | whole_grads)
+        for path, grad in whole_grads.items():
+            sums[path][...] = _add_leaf(sums[path][...], grad[...])
+
+    new_sums, _, _ = run_state(add_to_refs)((sums, whole_grads, scratch))
+    return new_sums
 
 
 def _add_by_value(backward: Backward, cotangent: jax.Array, sums: ByPath) -> ByPath:
@@ -100,18 +107,6 @@ def _add_by_value(backward: Backward, cotangent: jax.Array, sums: ByPath) -> ByP
 def _add_leaf(total: jax.Array, grad: jax.Array) -> jax.Array:
     """Returns `total + grad` in the dtype of `total`."""
     return total + grad.astype(total.dtype)
-
-
-def _with_fallback(add: AddGradient) -> AddGradient:
-    """Returns `add`, with `_add_by_value` in its place under `vmap`, `grad` and `jvp`.
-
-    JAX cannot batch a ref that a `scan` slices, nor differentiate one inside `jax.checkpoint`.
-    """
-    batchable = jax.custom_batching.custom_vmap(add)
-    batchable.def_vmap(_add_batched)
-    differentiable = jax.custom_jvp(batchable)
-    differentiable.defjvp(functools.partial(jax.jvp, _add_by_value))
-    return differentiable
 
 
 def _add_batched(size: int, is_batched: PyTree, *arguments: PyTree) -> tuple[ByPath, ByPath]:

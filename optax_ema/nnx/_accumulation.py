@@ -3,6 +3,7 @@
 The loop is in `optax_ema._gradients`. This module turns the model into arrays for it, and back.
 """
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -66,7 +67,9 @@ def accumulated_value_and_grad(
         for path in trained:
             del state[_in_model(path)]
 
-        @jax.jit  # The loop traces it twice, and this makes the second time free.
+        # The loop traces it twice, and `jit` makes the second time free. It is inlined because
+        # `_gradients/half_sums.py` can treat only the outermost equations one by one.
+        @functools.partial(jax.jit, inline=True)
         def stateful_loss(trained: ByPath, state: ByPath, microbatch: PyTree) -> PyTree:
             values = state | {_in_model(path): param for path, param in trained.items()}
             model, args = nnx.merge(graphdef, leaves.rebuild(values), copy=True)

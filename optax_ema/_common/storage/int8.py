@@ -161,7 +161,8 @@ def _row_scale_without_overflows(
     """
     value = moment.value
     if second_moment is not None and value is not second_moment:
-        value = jnp.where(jnp.isfinite(second_moment), value, NEGATIVE_ZERO)
+        # With `isfinite`, a GPU may store the mask in order to share it with `row_scale_of`.
+        value = jnp.where(second_moment < np.inf, value, NEGATIVE_ZERO)
     return formulas.row_scale_of(value, moment.like.codes.dtype, moment.like.row_axes)
 
 
