@@ -1,7 +1,7 @@
 """What varies over the devices of `shard_map` or `pmap`.
 
 Only `shard_map` with its default `check_vma=True` records that in an array's type. Under `pmap`
-every array looks replicated. Outside both there are no axes, and a `psum` over none does nothing.
+every array looks replicated. Outside both there are no axes.
 """
 
 from collections.abc import Hashable, Iterable
@@ -21,6 +21,11 @@ def as_axis_names(axis_name: Hashable | list[Hashable]) -> AxisNames:
     if isinstance(axis_name, tuple | list):
         return tuple(axis_name)
     return (axis_name,)
+
+
+def sum_over(leaf: Leaf, axes: AxisNames) -> Leaf:
+    """Returns the sum of an array over the devices along `axes`, of which there may be none."""
+    return jax.lax.psum(leaf, axes) if axes else leaf
 
 
 def varying_axes(leaf: Leaf) -> AxisNames:

@@ -20,7 +20,7 @@ from optax_ema._common.dtypes import NEGATIVE_ZERO, compute_dtype
 from optax_ema._common.sharding.placing import zeros_like
 from optax_ema._common.storage import ByPath
 from optax_ema._common.types import DType, PyTree, Unchecked
-from optax_ema._gradients.devices import AxisNames, as_varying, replicated_axes, varying_axes
+from optax_ema._gradients.devices import AxisNames, as_varying, replicated_axes, sum_over, varying_axes
 from optax_ema._gradients.microbatches import count_microbatches, find_stand_in
 from optax_ema._gradients.shares import Shares, checked_weights, shares_of
 from optax_ema._gradients.state import changing_part
@@ -92,11 +92,11 @@ def accumulate(
     (sums, carried), (losses, aux) = jax.lax.scan(run_microbatch, (sums, carried), inputs)
 
     # 4. Add up the devices.
-    loss = jax.lax.psum(losses.sum(), axes)
+    loss = sum_over(losses.sum(), axes)
     grads = {}
     for path, param in params.items():
         # The backward pass has already added up the gradient of a sharded parameter.
-        total = jax.lax.psum(sums[path], replicated_axes(param, axes))
+        total = sum_over(sums[path], replicated_axes(param, axes))
         grads[path] = _as_gradient(total, unit, shares, param.dtype)
     return Accumulated(loss, aux, grads, carried)
 
@@ -123,7 +123,7 @@ def _advance(is_real: jax.Array, axes: AxisNames, new: jax.Array, old: jax.Array
 
     A replicated leaf must stay the same on all devices, so it advances if any has real data.
     """
-    real_devices = jax.lax.psum(is_real.astype(jnp.int32), replicated_axes(old, axes))
+    real_devices = sum_over(is_real.astype(jnp.int32), replicated_axes(old, axes))
     return jnp.where(real_devices > 0, new, old)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from optax_ema._common.checks import is_traced
 from optax_ema._common.types import Unchecked
-from optax_ema._gradients.devices import AxisNames, as_varying, varying_axes
+from optax_ema._gradients.devices import AxisNames, as_varying, sum_over, varying_axes
 
 
 class Shares(NamedTuple):
@@ -63,11 +63,14 @@ def checked_weights(weights: Unchecked, count: int, axes: AxisNames) -> jax.Arra
 
 def shares_of(weights: jax.Array, axes: AxisNames) -> Shares:
     """Returns the shares of the micro-batches, among those on all the devices along `axes`."""
-    weights = jnp.where(_is_valid(weights), weights, jnp.nan)
+    # A bad weight becomes 0/0. A constant NaN would trip `jax.debug_nans` in a healthy step too.
+    weights += 0 / _is_valid(weights).astype(weights.dtype)
     weights = as_varying(weights, axes)
-    total = jax.lax.psum(weights.sum(), axes)
+    total = sum_over(weights.sum(), axes)
     values = weights / jnp.where(total == 0, 1, total)
-    largest = jax.lax.pmax(jax.lax.stop_gradient(values).max(), axes)
+    largest = jax.lax.stop_gradient(values).max()
+    if axes:
+        largest = jax.lax.pmax(largest, axes)
     return Shares(values, values != 0, largest)
 
 

@@ -3,7 +3,6 @@
 The loop is in `optax_ema._gradients`. This module turns the model into arrays for it, and back.
 """
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -56,20 +55,19 @@ def accumulated_value_and_grad(
     def value_and_grad(
         model: nnx.Module, microbatches: PyTree, *args: Any, weights: Unchecked = None
     ) -> tuple[Any, nnx.State]:
-        params = _trained_leaves(model, wrt)
+        # The model and the arguments are one graph, since they may share Variables. The loop works
+        # on a copy whose Variables hold plain arrays.
+        objects = (model, args)
+        copies = nnx.with_vars(objects, hijax=False, ref=False)
+        params = _trained_leaves(copies[0], wrt)
         trained = accumulation.differentiable(params)
 
-        # The model and the arguments are one graph, since they may share Variables.
-        objects = (model, args)
-        graphdef, all_state = nnx.split(objects, graph=True)
+        graphdef, all_state = nnx.split(copies, graph=True)
         leaves = Leaves(all_state)
         state = _state_leaves(all_state)
         for path in trained:
             del state[_in_model(path)]
 
-        # The loop traces it twice, and `jit` makes the second time free. It is inlined because
-        # `_gradients/half_sums.py` can treat only the outermost equations one by one.
-        @functools.partial(jax.jit, inline=True)
         def stateful_loss(trained: ByPath, state: ByPath, microbatch: PyTree) -> PyTree:
             values = state | {_in_model(path): param for path, param in trained.items()}
             model, args = nnx.merge(graphdef, leaves.rebuild(values), copy=True)

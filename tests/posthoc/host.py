@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -88,6 +89,25 @@ def change_the_layout():
             check(array, expected)
 
 
+def accumulate():
+    """Each of the four devices has one column of the micro-batches, and one host has no data."""
+    mesh = Mesh(jax.devices("cpu"), "x")
+    values = np.float32([[0, 0, 1, 0], [0, 0, 2, 6]])
+    x = jax.make_array_from_callback((2, 4), NamedSharding(mesh, P(None, "x")), values.__getitem__)
+
+    def loss_fn(w, x):
+        return w * x.sum() / jnp.count_nonzero(x)
+
+    def step(w, x, axis_name=None):
+        value_and_grad = oe.accumulated_value_and_grad(loss_fn, axis_name=axis_name)
+        return value_and_grad(w, x, weights=jnp.count_nonzero(x, axis=1))
+
+    specs = {"in_specs": (P(), P(None, "x")), "out_specs": P()}
+    manual_step = jax.shard_map(functools.partial(step, axis_name="x"), mesh=mesh, **specs)
+    for run_step in (step, manual_step):
+        np.testing.assert_allclose(jax.device_get(jax.jit(run_step)(2.0, x)), (6, 3), rtol=1e-6)
+
+
 def load_and_ship(folder):
     """A stack of four layers, in a file each. The first host alone cannot write the last folder."""
     mesh, mapped, gather = (
@@ -141,4 +161,5 @@ if __name__ == "__main__":
     orbax.Item.read = read_only_own_shards
     run(Path(folder), int(stop_at))
     change_the_layout()
+    accumulate()
     load_and_ship(Path(folder).parent)
