@@ -121,6 +121,7 @@ docs: $(TOOLS)/ready
 
 bench: $(TEST)/ready
 	$(TEST)/bin/python benchmarks/training.py
+	$(TEST)/bin/python benchmarks/accumulation.py time
 	$(TEST)/bin/python benchmarks/compiling.py
 	$(TEST)/bin/python benchmarks/scaling.py
 	$(TEST)/bin/python benchmarks/merge.py
@@ -144,6 +145,8 @@ check-gpu: $(VENV)/gpu/ready $(VENV)/gpu-newest/ready
 	for env in gpu gpu-newest; do JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
 		$(VENV)/$$env/bin/python benchmarks/whole_step.py || exit; done
 	for env in gpu gpu-newest; do JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
+		$(VENV)/$$env/bin/python benchmarks/accumulation.py peak || exit; done
+	for env in gpu gpu-newest; do JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
 		$(VENV)/$$env/bin/python benchmarks/compiling.py gpu || exit; done
 
 upstream:
@@ -166,10 +169,15 @@ check-constraints-%: $(VENV)/%/ready
 real-size: $(VENV)/real-size/ready
 	$(VENV)/real-size/bin/python examples/move_distilgpt2.py
 
+# A run that is stopped and resumed must write the same weights as an unbroken one.
+real-memory: FINE_TUNE = $(VENV)/real-size/bin/python examples/fine_tune_smollm2.py
 real-memory: $(VENV)/real-size/ready
 	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
-		for run in 'fine_tune_smollm2.py --stop-at 20' fine_tune_smollm2.py check_smollm2.py; do \
-		$(VENV)/real-size/bin/python examples/$$run --folder "$$folder" || exit; done
+		$(FINE_TUNE) --folder "$$folder/resumed" --stop-at 10 && \
+		$(FINE_TUNE) --folder "$$folder/resumed" && \
+		$(FINE_TUNE) --folder "$$folder/unbroken" && \
+		cmp "$$folder"/*/average/model.safetensors && \
+		$(VENV)/real-size/bin/python examples/check_smollm2.py --folder "$$folder/resumed"
 
 bench-smollm2: $(VENV)/real-size/ready
 	$(VENV)/real-size/bin/python benchmarks/smollm2.py shipping

@@ -1,4 +1,4 @@
-"""Two experiments on SmolLM2, with the model, the text and the step of its example.
+"""Two experiments on SmolLM2, with the model and the text of its example.
 
 `recipes` compares float32 with the ways to train in less memory. The model is cut to its first
 four layers, so it has much to learn. `shipping` measures how much of a small fine-tune survives in
@@ -18,16 +18,45 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from tokenizers import Tokenizer
 
 import optax_ema as oe
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
-from fine_tune_smollm2 import BATCH, CONTEXT, MODEL, download, load_tokens, score, train_step
+from fine_tune_smollm2 import (
+    CONTEXT,
+    MODEL,
+    download,
+    held_out_rows,
+    load_text,
+    loss_of,
+    packed_rows,
+    score,
+)
 from llama import Llama, config_in, through
 from low_memory import adamw, recipes
 
 LAYERS = 4
+BATCH = 2
+
+
+def load_tokens(base: str) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to train on, and the held-out ones."""
+    tokenizer = Tokenizer.from_file(f"{base}/tokenizer.json")
+    return packed_rows(tokenizer, load_text(held_out=False)), held_out_rows(tokenizer)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
+def train_step(
+    structure: nnx.GraphDef,
+    tx: optax.GradientTransformation,
+    params: nnx.State,
+    state: Any,
+    batch: jax.Array,
+) -> tuple[nnx.State, Any]:
+    updates, state = tx.update(jax.grad(loss_of, 1)(structure, params, batch), state, params)
+    return optax.apply_updates(params, updates), state
 
 
 def loaded(folder: str, **changes: Any) -> tuple[nnx.GraphDef, nnx.State]:
@@ -102,7 +131,7 @@ def measure_shipping(base: str, steps: int = 100, rate: float = 1e-5) -> None:
     losses = {name: score(structure, weights, held_out) for name, weights in rows.items()}
     print(f"\n| From a held-out loss of {before:.4f} | Loss | Share of the gain |\n|---|---|---|")
     for name, loss in losses.items():
-        print(f"| {name} | {loss:.4f} | {(before - loss) / (before - losses['The average']):.1%} |")
+        print(f"| {name} | {loss:.4f} | {(before - loss) / (before - losses['The EMA']):.1%} |")
 
 
 def main() -> None:

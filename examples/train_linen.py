@@ -18,7 +18,7 @@ from tqdm import trange
 
 import optax_ema as oe
 
-ACCUMULATE, BATCH_SIZE = 2, 32
+MICROBATCHES, MICROBATCH_SIZE = 2, 32
 
 
 class Network(nn.Module):
@@ -43,11 +43,16 @@ def forward(variables: Any, images: jax.Array) -> tuple[jax.Array, Any]:
 
 @functools.partial(jax.jit, donate_argnames="state")
 def train_step(state: TrainState, batch: digits.Digits) -> TrainState:
-    def loss(params: Any) -> tuple[jax.Array, Any]:
-        logits, stats = forward({"params": params, "batch_stats": state.batch_stats}, batch.images)
-        return digits.loss_and_accuracy(logits, batch.labels)[0], stats
+    def loss(params: Any, microbatch: digits.Digits) -> tuple[jax.Array, Any]:
+        variables = {"params": params, "batch_stats": state.batch_stats}
+        logits, stats = forward(variables, microbatch.images)
+        return digits.loss_and_accuracy(logits, microbatch.labels)[0], stats
 
-    grads, stats = jax.grad(loss, has_aux=True)(state.params)
+    microbatches = jax.tree.map(lambda x: x.reshape(MICROBATCHES, -1, *x.shape[1:]), batch)
+    value_and_grad = oe.accumulated_value_and_grad(loss, has_aux=True)
+    (_, stacked_stats), grads = value_and_grad(state.params, microbatches)
+    # Each micro-batch has moved the same statistics by one step. Their mean is one step for all.
+    stats = jax.tree.map(lambda stack: stack.mean(axis=0), stacked_stats)
     return state.apply_gradients(grads=grads, batch_stats=stats)
 
 
@@ -68,25 +73,24 @@ def evaluate(state: TrainState) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checkpoints", type=Path, default=Path("runs/linen"))
-    parser.add_argument("--batches", type=int, default=4000, help="two for each optimizer step")
-    parser.add_argument("--save-every", type=int, default=500, help="in batches")
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--save-every", type=int, default=250)
     args = parser.parse_args()
 
     train, _ = digits.load()
-    # The average goes inside MultiSteps, so that it moves once for each optimizer step.
-    chain = optax.chain(oe.nadamw(1e-2, mask=oe.weight_decay_mask), oe.ema())
+    tx = optax.chain(oe.nadamw(1e-2, mask=oe.weight_decay_mask), oe.ema())
     variables = Network().init(jax.random.key(0), train.images[:1], train=False)
-    state = TrainState.create(apply_fn=None, tx=optax.MultiSteps(chain, ACCUMULATE), **variables)
+    state = TrainState.create(apply_fn=None, tx=tx, **variables)
 
     options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
     with ocp.CheckpointManager(args.checkpoints.resolve(), options=options) as manager:
         start = manager.latest_step() or 0
         if start:
             state = manager.restore(start, args=ocp.args.StandardRestore(state))
-            print(f"Resuming after batch {start}, from {args.checkpoints}.")
-        for done in trange(start + 1, args.batches + 1, desc="training", mininterval=1):
-            state = train_step(state, digits.batch(train, done, BATCH_SIZE))
-            if done % args.save_every == 0 or done == args.batches:
+            print(f"Resuming after step {start}, from {args.checkpoints}.")
+        for done in trange(start + 1, args.steps + 1, desc="training", mininterval=1):
+            state = train_step(state, digits.batch(train, done, MICROBATCHES * MICROBATCH_SIZE))
+            if done % args.save_every == 0 or done == args.steps:
                 manager.save(done, args=ocp.args.StandardSave(state))
     evaluate(state)
 

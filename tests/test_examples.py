@@ -27,16 +27,15 @@ def test_the_sharded_example_learns(example):
 
 @pytest.mark.long
 def test_the_linen_example_ends_the_same_after_a_kill(example, tmp_path):
-    # An odd interval stops it with a gradient half accumulated.
-    command = ["examples/train_linen.py", "--batches=750", "--save-every=151", "--checkpoints"]
+    command = ["examples/train_linen.py", "--steps=400", "--save-every=75", "--checkpoints"]
     with background(*command, tmp_path / "killed") as process:
-        wait_for(tmp_path / "killed/151", process)
-    assert not (tmp_path / "killed/750").exists()
+        wait_for(tmp_path / "killed/75", process)
+    assert not (tmp_path / "killed/400").exists()
     resumed, unbroken = (example(*command, tmp_path / name) for name in ("killed", "unbroken"))
     assert "Resuming" in resumed
     assert held_out(resumed) == held_out(unbroken)
     assert_same_bits(
-        *(restored(tmp_path / name / "750/default") for name in ("killed", "unbroken"))
+        *(restored(tmp_path / name / "400/default") for name in ("killed", "unbroken"))
     )
 
 

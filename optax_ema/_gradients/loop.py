@@ -20,7 +20,13 @@ from optax_ema._common.dtypes import NEGATIVE_ZERO, compute_dtype
 from optax_ema._common.sharding.placing import zeros_like
 from optax_ema._common.storage import ByPath
 from optax_ema._common.types import DType, PyTree, Unchecked
-from optax_ema._gradients.devices import AxisNames, as_varying, replicated_axes, sum_over, varying_axes
+from optax_ema._gradients.devices import (
+    AxisNames,
+    as_varying,
+    replicated_axes,
+    sum_over,
+    varying_axes,
+)
 from optax_ema._gradients.microbatches import count_microbatches, find_stand_in
 from optax_ema._gradients.shares import Shares, checked_weights, shares_of
 from optax_ema._gradients.state import changing_part
