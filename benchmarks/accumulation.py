@@ -67,8 +67,8 @@ LARGE_MODELS = [
 SMALL_MODELS = [
     gpt(256, 6, 4096, rows=2, length=64),
     gpt(256, 6, 4096, rows=16, length=64),
-    resnet(128, 8, images=2, side=32),
-    resnet(128, 8, images=16, side=32),
+    resnet(96, 4, images=2, side=32),
+    resnet(96, 4, images=16, side=32),
 ]
 
 

@@ -57,9 +57,16 @@ def run_diverted(run_backward: Callable[[ByPath], None], sums: ByPath, scratch: 
         values |= zip(equation.outvars, _evaluate(equation, inputs), strict=True)
 
     for path in sorted(diverted):
-        # Without the barrier, XLA rewrites sum + scatter(zeros, rows) as scatter(sum, rows).
-        total, rest = jax.lax.optimization_barrier((sums[path][...], scratch[path][...]))
-        sums[path][...] = total + rest
+        sums[path][...] = add_once(sums[path][...], scratch[path][...])
+
+
+def add_once(total: jax.Array, grad: jax.Array) -> jax.Array:
+    """Returns `total + grad`, in a way that XLA cannot split into several additions.
+
+    It would rewrite `total + scatter(zeros, rows)`, for an embedding, as `scatter(total, rows)`.
+    """
+    total, grad = jax.lax.optimization_barrier((total, grad))
+    return total + grad
 
 
 def _clear_when_ready(scratch: Any, inputs: list[Any]) -> list[Any]:

@@ -14,8 +14,8 @@ import numpy as np
 
 from optax_ema._common.dtypes import BFLOAT16, compute_dtype, is_half
 from optax_ema._common.storage import ByPath
-from optax_ema._common.types import DType, Path, PyTree, Unchecked
-from optax_ema._gradients.half_sums import run_diverted
+from optax_ema._common.types import PyTree, Unchecked
+from optax_ema._gradients.half_sums import add_once, run_diverted
 
 # The function that `jax.vjp` returns. It is also a pytree, of what the forward pass has saved.
 Backward: TypeAlias = Any
@@ -51,62 +51,52 @@ def dtype_of_sum(param: jax.Array, count: int, sum_dtype: np.dtype | None) -> np
 
 def add_gradient(backward: Backward, cotangent: jax.Array, params: ByPath, sums: ByPath) -> ByPath:
     """Returns `sums` plus `backward(cotangent)`, which is a gradient of `params`."""
-    dtypes = {path: param.dtype for path, param in params.items()}
+    arguments = (backward, cotangent, sums)
+    if any(sums[path].dtype != params[path].dtype for path in sums):
+        # A backward pass can add only to an array of the gradient's own dtype.
+        return _add_by_value(*arguments)
+    if any(is_half(total) for total in sums.values()):
+        # To add to one layer of a half-precision stack, a CPU would copy the whole stack.
+        return jax.lax.platform_dependent(*arguments, cpu=_add_by_value, default=_add_in_place)
+    return _add_in_place(*arguments)
 
-    # JAX cannot batch a ref that a `scan` slices, nor differentiate one inside `jax.checkpoint`. So
-    # under `vmap`, `grad` and `jvp`, `_add_by_value` takes the place of `_add_in_place`.
-    def add(backward: Backward, cotangent: jax.Array, sums: ByPath) -> ByPath:
-        return _add_in_place(backward, cotangent, sums, dtypes)
 
-    batchable = jax.custom_batching.custom_vmap(add)
+def _add_by_value(backward: Backward, cotangent: jax.Array, sums: ByPath) -> ByPath:
+    """Computes the whole gradient, and then adds it. A scanned model holds a second tree."""
+    (grads,) = backward(cotangent)
+    new_sums = {}
+    for path, total in sums.items():
+        grad = grads[path].astype(total.dtype)
+        new_sums[path] = add_once(total, grad) if is_half(total) else total + grad
+    return new_sums
+
+
+def _add_in_place(backward: Backward, cotangent: jax.Array, sums: ByPath) -> ByPath:
+    """Calls `_add_to_refs`, or under `vmap`, `grad` and `jvp` calls `_add_by_value`.
+
+    JAX cannot batch a ref that a `scan` slices, nor differentiate one inside `jax.checkpoint`.
+    """
+    batchable = jax.custom_batching.custom_vmap(_add_to_refs)
     batchable.def_vmap(_add_batched)
     differentiable = jax.custom_jvp(batchable)
     differentiable.defjvp(functools.partial(jax.jvp, _add_by_value))
     return differentiable(backward, cotangent, sums)
 
 
-def _add_in_place(
-    backward: Backward, cotangent: jax.Array, sums: ByPath, dtypes: dict[Path, DType]
-) -> ByPath:
-    """Returns the sums after the backward pass has added to them. `dtypes` are the gradients'."""
+def _add_to_refs(backward: Backward, cotangent: jax.Array, sums: ByPath) -> ByPath:
+    """Lets the backward pass add to the sums, which have the gradients' dtypes."""
     # Refs from `jax.new_ref` cannot be compiled inside a `custom_jvp`, and those of this can.
     from jax.experimental.pallas import run_state
-
-    # A backward pass can add only to an array of the gradient's dtype. A sum of another dtype gets
-    # the whole gradient afterwards, so it needs room for that too.
-    whole_grads = {}
-    scratch = {}
-    for path, total in sums.items():
-        if total.dtype != dtypes[path]:
-            whole_grads[path] = jnp.zeros_like(total, dtypes[path])
-        elif is_half(total):
-            scratch[path] = jnp.zeros_like(total)  # XLA removes those that stay unused.
 
     def run_backward(refs: ByPath) -> None:
         backward.with_refs(refs)(cotangent)
 
-    def add_to_refs(refs: tuple[ByPath, ByPath, ByPath]) -> None:
-        sums, whole_grads, scratch = refs
-        if scratch:
-            run_diverted(run_backward, sums | whole_grads, scratch)
-        else:
-            run_backward(sums | whole_grads)
-        for path, grad in whole_grads.items():
-            sums[path][...] = _add_leaf(sums[path][...], grad[...])
-
-    new_sums, _, _ = run_state(add_to_refs)((sums, whole_grads, scratch))
+    # XLA removes each scratch that stays unused.
+    scratch = {path: jnp.zeros_like(total) for path, total in sums.items() if is_half(total)}
+    if not scratch:
+        return run_state(run_backward)(sums)
+    new_sums, _ = run_state(lambda refs: run_diverted(run_backward, *refs))((sums, scratch))
     return new_sums
-
-
-def _add_by_value(backward: Backward, cotangent: jax.Array, sums: ByPath) -> ByPath:
-    """Returns the same new sums without refs. A scanned model then holds a second tree."""
-    (grads,) = backward(cotangent)
-    return jax.tree.map(_add_leaf, sums, jax.lax.optimization_barrier(grads))
-
-
-def _add_leaf(total: jax.Array, grad: jax.Array) -> jax.Array:
-    """Returns `total + grad` in the dtype of `total`."""
-    return total + grad.astype(total.dtype)
 
 
 def _add_batched(size: int, is_batched: PyTree, *arguments: PyTree) -> tuple[ByPath, ByPath]:

@@ -73,6 +73,7 @@ def test_shard_map_over_two_axes():
 
 @pytest.mark.versions
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.usefixtures("each_platform")
 def test_shard_map_in_half_precision(dtype):
     params = make_params(dtype)
     _, grads = on_each_device(functools.partial(accumulated, axis_name="x"))(params, MICROBATCHES)
@@ -160,6 +161,7 @@ def placed(tree, mesh, specs):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("specs", [SHARDED, P()])
 @pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.usefixtures("each_platform")
 def test_gradients_are_sharded_as_their_parameters(explicit, specs, dtype):
     mesh = cpu_mesh(explicit=explicit)
     params = placed(make_params(dtype), mesh, specs)

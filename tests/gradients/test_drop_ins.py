@@ -79,6 +79,7 @@ def test_clipping_odd_leaves():
 @pytest.mark.parametrize(
     "bad", [[np.nan, 0, np.inf, -np.inf, 0], [0, np.nan, np.nan], [0, np.nan, np.nan, np.nan]]
 )
+@pytest.mark.usefixtures("each_platform")
 def test_skipping_gives_optaxs_results_and_gives_up_when_it_does(bad, jit):
     grads = with_bad_steps(PARAMS, bad)
     actual, expected = (train(chain_of(library), PARAMS, grads, jit=jit) for library in (oe, optax))
@@ -88,6 +89,7 @@ def test_skipping_gives_optaxs_results_and_gives_up_when_it_does(bad, jit):
 
 
 @pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.usefixtures("each_platform")
 def test_a_skipped_step_changes_no_bit_of_the_six_byte_chain():
     params = optax.tree.cast(PARAMS, jnp.bfloat16)
     inner = optax.chain(oe.low_memory(optax.adamw(0.1), "int8"), oe.ema(state_dtype="bfloat16"))
@@ -112,6 +114,7 @@ def test_a_checkpoint_of_either_resumes_in_the_other(writer, reader, through, tm
 
 
 @pytest.mark.parametrize(("jit", "other_element"), [(False, 0), (True, 3)])
+@pytest.mark.usefixtures("as_on_an_accelerator")
 def test_the_inner_transformation_gets_no_nan_and_the_extra_arguments(jit, other_element):
     seen = []
 
@@ -127,6 +130,7 @@ def test_the_inner_transformation_gets_no_nan_and_the_extra_arguments(jit, other
 
 
 @pytest.mark.versions
+@pytest.mark.usefixtures("each_platform")
 def test_the_derivative_through_a_skipped_step_is_that_without_it():
     @jax.jit
     @jax.grad
@@ -144,6 +148,7 @@ def test_the_derivative_through_a_skipped_step_is_that_without_it():
     chex.assert_trees_all_close(derivative(0.1, jnp.array([good, bad, good])), expected, rtol=1e-5)
 
 
+@pytest.mark.usefixtures("each_platform")
 def test_under_vmap_each_run_skips_its_own_steps():
     def run(max_norm, limit, grad):
         tx = oe.apply_if_finite(
@@ -155,6 +160,7 @@ def test_under_vmap_each_run_skips_its_own_steps():
     np.testing.assert_array_equal(results, [0, np.nan, -2])
 
 
+@pytest.mark.usefixtures("each_platform")
 def test_skipping_odd_leaves():
     params = {"z": jnp.complex64(1j), "python": 1.0, "count": jnp.int32(9), "none": None}
     grads = params | {"count": jnp.int32(0)}
@@ -176,6 +182,7 @@ def test_the_counters_lie_on_the_mesh_and_a_template_gives_a_template():
 @pytest.mark.extras
 @pytest.mark.usefixtures("on_the_cpu")
 @pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.usefixtures("each_platform")
 def test_a_state_that_is_sharded_otherwise_than_the_weights_stays_so(explicit):
     mesh = cpu_mesh(explicit=explicit)
     tx, grads = chain_of(oe), with_bad_steps(PARAMS, [0, np.nan])
@@ -202,6 +209,23 @@ def test_an_offloaded_ema_is_fetched_only_inside_a_branch_and_never_selected():
     assert optax.tree.get(state, "ema_params")["bias"].sharding.memory_kind == "pinned_host"
     chex.assert_trees_all_close(params["bias"], PARAMS["bias"] - 2)
     chex.assert_trees_all_close(oe.ema_params(state)["bias"], PARAMS["bias"] - 1, rtol=1e-6)
+
+
+@pytest.mark.usefixtures("as_on_an_accelerator")
+def test_an_accelerators_program_has_no_branch():
+    def program(library):
+        tx = library.apply_if_finite(optax.sgd(0.1, momentum=0.9), 2)
+        return str(jax.make_jaxpr(tx.update)(PARAMS, tx.init(PARAMS)))
+
+    assert "cond[" in program(optax)
+    assert "cond[" not in program(oe)
+
+
+@pytest.mark.usefixtures("standard_promotion", "each_platform")
+def test_updates_may_have_another_dtype_than_the_gradients():
+    tx = oe.apply_if_finite(optax.add_decayed_weights(0.5), 2)
+    updates, _ = jax.jit(tx.update)(jnp.bfloat16(1), tx.init(1.0), jnp.float32(3))
+    assert (updates, updates.dtype) == (2.5, jnp.float32)
 
 
 def test_bad_arguments():

@@ -29,6 +29,7 @@ def error_of_sum(count, noise, dtype=jnp.bfloat16, scale=1.0, **options):
 
 @pytest.mark.parametrize("noise", [0, 10])
 @pytest.mark.parametrize("count", [2, 16, 17, 256, 1024])
+@pytest.mark.usefixtures("each_platform")
 def test_bfloat16_is_within_a_percent_by_default(count, noise):
     assert error_of_sum(count, noise) < 0.01
 
@@ -70,6 +71,7 @@ def in_a_branch(w, rows):
 @pytest.mark.parametrize(
     "loss_fn", [recurrent, unrolled, recurrent_layers, in_a_branch, jax.jit(recurrent)]
 )
+@pytest.mark.usefixtures("each_platform")
 def test_a_parameter_that_is_used_many_times_is_added_once(loss_fn):
     """Each use has a gradient of 1/16. A bfloat16 sum that took them singly would stop at 16."""
     rows = np.ones((16, 32, 4), np.float32)
@@ -79,6 +81,7 @@ def test_a_parameter_that_is_used_many_times_is_added_once(loss_fn):
 
 @pytest.mark.versions
 @pytest.mark.parametrize("look_up", [lambda table, i: table[i], lambda t, i: jnp.take(t, i, 0)])
+@pytest.mark.usefixtures("as_on_an_accelerator")
 def test_a_lookup_reaches_the_sum_through_a_barrier_and_a_tied_head_does_not(look_up):
     """A GPU rounds after each token, which a CPU does not show. So this reads the program."""
 
@@ -106,6 +109,7 @@ def test_a_lookup_reaches_the_sum_through_a_barrier_and_a_tied_head_does_not(loo
 
 
 @pytest.mark.versions
+@pytest.mark.usefixtures("as_on_an_accelerator")
 def test_a_stack_of_layers_is_added_to_in_place():
     def loss_fn(layers, x):
         return jax.lax.scan(lambda x, layer: (x * layer, None), x, layers)[0].sum()

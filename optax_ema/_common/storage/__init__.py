@@ -44,6 +44,7 @@ from optax_ema._common.storage.leafwise import (
     map_leaves,
     run_if,
     update_leaves,
+    with_type_of,
 )
 from optax_ema._common.storage.noise import Noise, Stream, centered_uniform, leaf_noise, seed_for
 from optax_ema._common.storage.offloading import is_offloaded, to_device, with_state_on_device
@@ -87,6 +88,7 @@ __all__ = [
     "to_device",
     "update_leaves",
     "with_state_on_device",
+    "with_type_of",
     "write",
     "write_moments",
     "zeros_for",

@@ -120,7 +120,7 @@ def run_if(due: jax.Array, work: TreeFunction, leaves: PyTree, *, negated: bool 
         # Under `shard_map`, an array's type says whether it varies by device, and both branches
         # must return the same types. The result of `work` may vary where `leaves` does not. So
         # `work` is traced here for its types alone, and XLA removes it.
-        return jax.tree.map(_with_type_of, leaves, work(leaves))
+        return jax.tree.map(with_type_of, leaves, work(leaves))
 
     if negated:
         return jax.lax.cond(~due, skip, work, leaves)
@@ -131,7 +131,7 @@ def _is_under_shard_map() -> bool:
     return jax.sharding.AxisType.Manual in jax.sharding.get_abstract_mesh().axis_types
 
 
-def _with_type_of(value: Leaf, like: Leaf) -> Leaf:
+def with_type_of(value: Leaf, like: Leaf) -> Leaf:
     """Returns `value` unchanged, but typed as varying over the same devices as `like`."""
     if jax.typeof(value) == jax.typeof(like):
         return value
