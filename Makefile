@@ -72,7 +72,7 @@ CORE = $(addprefix tests/, common sharding schedules ema state low_memory gradie
 	test_rules.py test_weight_decay.py)
 
 .PHONY: demo test test-newest test-oldest lint notebooks docs bench check-tpu check-gpu real-size
-.PHONY: format check-types
+.PHONY: format check-types bench-accumulation
 .PHONY: bench-memory bench-smollm2 real-memory parity wheel constraints check-constraints upstream
 
 demo: $(DEMO)/ready
@@ -121,13 +121,17 @@ docs: $(TOOLS)/ready
 
 bench: $(TEST)/ready
 	$(TEST)/bin/python benchmarks/training.py
-	$(TEST)/bin/python benchmarks/accumulation.py time
 	$(TEST)/bin/python benchmarks/compiling.py
 	$(TEST)/bin/python benchmarks/scaling.py
 	$(TEST)/bin/python benchmarks/merge.py
 	$(TEST)/bin/python benchmarks/weights.py
 	$(TEST)/bin/python benchmarks/posthoc.py
 	$(TEST)/bin/python benchmarks/step.py --trees $(TREES) --peers all
+
+bench-accumulation: $(TEST)/ready $(VENV)/gpu-newest/ready
+	$(TEST)/bin/python benchmarks/accumulation.py time
+	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
+		$(VENV)/gpu-newest/bin/python benchmarks/accumulation.py peak
 
 bench-memory: $(VENV)/peers/ready
 	$(VENV)/peers/bin/python benchmarks/fresh_state.py
@@ -145,7 +149,7 @@ check-gpu: $(VENV)/gpu/ready $(VENV)/gpu-newest/ready
 	for env in gpu gpu-newest; do JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
 		$(VENV)/$$env/bin/python benchmarks/whole_step.py || exit; done
 	for env in gpu gpu-newest; do JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
-		$(VENV)/$$env/bin/python benchmarks/accumulation.py peak || exit; done
+		$(VENV)/$$env/bin/python benchmarks/accumulation.py peak --limits-only || exit; done
 	for env in gpu gpu-newest; do JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
 		$(VENV)/$$env/bin/python benchmarks/compiling.py gpu || exit; done
 

@@ -201,6 +201,31 @@ def print_peaks(models: list[Model]) -> None:
             print(f"| {make.__name__}, {precision.name} | {cells} |", flush=True)
 
 
+def print_recipes() -> None:
+    """Prints the GPT's peak for each row of the table in docs/memory.md."""
+    adamw = optax.adamw(RATE)
+    in_16_bits = oe.low_memory(adamw, "bfloat16")
+    in_8_bits = oe.low_memory(adamw, "int8")
+    half_ema = oe.ema(state_dtype="bfloat16")
+    recipes = {
+        ("float32", "adamw, float32 EMA"): (adamw, oe.ema()),
+        ("float32", "adamw, bfloat16 EMA"): (adamw, half_ema),
+        ("float32", "adamw, no EMA"): (adamw,),
+        ("float32", "16 bits, bfloat16 EMA"): (in_16_bits, half_ema),
+        ("float32", "8 bits, bfloat16 EMA"): (in_8_bits, half_ema),
+        ("bfloat16", "16 bits, bfloat16 EMA"): (in_16_bits, half_ema),
+        ("bfloat16", "8 bits, bfloat16 EMA"): (in_8_bits, half_ema),
+        ("bfloat16", "Lion in 8 bits"): (oe.low_memory(optax.lion(RATE), "int8"), half_ema),
+        ("bfloat16", "8 bits, no EMA"): (in_8_bits, oe.stochastic_rounding()),
+        ("float32", "adamw, EMA with a stride"): (adamw, oe.ema(update_every=10)),
+    }
+    model = LARGE_MODELS[0]
+    print(f"\n| Weights | Recipe | {model.name} |\n|---|---|---|")
+    for (weights, name), chain in recipes.items():
+        trainer = ours(model, Precision(name, weights, optax.chain(*chain)))
+        print(f"| {weights} | {name} | {peak_of(trainer, model, weights):.2f} |", flush=True)
+
+
 def check_limits(precision: Precision) -> list[str]:
     """Prints the figures that have a limit, and returns those that are over it."""
     model = LARGE_MODELS[0]
@@ -267,7 +292,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figure", choices=["time", "peak"])
     parser.add_argument("--seconds", type=float, default=20, help="of timing, for each row")
-    parser.add_argument("--limits-only", action="store_true", help="skips the table of peaks")
+    parser.add_argument("--limits-only", action="store_true", help="skips the tables of peaks")
     args = parser.parse_args()
 
     if args.figure == "time":
@@ -286,6 +311,7 @@ def main() -> None:
         missed_in_float32, missed_in_6_bytes = pool.map(check_limits, (FLOAT32, SIX_BYTES))
     if not args.limits_only:
         print_peaks(LARGE_MODELS)
+        print_recipes()
     if missed_in_float32 or missed_in_6_bytes:
         sys.exit("\n".join(["Missed:", *missed_in_float32, *missed_in_6_bytes]))
 

@@ -26,6 +26,7 @@ def misspelt_names() -> None:
 
 def wrong_arguments() -> None:
     oe.nadamw(lr=1e-3)  # type: ignore[call-arg]
+    oe.accumulated_value_and_grad(sum, argnums=0)  # type: ignore[call-arg]
     oe.ema("0.999")  # type: ignore[arg-type]
     oe.presets.swa(every=2)  # type: ignore[call-arg]
     oe.linen.recompute_batch_stats()  # type: ignore[call-arg]

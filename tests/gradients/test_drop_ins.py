@@ -228,6 +228,24 @@ def test_updates_may_have_another_dtype_than_the_gradients():
     assert (updates, updates.dtype) == (2.5, jnp.float32)
 
 
+@pytest.mark.usefixtures("standard_promotion")
+def test_a_run_moves_off_multi_steps_through_migrate():
+    inner = optax.chain(optax.clip_by_global_norm(1.0), oe.nadamw(0.1), oe.ema(0.9))
+    first, second = gradients(PARAMS, 2)
+    params, old = train(optax.apply_if_finite(optax.MultiSteps(inner, 2), 2), PARAMS, [first] * 2)
+    state = oe.migrate(chain_of(oe).init(params), old).opt_state
+    resumed = train(chain_of(oe), params, [second], state)
+    chex.assert_trees_all_close(resumed, train(chain_of(optax), PARAMS, [first, second]), rtol=1e-5)
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_inside_multi_steps_a_nan_stays_in_the_sum_as_the_manual_says():
+    tx = optax.MultiSteps(oe.apply_if_finite(optax.sgd(1.0), 100), 2)
+    params, state = train(tx, jnp.float32(0), jnp.array([np.nan, 1, 1, 1]), jit=True)
+    assert params == 0
+    assert np.isnan(state.acc_grads)
+
+
 def test_bad_arguments():
     with refused("max_norm=-1 is out of range"):
         oe.clip_by_global_norm(-1)
