@@ -21,6 +21,7 @@ Modules, in reading order:
     shares        From the weights to each micro-batch's share.
     microbatches  Checking the micro-batches, and finding the stand-in.
     sums          Adding a gradient to the sums, without ever holding it as a second tree.
+    without_refs  Finding the gradients for which JAX cannot do that.
     half_sums     Keeping a backward pass from adding to a half-precision sum too often.
     additions     Counting those additions.
     state         Finding the part of the state that the loop has to carry.

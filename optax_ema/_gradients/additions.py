@@ -18,6 +18,9 @@ def elements_added(jaxpr: Jaxpr, equation: JaxprEqn, index: int) -> float:
         _, value, *indices = equation.invars
         is_lookup = _is_scattered(value, jaxpr) or any(_shape(array) for array in indices)
         return math.inf if is_lookup else math.prod(_shape(value))
+    if equation.primitive.name in ("get", "swap"):
+        # Some lookups, such as `table[:, tokens]`, read the ref, scatter into that, and write back.
+        return math.inf
 
     # The equation holds programs of its own, as `scan`, `jit` and `cond` do.
     elements = 0.0

@@ -16,6 +16,7 @@ from optax_ema._common.dtypes import BFLOAT16, compute_dtype, is_half
 from optax_ema._common.storage import ByPath
 from optax_ema._common.types import PyTree, Unchecked
 from optax_ema._gradients.half_sums import add_once, run_diverted
+from optax_ema._gradients.without_refs import has_own_refs, paths_without_refs
 
 # The function that `jax.vjp` returns. It is also a pytree, of what the forward pass has saved.
 Backward: TypeAlias = Any
@@ -55,6 +56,8 @@ def add_gradient(backward: Backward, cotangent: jax.Array, params: ByPath, sums:
     if any(sums[path].dtype != params[path].dtype for path in sums):
         # A backward pass can add only to an array of the gradient's own dtype.
         return _add_by_value(*arguments)
+    if has_own_refs(backward.jaxpr):
+        return _add_by_value(*arguments)
     if any(is_half(total) for total in sums.values()):
         # To add to one layer of a half-precision stack, a CPU would copy the whole stack.
         return jax.lax.platform_dependent(*arguments, cpu=_add_by_value, default=_add_in_place)
@@ -88,8 +91,12 @@ def _add_to_refs(backward: Backward, cotangent: jax.Array, sums: ByPath) -> ByPa
     # Refs from `jax.new_ref` cannot be compiled inside a `custom_jvp`, and those of this can.
     from jax.experimental.pallas import run_state
 
+    by_value = dict.fromkeys(paths_without_refs(backward, sums), jax.ad.GradValue())
+
     def run_backward(refs: ByPath) -> None:
-        backward.with_refs(refs)(cotangent)
+        (grads,) = backward.with_refs(refs | by_value)(cotangent)
+        for path in by_value:
+            jax.ref.addupdate(refs[path], ..., grads[path])
 
     # XLA removes each scratch that stays unused.
     scratch = {path: jnp.zeros_like(total) for path, total in sums.items() if is_half(total)}

@@ -1,5 +1,7 @@
 """The error of a sum in half precision, beside a sum of the same gradients in float64."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,8 +81,15 @@ def test_a_parameter_that_is_used_many_times_is_added_once(loss_fn):
     assert grad.tolist() == [32] * 4
 
 
+LOOKUPS = [
+    lambda table, tokens: table[tokens],
+    lambda table, tokens: jnp.take(table, tokens, 0),
+    lambda table, tokens: jnp.take(table, tokens, 0, mode="clip"),
+]
+
+
 @pytest.mark.versions
-@pytest.mark.parametrize("look_up", [lambda table, i: table[i], lambda t, i: jnp.take(t, i, 0)])
+@pytest.mark.parametrize("look_up", LOOKUPS)
 @pytest.mark.usefixtures("as_on_an_accelerator")
 def test_a_lookup_reaches_the_sum_through_a_barrier_and_a_tied_head_does_not(look_up):
     """A GPU rounds after each token, which a CPU does not show. So this reads the program."""
@@ -110,10 +119,13 @@ def test_a_lookup_reaches_the_sum_through_a_barrier_and_a_tied_head_does_not(loo
 
 @pytest.mark.versions
 @pytest.mark.usefixtures("as_on_an_accelerator")
-def test_a_stack_of_layers_is_added_to_in_place():
-    def loss_fn(layers, x):
-        return jax.lax.scan(lambda x, layer: (x * layer, None), x, layers)[0].sum()
+def test_a_stack_of_layers_is_added_to_in_place_beside_a_sliced_parameter():
+    def loss_fn(params, x):
+        x += params["positions"][:4]
+        return jax.lax.scan(lambda x, layer: (x * layer, None), x, params["layers"])[0].sum()
 
-    layers, x = jnp.ones((3, 4), jnp.bfloat16), jnp.ones((16, 4), jnp.bfloat16)
-    program = jax.jit(oe.accumulated_value_and_grad(loss_fn)).lower(layers, x).as_text()
+    params = {"layers": jnp.ones((3, 4), jnp.bfloat16), "positions": jnp.ones(8, jnp.bfloat16)}
+    x = jnp.ones((16, 4), jnp.bfloat16)
+    program = jax.jit(oe.accumulated_value_and_grad(loss_fn)).lower(params, x).as_text()
     assert "optimization_barrier" not in program
+    assert not re.search(r"stablehlo\.add .* tensor<3x4xbf16>", program)
