@@ -144,8 +144,8 @@ def test_a_negative_weight_on_one_device_gives_nan_on_all():
 
 def explicit_loss(params, microbatch):
     """Explicit axes need to be told how each product is sharded, so this gathers the weights."""
-    params = jax.reshard(params, P())
     x = params["embedding"].at[microbatch["tokens"]].get(out_sharding=P("x"))
+    params = jax.reshard(params, P())
     x, _ = jax.lax.scan(lambda x, kernel: (x + jnp.tanh(x @ kernel), None), x, params["layers"])
     logits = x @ params["embedding"].T
     losses = jax.nn.logsumexp(logits, axis=-1) - logits[..., 0]
@@ -171,6 +171,19 @@ def test_gradients_are_sharded_as_their_parameters(explicit, specs, dtype):
     for name, grad in expected()[1].items():
         assert grads[name].sharding.is_equivalent_to(params[name].sharding, grad.ndim)
         assert relative_error(grads[name], grad) < (1e-5 if dtype == jnp.float32 else 0.03)
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("row_of", [lambda w, i: w[i], lambda w, i: w[1, :4].sum()])
+def test_an_explicitly_sharded_parameter_may_be_indexed(row_of):
+    def loss_fn(w, index):
+        return row_of(w, index).sum()
+
+    mesh = cpu_mesh(explicit=True)
+    w = placed(jnp.ones((2, 8)), mesh, P(None, "x"))
+    with jax.set_mesh(mesh):
+        _, grad = jax.jit(oe.accumulated_value_and_grad(loss_fn))(w, np.int32([1, 1]))
+        np.testing.assert_array_equal(grad, jax.grad(loss_fn)(w, 1))
 
 
 def test_a_sharded_leading_axis_is_an_error_whose_remedy_works():
