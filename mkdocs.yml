@@ -14,6 +14,7 @@ nav:
       - Choosing an average: averages.md
       - Training with the average: training.md
       - Saving memory: memory.md
+      - Accumulating, clipping and skipping: whole_step.md
       - Several devices and hosts: distributed.md
       - Changing a run: changing.md
       - Recipes: recipes.md
