@@ -91,7 +91,8 @@ def _add_to_refs(backward: Backward, cotangent: jax.Array, sums: ByPath) -> ByPa
     # Refs from `jax.new_ref` cannot be compiled inside a `custom_jvp`, and those of this can.
     from jax.experimental.pallas import run_state
 
-    by_value = dict.fromkeys(paths_without_refs(backward, sums), jax.ad.GradValue())
+    no_ref = jax.ad.GradValue()  # type: ignore[attr-defined]
+    by_value = dict.fromkeys(paths_without_refs(backward, sums), no_ref)
 
     def run_backward(refs: ByPath) -> None:
         (grads,) = backward.with_refs(refs | by_value)(cotangent)

@@ -88,6 +88,11 @@ def test_nothing_but_padding_gives_zeros():
     assert all((leaf == 0).all() for leaf in jax.tree.leaves(results))
 
 
+@pytest.mark.parametrize(("weights", "expected"), [([0, 1], (8, 4)), ([0, 0], (0, 0))])
+def test_padding_may_hold_anything(weights, expected):
+    assert linear()(2.0, np.float32([np.nan, 4]), weights=weights) == expected
+
+
 def test_padding_makes_no_nan_even_on_the_way():
     with jax.debug_nans(), jax.disable_jit():
         value_and_grad = oe.accumulated_value_and_grad(lambda w, x: w * x / x)
