@@ -58,6 +58,22 @@ def test_parameters_may_be_indexed_in_any_way(dtype):
     assert_same_as_jax(loss_fn, dict.fromkeys(USES, matrix))
 
 
+def test_a_rule_that_clips_each_examples_gradient_gives_the_large_batch():
+    """Each backward pass starts from its share, so a rule sees what it would in one batch."""
+
+    @jax.custom_vjp
+    def clip_gradient(x):
+        return x
+
+    clip_gradient.defvjp(lambda x: (x, None), lambda _, grad: (jnp.clip(grad, -1, 1),))
+
+    def loss_fn(w, x):
+        return (clip_gradient(w * x) * x).mean()
+
+    _, grad = oe.accumulated_value_and_grad(loss_fn)(1.0, np.float32([[1, 2], [4, 8]]))
+    assert grad == 1 / 4 + 2 * 2 / 4 + 4 + 8
+
+
 @pytest.mark.parametrize("wrap", [lambda function: function, jax.jit])
 def test_the_loss_may_make_refs_of_its_own(wrap):
     def loss_fn(w, index):
