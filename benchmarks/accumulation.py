@@ -20,6 +20,7 @@ import numpy as np
 import optax
 import timing
 import transformer
+import transformer_nnx
 import whole_step
 from flax import nnx
 from training import optax_average
@@ -128,17 +129,17 @@ def ours(model: Model, precision: Precision, skips: bool = True) -> Trainer:
 
 def ours_in_nnx(model: Model, precision: Precision) -> Trainer:
     """The same step of the GPT, through `nnx.scan`, `nnx.remat` and `nnx.Optimizer`."""
-    accumulated = oe.nnx.accumulated_value_and_grad(transformer.nnx_loss)
+    accumulated = oe.nnx.accumulated_value_and_grad(transformer_nnx.loss)
     tx = our_chain(precision)
 
     def init(params: Any) -> nnx.Optimizer:
-        return nnx.Optimizer(transformer.nnx_model(params), tx, wrt=nnx.Param)
+        return nnx.Optimizer(transformer_nnx.model_of(params), tx, wrt=nnx.Param)
 
     def step(params: Any, optimizer: nnx.Optimizer, microbatches: jax.Array) -> Any:
-        module = transformer.nnx_model(params)
+        module = transformer_nnx.model_of(params)
         loss, grads = accumulated(module, microbatches, weights=weights_of(microbatches))
         optimizer.update(module, grads)
-        return transformer.params_of(module), optimizer, loss
+        return transformer_nnx.params_of(module), optimizer, loss
 
     return Trainer(init, step)
 

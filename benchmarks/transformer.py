@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 
 HEAD = 64
 
@@ -45,8 +44,8 @@ def loss(params: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
     params = optax.tree.cast(params, jnp.bfloat16)
     x = params["embedding"][tokens[:, :-1]]
     for index in range(sum(name.endswith("qkv_kernel") for name in params)):
-        x = _layer(params, x, prefix=f"{index}_")
-    return _cross_entropy(params["embedding"], x, tokens)
+        x = apply_layer(params, x, prefix=f"{index}_")
+    return cross_entropy(params["embedding"], x, tokens)
 
 
 def scanned_loss(params: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
@@ -56,39 +55,13 @@ def scanned_loss(params: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
 
     @jax.checkpoint
     def run_layer(x: jax.Array, layer: dict[str, jax.Array]) -> tuple[jax.Array, None]:
-        return _layer(optax.tree.cast(layer, jnp.bfloat16), x), None
+        return apply_layer(optax.tree.cast(layer, jnp.bfloat16), x), None
 
     x, _ = jax.lax.scan(run_layer, embedding[tokens[:, :-1]], layers)
-    return _cross_entropy(embedding, x, tokens)
+    return cross_entropy(embedding, x, tokens)
 
 
-def nnx_model(params: dict[str, jax.Array]) -> nnx.Dict:
-    """Puts stacked leaves into an NNX model."""
-    layers = {name: nnx.Param(value) for name, value in params.items()}
-    embedding = layers.pop("embedding")
-    return nnx.Dict(embedding=embedding, layers=nnx.Dict(layers))
-
-
-def params_of(model: nnx.Dict) -> dict[str, jax.Array]:
-    """Undoes `nnx_model`."""
-    return {"embedding": model.embedding[...]} | nnx.to_pure_dict(nnx.state(model.layers))
-
-
-def nnx_loss(model: nnx.Dict, tokens: jax.Array) -> jax.Array:
-    """`scanned_loss` for an NNX model, through NNX's own `scan` and `remat`."""
-    embedding = model.embedding[...].astype(jnp.bfloat16)
-
-    @nnx.scan(out_axes=nnx.Carry)
-    @nnx.remat
-    def run_layers(x: jax.Array, layer: nnx.Dict) -> jax.Array:
-        params = nnx.to_pure_dict(nnx.state(layer))
-        return _layer(optax.tree.cast(params, jnp.bfloat16), x)
-
-    x = run_layers(embedding[tokens[:, :-1]], model.layers)
-    return _cross_entropy(embedding, x, tokens)
-
-
-def _layer(params: dict[str, jax.Array], x: jax.Array, prefix: str = "") -> jax.Array:
+def apply_layer(params: dict[str, jax.Array], x: jax.Array, prefix: str = "") -> jax.Array:
     def dense(name: str, x: jax.Array) -> jax.Array:
         return x @ params[f"{prefix}{name}_kernel"] + params[f"{prefix}{name}_bias"]
 
@@ -102,6 +75,6 @@ def _layer(params: dict[str, jax.Array], x: jax.Array, prefix: str = "") -> jax.
     return x + dense("down", jax.nn.gelu(dense("up", norm("norm2", x))))
 
 
-def _cross_entropy(embedding: jax.Array, x: jax.Array, tokens: jax.Array) -> jax.Array:
+def cross_entropy(embedding: jax.Array, x: jax.Array, tokens: jax.Array) -> jax.Array:
     logits = (x @ embedding.T).astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
