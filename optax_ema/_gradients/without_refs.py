@@ -7,7 +7,8 @@ stand for the parameters.
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+import jax.extend.core
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from optax_ema._common.storage import ByPath
 from optax_ema._common.types import Path
@@ -18,7 +19,8 @@ def has_own_refs(jaxpr: Jaxpr) -> bool:
     for equation in jaxpr.eqns:
         if equation.primitive.name == "new_ref":
             return True
-        if any(has_own_refs(inner) for inner in jaxprs_in_params(equation.params)):
+        inner_jaxprs = jax.extend.core.jaxprs_in_params(equation.params)
+        if any(has_own_refs(inner) for inner in inner_jaxprs):
             return True
     return False
 
@@ -38,7 +40,7 @@ def _unfit_variables(jaxpr: Jaxpr) -> set[int]:
         if _fails_on_a_ref(equation):
             unfit.add(id(equation.invars[0]))
 
-        for inner in jaxprs_in_params(equation.params):
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
             unfit_within = _unfit_variables(inner)
             # The inputs pair up from the end, because a `cond` has its predicate in front of them.
             pairs = zip(reversed(equation.invars), reversed(inner.invars), strict=False)
