@@ -21,7 +21,7 @@ from optax_ema._io.convert.by_name import by_name
 from optax_ema._io.huggingface import files, rounding
 from optax_ema._io.huggingface.export import ExportRequest
 from optax_ema._io.huggingface.model_folder import ModelFolder
-from optax_ema._io.huggingface.opening import checkpoint_at, model_folder_in
+from optax_ema._io.huggingface.opening import checkpoint_at, open_like
 from optax_ema.posthoc._checkpoints.stored_ema import with_live_weights
 from optax_ema.posthoc._mean import saving
 from optax_ema.posthoc._mean.weighted_mean import WeightedMean
@@ -75,7 +75,7 @@ class Destination:
             self._export_as_latest(mean, ModelFolder(latest_model))
             return
         if self._like:
-            self._export_like(mean, model_folder_in(self._like, item), params=None)
+            self._export_like(mean, open_like(self._like, item), params=None)
             return
         self._save_tree(mean, params=None)
         if latest_model and not self._is_single_file:
@@ -99,7 +99,7 @@ class Destination:
             )
         if self._like:
             # Here `item` is a path in an Orbax checkpoint, so `--like` must be a single model.
-            self._export_like(ema, model_folder_in(self._like, None), live_weights)
+            self._export_like(ema, open_like(self._like), live_weights)
             return
         self._save_tree(ema, live_weights)
 

@@ -72,7 +72,7 @@ def export_ema(
     layout = recognize_layout(state_dict, param_names, prefix, allow_plain=True)
 
     conversion = _convert_ema(convert, parts, params, layout)
-    ties = _ties_in_template(conversion, layout)
+    ties = _ties_in_template(conversion)
     count = tensors.to_number(parts[0].scalar("ema_count"))
     _check_template_is_filled(conversion, ties, param_names, count)
 
@@ -138,16 +138,15 @@ def _leaves_to_export(parts: list[FoundState], live_leaves: Leaves, *, has_param
     return ema_leaves
 
 
-def _ties_in_template(conversion: _Conversion, layout: EmaLayout) -> dict[str, str]:
+def _ties_in_template(conversion: _Conversion) -> dict[str, str]:
     """Returns `{alias: name}` for each tie of the template that `convert` gave only once."""
     template = conversion.template_arrays
     not_converted = template.keys() - conversion.ema_arrays.keys()
     ties = {}
     for alias, name in tied_names(not_converted, conversion.ema_arrays, template).items():
-        # Tied torch tensors share memory. With equal values alone, one may be a frozen copy, such
-        # as a teacher made by `copy.deepcopy(student)`. For NumPy arrays, equal values suffice.
-        must_share_memory = tensors.is_tensor(layout.ema_tensors[alias])
-        if not must_share_memory or share_memory(template[alias], template[name]):
+        # With equal values alone, one may be a frozen copy, such as a teacher that was made by
+        # `copy.deepcopy(student)`.
+        if share_memory(template[alias], template[name]):
             ties[alias] = name
     return ties
 
@@ -163,7 +162,8 @@ def _check_template_is_filled(
     if parameters:
         raise ValueError(
             f"convert gave nothing for {parameters}. If it is frozen, pass params=. If it is a "
-            "buffer, pass param_names without it."
+            "buffer, pass param_names without it. If it is tied, pass a state_dict that has one "
+            "array under both names."
         )
 
     if count == 0:  # Nothing is trained yet, so the template's statistics are not out of date.

@@ -23,7 +23,11 @@ from optax_ema.pytorch._algorithms import (
     find_optimizer,
     is_count_for_schedules_only,
 )
-from optax_ema.pytorch._optimizer_state_dict import TorchOptimizer, read_torch_optimizer
+from optax_ema.pytorch._optimizer_state_dict import (
+    TorchOptimizer,
+    read_torch_optimizer,
+    with_states,
+)
 
 
 class _ConvertedState(NamedTuple):
@@ -95,11 +99,7 @@ def _export(
             states_by_id[param_id] = _replaced_param_state(name, converted, template)
         elif _needs_new_param_state(name, converted, template):
             states_by_id[param_id] = _new_param_state(name, converted, template)
-
-    result = {}
-    for key, value in state_dict.items():
-        result[key] = states_by_id if key == "state" else copy.deepcopy(value)
-    return result
+    return with_states(state_dict, states_by_id)
 
 
 def _convert_state(

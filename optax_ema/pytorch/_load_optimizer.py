@@ -7,7 +7,7 @@ import numpy as np
 
 from optax_ema._common import checks
 from optax_ema._common.storage import StoredLeaves, zeros_for
-from optax_ema._common.trees import Leaves, format_path
+from optax_ema._common.trees import Leaves, format_path, is_under
 from optax_ema._common.types import Leaf, Path
 from optax_ema._io.convert import calling, states, tensors
 from optax_ema._io.convert.calling import Convert
@@ -69,14 +69,16 @@ def load_nadam(
 
     Args:
         opt_state: Any tree that holds NAdam's state, whose dtypes and shardings are kept.
-        state_dict: The optimizer's, of tensors or NumPy arrays.
+        state_dict: The optimizer's, of tensors or NumPy arrays. It may also be in the flat form of
+            `torch.distributed.checkpoint`, with keys such as `state.fc.weight.exp_avg`.
         convert: Maps `{torch name: NumPy array}` to the parameter tree, as `by_name` gives it. It
             may only rearrange: rename, transpose, reshape, split and join.
         param_names: The names in the order of the optimizer's groups, unless it holds them.
         weights: The model's `state_dict()`. It shows ties, and gives zero moments to frozen
             weights and buffers that `convert` needs. To train those, give them counts of their own.
         advance_counters: Sets the step counts of the chain's schedules to the optimizer's step, so
-            that they resume. False leaves them.
+            that they resume, and the `step` of an `nnx.Optimizer` or a `TrainState` too. False
+            leaves them.
     """
     return _load(
         NADAM,
@@ -140,7 +142,9 @@ def _load(
             return _optimizer_value(leaf, checkpoint)
         if not advance_counters or leaf.state.labels in untrained_labels:
             return None
-        return checkpoint.step if _is_schedule_count_of(parts[0], leaf) else None
+        if _is_schedule_count_of(parts[0], leaf) or _is_trainer_step_of(parts[0], leaf):
+            return checkpoint.step
+        return None
 
     return rewrite(opt_state, new_value)
 
@@ -307,6 +311,17 @@ def _untrained_labels(parts: list[FoundState], checkpoint: _Checkpoint) -> set[P
         if parameter_paths.isdisjoint(checkpoint.names_by_path):
             labels.add(part.labels)
     return labels
+
+
+def _is_trainer_step_of(optimizer: FoundState, leaf: StateLeaf) -> bool:
+    """Returns whether an array is the `step` beside the `opt_state` that holds the optimizer.
+
+    An `nnx.Optimizer` and a `TrainState` have one.
+    """
+    if leaf.tree_path[-1:] != ("step",):
+        return False
+    opt_state_path = (*leaf.tree_path[:-1], "opt_state")
+    return is_under(optimizer.path, [opt_state_path])
 
 
 def _is_schedule_count_of(optimizer: FoundState, leaf: StateLeaf) -> bool:

@@ -11,9 +11,14 @@ that has taken a step. Here `fc.bias` is frozen:
     }
 
 Only NAdam has `mu_product`. Only an optimizer made from `named_parameters()` has `param_names`.
+
+`torch.distributed.checkpoint` also has a flat form, in which the names are the ids:
+
+    {"state.fc.weight.step": 7, "state.fc.weight.exp_avg": ..., "param_groups.fc.weight.lr": 0.002}
 """
 
-from collections.abc import Hashable, Iterable
+import copy
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from optax_ema._common.messages import short_list
@@ -46,6 +51,8 @@ def read_torch_optimizer(
 ) -> TorchOptimizer:
     """Returns the contents of a state dict, or raises an error if it is not the algorithm's."""
     tensors.check_mapping("state_dict", state_dict)
+    if _is_flat(state_dict):
+        state_dict = _unflattened(state_dict)
     if not {"state", "param_groups"} <= state_dict.keys():
         raise ValueError(
             f"state_dict has the keys {list(state_dict)[:10]}, not 'state' and 'param_groups'. "
@@ -74,6 +81,48 @@ def read_torch_optimizer(
 
     required_name_order = _GROUP_ORDER if saved_names is None else None
     return TorchOptimizer(ids, param_states, required_name_order)
+
+
+def with_states(state_dict: StateDict, states_by_id: Mapping[Hashable, StateDict]) -> dict:
+    """Returns a copy of a state dict, in the same form, with other states for its parameters."""
+    if not _is_flat(state_dict):
+        others = {key: value for key, value in state_dict.items() if key != "state"}
+        return {"state": states_by_id} | copy.deepcopy(others)
+
+    flat = {}
+    for name, state in states_by_id.items():
+        for field, value in state.items():
+            flat[f"state.{name}.{field}"] = value
+    others = {key: value for key, value in state_dict.items() if not key.startswith("state.")}
+    return flat | copy.deepcopy(others)
+
+
+def _is_flat(state_dict: StateDict) -> bool:
+    """Returns whether a state dict is in the flat form of `torch.distributed.checkpoint`."""
+    keys = [str(key) for key in state_dict]
+    return bool(keys) and all(key.startswith(("state.", "param_groups.")) for key in keys)
+
+
+def _unflattened(flat: StateDict) -> StateDict:
+    """Returns a flat state dict in the usual form."""
+    sections: dict[str, dict[str, dict]] = {"state": {}, "param_groups": {}}
+    for key, value in flat.items():
+        section, _, rest = key.partition(".")
+        name, _, field = rest.rpartition(".")
+        sections[section].setdefault(name, {})[field] = value
+
+    # Each parameter has a group of its own. But if a checkpoint on disk has done the flattening,
+    # the groups are numbered and list their parameters, as in "param_groups.0.params".
+    groups = []
+    for name, options in sections["param_groups"].items():
+        if "params" in options:
+            groups.append(options)
+        else:
+            options.pop("param_names", None)  # They are those of the parameter's whole group.
+            groups.append(options | {"params": [name]})
+    if not groups:
+        groups.append({"params": list(sections["state"])})
+    return {"state": sections["state"], "param_groups": groups}
 
 
 def _concatenate(groups: list[StateDict], key: str) -> list:

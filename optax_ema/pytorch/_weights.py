@@ -75,9 +75,9 @@ def _load_from_path(
 ) -> Params:
     """Returns the tree of `leaves`, with the values of the model in a folder or a file."""
     from optax_ema._io.checkpoints import stored
-    from optax_ema._io.huggingface.opening import open_model_folder
+    from optax_ema._io.huggingface.opening import open_source
 
-    folder = open_model_folder(path, argument="source")
+    folder = open_source(path)
     if isinstance(convert, ByName):
         # It pairs the tensors by their names and shapes, and then reads one at a time.
         return convert.load(folder, folder.lazy_tensors, leaves, ignore)
@@ -163,9 +163,9 @@ def save_like(
     """
     from optax_ema._io.checkpoints import output
     from optax_ema._io.huggingface.export import ExportRequest, export_model
-    from optax_ema._io.huggingface.opening import open_model_folder
+    from optax_ema._io.huggingface.opening import checkpoint_at, open_like
 
     out = output.check_destination(directory, is_model_folder=True)
-    like_folder = open_model_folder(like)
+    like_folder = open_like(checkpoint_at(like))
     request = ExportRequest(out, like_folder, convert, frozen, dtype, config)
     export_model(request, params)

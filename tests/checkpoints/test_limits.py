@@ -9,6 +9,7 @@ import pytest
 import optax_ema as oe
 from optax_ema import posthoc
 from optax_ema._io.checkpoints import listing
+from optax_ema.posthoc._snapshots import saves
 from tests.helpers import DATA, MODEL, lay_out, refused
 
 TEXTS = {
@@ -25,7 +26,8 @@ TEXTS = {
 
 
 @pytest.mark.parametrize("kind", TEXTS)
-def test_each_is_refused(tmp_path, kind):
+def test_each_is_refused(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(saves, "_MANIFEST_LIMIT_FACTOR", 1)
     text, cause = TEXTS[kind](), "has over" if kind in ("long", "wide") else ""
     snapshots = shutil.copytree(DATA / "snapshots_v1", tmp_path / "snapshots")
     (snapshots / "step_0000000003/manifest/metadata").write_bytes(text)
@@ -57,7 +59,7 @@ def test_a_tokenizers_config_has_no_limit(tmp_path, monkeypatch):
 def test_no_snapshot_is_written_that_could_not_be_read(tmp_path, monkeypatch):
     tx, params = oe.power_ema(), {"w": np.float32([1])}
     state = oe.update_ema(tx, tx.init(params), params)
-    monkeypatch.setattr(listing, "MAX_JSON_VALUES", 10)
+    monkeypatch.setattr(listing, "MAX_JSON_VALUES", 1)
     with refused("has over"):
         posthoc.SnapshotWriter(tmp_path, state).save(state)
     assert not any(tmp_path.iterdir())

@@ -107,7 +107,7 @@ def test_a_tie_in_a_file_is_found_by_its_values(tmp_path):
     ("params", "source", "message"),
     [
         (FLAX, "org/name", "As source, .*snapshot_download"),
-        (FLAX, "pickled", "As source, .*with safetensors"),
+        (FLAX, "pickled", "a pickle is never read.*with safetensors"),
         (FLAX, "cut", "damaged"),
         ({}, "cut", "no array to fill"),
     ],

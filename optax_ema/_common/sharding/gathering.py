@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
+from optax_ema._common.sharding.placing import sharded_like
 from optax_ema._common.sharding.tiles import Layer, Tile, tiles_of, tiles_of_layer, without_axes
 from optax_ema._common.types import Leaf
 
@@ -25,6 +26,8 @@ def gather_layer(array: Leaf, layer: Layer) -> list[Tile]:
     """
     if _is_in_local_cpu_memory(array):
         return tiles_of_layer(array, layer)  # These are views, so nothing is copied.
+    if _is_pinned(array):  # It lies on several hosts, which exchange data through their devices.
+        array = jax.device_put(array, array.sharding.with_memory_kind("device"))
 
     shard_shape = array.sharding.shard_shape(array.shape)
     layer_axes = tuple((axis, shard_shape[axis] < array.shape[axis]) for axis in layer)
@@ -40,7 +43,12 @@ def _is_in_local_cpu_memory(array: Leaf) -> bool:
         return True
     if not array.is_fully_addressable:
         return False
-    return all(device.platform == "cpu" for device in array.devices())
+    return _is_pinned(array) or all(device.platform == "cpu" for device in array.devices())
+
+
+def _is_pinned(array: jax.Array) -> bool:
+    """Returns whether an array is in the hosts' pinned memory, as an offloaded EMA is."""
+    return array.sharding.memory_kind == "pinned_host"
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -57,7 +65,8 @@ def _cut_layer(
     for (axis, is_sharded), index in zip(layer_axes, indices, strict=True):
         if is_sharded:
             # A slice would first gather the whole axis, so the other layers are zeroed and summed.
-            is_wanted = jax.lax.broadcasted_iota(int, array.shape, axis) == index
+            indices_along_axis = jax.lax.broadcasted_iota(int, array.shape, axis)
+            is_wanted = sharded_like(indices_along_axis, array) == index
             array = jnp.where(is_wanted, array, jnp.zeros_like(array))
             array = array.sum(axis, array.dtype, keepdims=True)
         else:

@@ -16,11 +16,11 @@ Terms:
 
 Modules, in reading order:
 
-    paths.py        the path type, for local disks and buckets
+    paths.py        paths on local disks and in buckets
     stored.py       `LazyArray`, an array that is not read yet, and the `Store` that holds it
     listing.py      `DiskEntry`, which caches what the disk says of a file or a folder
     safetensors.py  the `Store` for a safetensors file, and writing one
-    orbax.py        the `Store` for an Orbax tree
+    orbax.py        the `Store` for an Orbax tree, and writing one
     steps.py        the step in a checkpoint's name
     models.py       which files of a Hugging Face checkpoint hold the weights
     saves.py        the signs of an unfinished save that show in the save alone, without Orbax
@@ -28,9 +28,9 @@ Modules, in reading order:
     finding.py      a run's finished checkpoints in order. Its rule 5 has all signs of unfinished.
     items.py        the trees in one checkpoint, and choosing the weights among them
     output.py       writing a result atomically
+    hosts.py        `Hosts`, the processes of a job, of which one writes
 
-Only orbax.py, finding.py, items.py and output.py import Orbax, so a Hugging Face model loads
-without it.
+Only orbax.py and items.py always import Orbax, so Hugging Face models load and export without it.
 
 `Leaves`, from `_common/trees.py`, is a dict of a pytree's leaves by `Path`, a tuple of strings.
 Its `rebuild(values)` returns the pytree with some leaves replaced, and its `absent` holds the

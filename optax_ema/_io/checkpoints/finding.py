@@ -35,7 +35,7 @@ from typing import NamedTuple
 
 from optax_ema._common import checks
 from optax_ema._common.messages import short_list
-from optax_ema._io.checkpoints import grouping, listing, models, orbax, saves, steps
+from optax_ema._io.checkpoints import grouping, listing, models, saves, steps
 from optax_ema._io.checkpoints.listing import DiskEntry
 from optax_ema._io.checkpoints.stored import Location
 
@@ -176,12 +176,15 @@ def check_readable(entry: DiskEntry) -> None:
     if not entry.path.exists():
         target = os.readlink(entry.path)
         raise ValueError(f"{entry.path} is a link to {target}, which is gone. {_LIST_ADVICE}")
+    models.check_no_unreadable_weights(entry)
     raise ValueError(f"{entry.path} holds no weights that can be read. {FORMATS_ADVICE}")
 
 
 def is_unfinished(entry: DiskEntry) -> bool:
     """Returns whether an entry, seen on its own, is a save that is in progress or was cut short."""
     if not steps.is_temporary(entry.name) and entry.is_orbax:
+        from optax_ema._io.checkpoints import orbax  # A run of safetensors needs no Orbax.
+
         return not orbax.is_committed(entry.path, entry.entries)
     return saves.looks_unfinished(entry)
 

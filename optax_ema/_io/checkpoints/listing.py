@@ -1,13 +1,12 @@
 """Files and folders as cached records, so that the disk is asked about each only once."""
 
-import contextlib
 import functools
 import json
 import os
 import pathlib
 from typing import Any
 
-from optax_ema._io.checkpoints.paths import epath, is_in_bucket
+from optax_ema._io.checkpoints.paths import FilePath, is_in_bucket, locate
 from optax_ema._io.checkpoints.stored import Location, reporting_read_errors
 
 # The files that Orbax writes at the top of a checkpoint, and in the folder of each tree.
@@ -15,7 +14,8 @@ ORBAX_STEP_METADATA = "_CHECKPOINT_METADATA"
 _ORBAX_TREE_METADATA = "_METADATA"
 
 # Limits on the JSON that is parsed. A parsed value takes about 70 bytes, however short its text
-# is, so a limit on the bytes alone would not bound the memory.
+# is, so a limit on the bytes alone would not bound the memory. They allow an index of 200,000
+# tensors.
 MAX_JSON_BYTES = 25_000_000
 MAX_JSON_VALUES = 1_000_000
 _MAX_PATH_LENGTH = 1000
@@ -32,7 +32,7 @@ class DiskEntry:
         name: The last part of the path.
     """
 
-    def __init__(self, path: epath.Path, parent: "DiskEntry | None" = None) -> None:
+    def __init__(self, path: FilePath, parent: "DiskEntry | None" = None) -> None:
         self.path = path
         self.name = path.name
         self._parent = parent
@@ -71,9 +71,14 @@ class DiskEntry:
     @functools.cached_property
     def json(self) -> Any:
         """The parsed contents of a JSON file. Raises an error if it is damaged or too large."""
+        return self.read_json()
+
+    def read_json(self, limit_factor: int = 1) -> Any:
+        """Returns `json` without caching it, under limits that are `limit_factor` times as high."""
         with reporting_read_errors(self.path), self.path.open("rb") as file:
             # One byte more than the limit is enough to show that the file exceeds it.
-            return parse_json(file.read(MAX_JSON_BYTES + 1))
+            text = file.read(limit_factor * MAX_JSON_BYTES + 1)
+            return parse_json(text, limit_factor)
 
     @property
     def is_item(self) -> bool:
@@ -118,44 +123,25 @@ def open_entry(location: Location, remedy: str) -> DiskEntry:
     return DiskEntry(path)
 
 
-def locate(location: Location) -> epath.Path:
-    """Returns an absolute path without `..`, as Orbax needs.
-
-    For a path in a bucket, it also drops the cached listings, so that new files are seen.
-    """
-    text = os.fspath(location)
-    if is_in_bucket(text):
-        # gcsfs keeps each listing for the life of the process. If TensorFlow is installed, etils
-        # uses that instead, and gcsfs may be missing.
-        with contextlib.suppress(ImportError):
-            epath.backend.fsspec_backend.fs(text).invalidate_cache()
-        return epath.Path(text)
-
-    # Links keep their names, which may hold steps. One is resolved only where `..` follows it.
-    absolute = pathlib.Path(os.path.expanduser(text)).absolute()
-    path = pathlib.Path()
-    for part in absolute.parts:
-        path = path.resolve().parent if part == ".." else path / part
-    return epath.Path(path)
-
-
-def parse_json(text: bytes) -> Any:
+def parse_json(text: bytes, limit_factor: int = 1) -> Any:
     """Returns the value of a JSON text. Raises an error if it is too large to parse."""
     # One wide character makes Python store the whole string in up to 4 bytes per character.
-    check_json_size(text, width=1 if text.isascii() else 4)
+    check_json_size(text, limit_factor, width=1 if text.isascii() else 4)
     return json.loads(text)
 
 
-def check_json_size(text: bytes, width: int = 1) -> None:
+def check_json_size(text: bytes, limit_factor: int = 1, width: int = 1) -> None:
     """Raises an error if a JSON text has too many bytes or values, without parsing it.
 
     Args:
         text: The JSON text.
+        limit_factor: Multiplies both limits.
         width: The bytes that each character will take in memory.
     """
-    max_bytes = MAX_JSON_BYTES // width
-    if len(text) > max_bytes or _estimate_values(text) > MAX_JSON_VALUES:
-        raise ValueError(f"it has over {max_bytes:,} bytes or {MAX_JSON_VALUES:,} values of JSON")
+    max_bytes = limit_factor * MAX_JSON_BYTES // width
+    max_values = limit_factor * MAX_JSON_VALUES
+    if len(text) > max_bytes or _estimate_values(text) > max_values:
+        raise ValueError(f"it has over {max_bytes:,} bytes or {max_values:,} values of JSON")
 
 
 def _estimate_values(text: bytes) -> int:

@@ -36,7 +36,11 @@ _STANDARD_NAME = re.compile(
     r"(?P<variant>\.[A-Za-z][\w-]*)?"
     r"\.(?(index)json|safetensors)"  # An index ends in .json, and any other in .safetensors.
 )
-_CONFIG_NAMES = ("config.json", "adapter_config.json", "modules.json")
+ADAPTER_CONFIG = "adapter_config.json"
+_CONFIG_NAMES = ("config.json", ADAPTER_CONFIG, "modules.json")
+_PICKLE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
+# pytorch_model.bin, diffusion_pytorch_model.fp16.bin, pytorch_model.bin.index.json and so on
+_PICKLED_MODEL = re.compile(r".*model(\.[\w-]+)?\.bin(\.index.*)?")
 
 
 @dataclasses.dataclass
@@ -224,6 +228,31 @@ def check_not_in_bucket(entry: DiskEntry) -> None:
         )
 
 
+def has_pickled_weights(folder: DiskEntry) -> bool:
+    """Returns whether a folder has a model's weights in torch's own format."""
+    return any(_PICKLED_MODEL.fullmatch(name) for name in folder.entries)
+
+
+def check_no_unreadable_weights(entry: DiskEntry) -> None:
+    """Raises an error that says why, if an entry that is no model holds weights all the same."""
+    is_pickle = not entry.is_folder and entry.path.suffix in _PICKLE_SUFFIXES
+    if is_pickle or has_pickled_weights(entry):
+        raise ValueError(
+            f"{entry.path} holds no weights that can be read, since a pickle is never read. Save "
+            "them with safetensors, or pass load_weights the result of torch.load(path, "
+            "weights_only=True)."
+        )
+    if safetensors.is_shard(entry.name):
+        raise ValueError(
+            f"{entry.path} is only one shard of a model. Pass its folder, which needs the index."
+        )
+    if any(safetensors.is_shard(name) for name in entry.entries):
+        raise ValueError(
+            f"{entry.path} has shards but no index, such as model.safetensors.index.json, which "
+            "says that they are complete. Copy the index there, from where the shards came."
+        )
+
+
 def choose(checkpoint: DiskEntry, item: str | None = None) -> ModelFiles:
     """Returns the weight files that `item` selects in a checkpoint for which `is_model` holds.
 
@@ -249,7 +278,7 @@ def _choose_file(given: DiskEntry, keys: list[str]) -> ModelFiles:
     if modules(folder):
         candidates = weight_files(folder)
         if candidates and candidates[0] is file:
-            return _model_in_folder(folder, keys)
+            return _model_in_folder(folder, keys, is_file_given=True)
     return ModelFiles(folder, {"": file}, keys)
 
 
@@ -280,7 +309,9 @@ def _choose_in_folder_of_models(folder: DiskEntry, keys: list[str]) -> ModelFile
     return _model_in_folder(only_subfolder, keys)
 
 
-def _model_in_folder(folder: DiskEntry, keys: list[str]) -> ModelFiles:
+def _model_in_folder(
+    folder: DiskEntry, keys: list[str], *, is_file_given: bool = False
+) -> ModelFiles:
     """Returns the preferred weight file of a folder and of each of its modules."""
     files = {}
     for part in (folder, *modules(folder)):
@@ -289,6 +320,8 @@ def _model_in_folder(folder: DiskEntry, keys: list[str]) -> ModelFiles:
             _check_needs_no_weights(part)
             continue
         _check_variant_is_clear(part, candidates)
+        if not is_file_given:
+            _check_no_adapter_beside_model(part, candidates)
         folder_names = part.path.relative_to(folder.path).parts
         prefix = "".join(f"{name}." for name in folder_names)
         files[prefix] = candidates[0]
@@ -308,13 +341,24 @@ def _check_variant_is_clear(folder: DiskEntry, candidates: list[DiskEntry]) -> N
         )
 
 
+def _check_no_adapter_beside_model(folder: DiskEntry, candidates: list[DiskEntry]) -> None:
+    """Raises an error if a folder has both, since transformers would load the two together."""
+    model, *others = candidates
+    adapters = [file for file in others if _stem(file.name) == "adapter_model"]
+    if adapters and _stem(model.name) != "adapter_model" and ADAPTER_CONFIG in folder.entries:
+        raise ValueError(
+            f"{folder.path} holds both a model and an adapter, and either alone is only a part of "
+            f"it. Pass the path of {model.name} for the model, or of {adapters[0].name} for the "
+            "adapter."
+        )
+
+
 def _check_needs_no_weights(module: DiskEntry) -> None:
     """Raises an error if a module without safetensors is missing, or has pickled weights.
 
     Any other is valid, as 1_Pooling/ is with only a config.
     """
-    has_pickle = any(name.endswith("model.bin") for name in module.entries)
-    if has_pickle or not module.entries:
+    if has_pickled_weights(module) or not module.entries:
         raise ValueError(
             f"{module.path} is a module of the model, but is missing or has its weights in a "
             "pickle, which is never read. Save the model again, with safetensors."

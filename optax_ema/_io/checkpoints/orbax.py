@@ -1,4 +1,4 @@
-"""Reading the trees of Orbax checkpoints, a few arrays at a time."""
+"""Reading the trees of Orbax checkpoints, a few arrays at a time, and writing one."""
 
 import contextlib
 import re
@@ -9,20 +9,22 @@ import jax
 import numpy as np
 
 from optax_ema._common.dtypes import is_key
+from optax_ema._common.trees import Leaves
 from optax_ema._common.types import KeyPath, Leaf, PyTree
 from optax_ema._io.checkpoints.listing import ORBAX_STEP_METADATA
-from optax_ema._io.checkpoints.paths import ORBAX_MISSING, epath, is_in_bucket
+from optax_ema._io.checkpoints.paths import ORBAX_MISSING, FilePath, is_in_bucket
 from optax_ema._io.checkpoints.stored import LazyArray, Part, reporting_read_errors
 
 try:
     import orbax.checkpoint as ocp
+    from etils import epath
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(ORBAX_MISSING, name=error.name) from error
 
 _64_BIT_DTYPES = (np.float64, np.complex128, np.int64, np.uint64)
 
 
-def check_writable(path: epath.Path) -> None:
+def check_writable(path: FilePath) -> None:
     """Raises an error if Orbax could not read back a checkpoint that it saved at `path`."""
     brackets_or_backslash = re.search(r"\[.+\]|\\", path.as_posix())
     if brackets_or_backslash:
@@ -32,7 +34,7 @@ def check_writable(path: epath.Path) -> None:
         )
 
 
-def is_committed(path: epath.Path, names: Container[str]) -> bool:
+def is_committed(path: FilePath, names: Container[str]) -> bool:
     """Returns whether Orbax has finished saving a checkpoint that has its final name.
 
     Orbax finishes a save either by renaming a temporary folder, or by adding a marker file to a
@@ -56,6 +58,16 @@ def is_committed(path: epath.Path, names: Container[str]) -> bool:
         return True
 
 
+def write(path: FilePath, leaves: Leaves) -> int:
+    """Writes a checkpoint. Returns how many masked-out or empty leaves became None."""
+    empty = [leaf_path for leaf_path, leaf in leaves.items() if np.size(leaf) == 0]
+    left_out = [*leaves.absent, *empty]
+    tree = leaves.rebuild(dict.fromkeys(left_out, None))
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        checkpointer.save(path, tree)
+    return len(left_out)
+
+
 class Item:
     """The `Store` for one tree that Orbax saved.
 
@@ -67,12 +79,12 @@ class Item:
     batch_bytes = 2**25  # After a larger batch, Orbax's threads keep much of its memory.
     reads_rows = False
 
-    def __init__(self, path: epath.Path, named: epath.Path | None = None) -> None:
+    def __init__(self, path: FilePath, named: FilePath | None = None) -> None:
         """Reads the metadata of the tree in `path`. Errors name `named` instead, if it is given."""
         self.path = named or path
-        self._folder = path
+        self._folder = epath.Path(path)
         with reporting_read_errors(self.path), _open_handler(path) as handler:
-            self._metadata = handler.metadata(path).tree
+            self._metadata = handler.metadata(self._folder).tree
         self.tree = jax.tree.map_with_path(self._lazy_array, self._metadata)
 
     def read(self, wanted: Mapping[str, Part]) -> dict[str, Leaf]:
@@ -141,7 +153,7 @@ def _drop_empty_branches(tree: PyTree) -> PyTree:
     return kept or tree
 
 
-def _open_handler(folder: epath.Path) -> contextlib.closing[Any]:
+def _open_handler(folder: FilePath) -> contextlib.closing[Any]:
     """Returns an Orbax handler that waits for no other process, so one host of many can read."""
     process = jax.process_index()
     this_process_only = ocp.options.MultiprocessingOptions(

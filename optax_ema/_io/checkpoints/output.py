@@ -8,32 +8,48 @@ import time
 from collections.abc import Iterator
 
 import jax
-import numpy as np
 
 from optax_ema._common.dtypes import key_data_or_leaf
 from optax_ema._common.trees import Leaves, is_numeric
 from optax_ema._common.types import Params
-from optax_ema._io.checkpoints import listing, orbax, safetensors
-from optax_ema._io.checkpoints.orbax import ocp
-from optax_ema._io.checkpoints.paths import epath, is_in_bucket
+from optax_ema._io.checkpoints import safetensors
+from optax_ema._io.checkpoints.paths import FilePath, is_in_bucket, locate, remove_folder
 from optax_ema._io.checkpoints.stored import Location, replacing_errors
 
 # How long a removed folder must stay away, and how often the removal is tried.
 _QUIET_SECONDS = 0.5
 _MAX_REMOVALS = 60
+# A path that ends in one of these asks for a file in a format that is not written.
+_OTHER_FORMATS = (
+    ".bin",
+    ".gguf",
+    ".h5",
+    ".msgpack",
+    ".npy",
+    ".npz",
+    ".onnx",
+    ".pkl",
+    ".pt",
+    ".pth",
+)
 
 
-def check_destination(out: Location, *, is_model_folder: bool = False) -> epath.Path:
+def check_destination(out: Location, *, is_model_folder: bool = False) -> FilePath:
     """Returns `out` as an absolute path. Raises an error if a result could not be written there.
 
     Call it before any work is done.
 
     Args:
-        out: Where the result is to be.
+        out: Where the result is to be. Nothing may be there but an empty folder.
         is_model_folder: Whether the result is a Hugging Face folder, as `save_like` writes. If
             not, it is one file if `out` ends in .safetensors, and otherwise an Orbax checkpoint.
     """
-    path = listing.locate(out)
+    path = locate(out)
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise ValueError(
+            f"{path} is named like a {path.suffix} file, which is never written. Pass the path of "
+            "a new folder, or give the command an --out that ends in .safetensors."
+        )
     is_safetensors = path.suffix == safetensors.SUFFIX
     if is_model_folder and is_safetensors:
         raise ValueError(
@@ -48,11 +64,13 @@ def check_destination(out: Location, *, is_model_folder: bool = False) -> epath.
         )
     _check_free(path)
     if is_orbax:
+        from optax_ema._io.checkpoints import orbax  # Safetensors need no Orbax.
+
         orbax.check_writable(path)
     return path
 
 
-def write(out: epath.Path, params: Params, metadata: dict[str, str] | None = None) -> int:
+def write(out: FilePath, params: Params, metadata: dict[str, str] | None = None) -> int:
     """Writes a tree as one file if `out` ends in .safetensors, and otherwise as Orbax.
 
     Args:
@@ -70,69 +88,75 @@ def write(out: epath.Path, params: Params, metadata: dict[str, str] | None = Non
     with destination as path, reporting_write_errors(out):
         if out.suffix == safetensors.SUFFIX:
             return _write_safetensors(path, leaves, metadata)
-        return _write_orbax(path, leaves)
+        from optax_ema._io.checkpoints import orbax  # Safetensors need no Orbax.
+
+        return orbax.write(path, leaves)
 
 
-def reporting_write_errors(out: epath.Path) -> contextlib.AbstractContextManager[None]:
+def reporting_write_errors(out: FilePath) -> contextlib.AbstractContextManager[None]:
     """Turns an error in the block into an OSError that says `out` was not written."""
     return replacing_errors(lambda cause: OSError(f"{out} was not written ({cause})."))
 
 
 @contextlib.contextmanager
-def writing_draft(out: epath.Path) -> Iterator[epath.Path]:
+def writing_draft(out: FilePath) -> Iterator[FilePath]:
     """Yields a hidden path to write to. It is renamed to `out` on success, and else removed."""
     with reporting_write_errors(out):
         # The missing parents of `out` are made only on success, so that a failure leaves nothing.
         hidden_folder = tempfile.mkdtemp(prefix=".unfinished-", dir=_nearest_existing_parent(out))
     try:
-        draft = epath.Path(hidden_folder) / out.name
+        draft = FilePath(hidden_folder) / out.name
         yield draft
         _check_free(out)  # Something else may have been written there in the meantime.
         with reporting_write_errors(out):
             out.parent.mkdir(parents=True, exist_ok=True)
+            if out.is_dir():  # It is empty, and may be private, as those of `mkdtemp` are.
+                shutil.copymode(out, draft)
             draft.rename(out)
     except BaseException:
-        _remove_until_gone(epath.Path(hidden_folder))
+        remove_until_gone(FilePath(hidden_folder))
         raise
     shutil.rmtree(hidden_folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
-def _writing_in_place(out: epath.Path) -> Iterator[epath.Path]:
+def _writing_in_place(out: FilePath) -> Iterator[FilePath]:
     """Yields `out` itself, and removes it if the block fails.
 
     This is for a bucket, which has no rename. Orbax's marker file shows a finished save there.
     """
-    _check_free(listing.locate(out))  # `locate` drops the bucket's cached listings.
+    _check_free(locate(out))  # `locate` drops the bucket's cached listings.
     try:
         yield out
     except BaseException:
-        _remove_until_gone(out)
+        remove_until_gone(out)
         raise
 
 
-def _remove_until_gone(folder: epath.Path) -> None:
+def remove_until_gone(folder: FilePath) -> None:
     """Removes a folder repeatedly, until it stays away.
 
     Orbax's threads cannot be joined, and those that are still writing recreate their folders.
     """
     for _ in range(_MAX_REMOVALS):
         with contextlib.suppress(OSError):
-            listing.locate(folder).rmtree()
+            remove_folder(folder)
         time.sleep(_QUIET_SECONDS)
-        if not listing.locate(folder).exists():
+        if not locate(folder).exists():
             return
 
 
-def _nearest_existing_parent(path: epath.Path) -> epath.Path | None:
+def _nearest_existing_parent(path: FilePath) -> FilePath | None:
     for parent in path.parents:
         if parent.exists():
             return parent
     return None
 
 
-def _check_free(path: epath.Path) -> None:
-    """Raises an error if something is at `path`, even a broken link, or if it lies under a file."""
+def _check_free(path: FilePath) -> None:
+    """Raises an error if more than an empty folder is at `path`, or if it lies under a file."""
+    if _is_replaceable_folder(path):
+        return
     if path.exists() or os.path.islink(path):
         raise FileExistsError(f"{path} already exists. Pass a new path to write to.")
     if is_in_bucket(path):
@@ -144,17 +168,21 @@ def _check_free(path: epath.Path) -> None:
         )
 
 
-def _write_orbax(path: epath.Path, leaves: Leaves) -> int:
-    """Writes an Orbax checkpoint. Returns how many masked-out or empty leaves became None."""
-    empty = [leaf_path for leaf_path, leaf in leaves.items() if np.size(leaf) == 0]
-    left_out = [*leaves.absent, *empty]
-    tree = leaves.rebuild(dict.fromkeys(left_out, None))
-    with ocp.PyTreeCheckpointer() as checkpointer:
-        checkpointer.save(path, tree)
-    return len(left_out)
+def _is_replaceable_folder(path: FilePath) -> bool:
+    """Returns whether `path` is an empty local folder, whose place the result's folder can take."""
+    if is_in_bucket(path) or path.suffix == safetensors.SUFFIX:
+        return False
+    if not path.is_dir() or any(path.iterdir()):
+        return False
+    if path.is_symlink() or os.path.ismount(path) or path.samefile(os.curdir):
+        raise FileExistsError(
+            f"{path} is a link, a mount point or the working directory, which a finished folder "
+            "cannot replace. Pass the path of a new folder inside it."
+        )
+    return True
 
 
-def _write_safetensors(path: epath.Path, leaves: Leaves, metadata: dict[str, str] | None) -> int:
+def _write_safetensors(path: FilePath, leaves: Leaves, metadata: dict[str, str] | None) -> int:
     """Writes one file with flat names, such as "fc/kernel". Returns how many leaves it lacks."""
     numeric = {leaf_path: leaf for leaf_path, leaf in leaves.items() if is_numeric(leaf)}
     arrays = {leaves.name(leaf_path): key_data_or_leaf(leaf) for leaf_path, leaf in numeric.items()}

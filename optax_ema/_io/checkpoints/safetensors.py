@@ -12,7 +12,7 @@ import numpy as np
 
 from optax_ema._io.checkpoints import listing
 from optax_ema._io.checkpoints.listing import DiskEntry
-from optax_ema._io.checkpoints.paths import epath
+from optax_ema._io.checkpoints.paths import FilePath
 from optax_ema._io.checkpoints.stored import LazyArray, Part, reporting_read_errors
 
 SUFFIX = ".safetensors"
@@ -49,7 +49,12 @@ def names_whole_model(name: str) -> bool:
     """Returns whether a file name is that of an index, or of safetensors that are not a shard."""
     if _INDEX_NAME.search(name):
         return True
-    return name.endswith(SUFFIX) and not _SHARD_NAME.search(name)
+    return name.endswith(SUFFIX) and not is_shard(name)
+
+
+def is_shard(name: str) -> bool:
+    """Returns whether a file name is that of one part of a model, which an index lists."""
+    return bool(_SHARD_NAME.search(name))
 
 
 def weight_map(entry: DiskEntry) -> dict[str, str]:
@@ -100,7 +105,7 @@ class File:
     batch_bytes = 2**21  # A sum of checkpoints is fastest while its arrays stay in the CPU's cache.
     reads_rows = True
 
-    def __init__(self, path: epath.Path) -> None:
+    def __init__(self, path: FilePath) -> None:
         self.path = path
         package = _import_package()
         _check_header_size(path)
@@ -171,7 +176,7 @@ class File:
 
 
 def write(
-    path: epath.Path, arrays: Mapping[str, np.ndarray], metadata: dict[str, str] | None
+    path: FilePath, arrays: Mapping[str, np.ndarray], metadata: dict[str, str] | None
 ) -> None:
     """Writes named arrays as one safetensors file, with `metadata` less any hashes in it."""
     # The package would write the memory of a transposed array as it lies, in the wrong order.
@@ -188,7 +193,7 @@ def write(
         os.chmod(path, usual_mode)
 
 
-def _check_header_size(path: epath.Path) -> None:
+def _check_header_size(path: FilePath) -> None:
     """Raises an error if the file may not be read, or if its JSON header is too large.
 
     The package would report a missing permission as "no such file", and accepts larger headers.

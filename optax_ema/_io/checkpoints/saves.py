@@ -8,12 +8,13 @@ _INCOMPLETE_MARKER = "checkpoint-is-incomplete.txt"
 
 
 def enclosing_save(entry: DiskEntry) -> DiskEntry | None:
-    """Returns the nearest of `entry` and the two folders above it that has a trainer's name.
+    """Returns the nearest of `entry` and the two folders above it that is named like a save.
 
-    For `checkpoint-500/unet/diffusion_pytorch_model.safetensors`, that is `checkpoint-500`.
+    For `checkpoint-500/unet/diffusion_pytorch_model.safetensors`, that is `checkpoint-500`. For
+    `500.orbax-checkpoint-tmp/default`, it is the first of the two.
     """
     for candidate in (entry, entry.parent, entry.parent.parent):
-        if steps.is_trainer_name(candidate.name):
+        if steps.is_trainer_name(candidate.name) or steps.is_temporary(candidate.name):
             return candidate
     return None
 
@@ -27,9 +28,3 @@ def looks_unfinished(entry: DiskEntry) -> bool:
         return True
     is_empty = entry.is_folder and not entry.entries and not entry.is_denied
     return is_empty or _INCOMPLETE_MARKER in entry.entries
-
-
-def is_surely_finished(file: DiskEntry) -> bool:
-    """Returns whether it is clear, without asking Orbax, that a file is in no unfinished save."""
-    save = enclosing_save(file) or file
-    return not (looks_unfinished(file) or looks_unfinished(save) or save.is_orbax)

@@ -16,11 +16,12 @@ Take four inputs, of which two are rearranged, one is computed with, and one is 
    has NaN in the inputs with a 0 there, and another in those with a 1. An input reaches the outputs
    that have a NaN in all its runs. That is `c1` for `c`, and none for `d`. So n inputs need about
    2 log2(n) runs, and not n.
-
-Step 3 never misses an output. It may report too many if several inputs are computed into one: if
-inputs 0 and 3 of four are added, every run has a NaN there, so 1 and 2 seem to reach it too.
+4. Step 3 never misses an output, but may report too many. If inputs 0 and 3 of four are added,
+   every run has a NaN there, so 1 and 2 seem to reach it too. So the inputs that seem to share an
+   output are run again, each without the others.
 """
 
+import collections
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypeAlias, TypeVar
@@ -85,7 +86,7 @@ def _trace_markers(
 def _trace_nans(
     run: _Run[_In, _Out], inputs: Mapping[_In, Leaf], sources: list[_In]
 ) -> dict[_In, set[_Out]]:
-    """Returns the outputs that each of `sources` reaches through arithmetic (steps 2 and 3)."""
+    """Returns the outputs that each of `sources` reaches through arithmetic (steps 2 to 4)."""
     reached_by_any = _outputs_with_nan(run, inputs, sources)
     if not reached_by_any:
         return {source: set() for source in sources}
@@ -99,7 +100,39 @@ def _trace_nans(
             reached_by_half = _outputs_with_nan(run, inputs, half)
             for source in half:
                 results[source].append(reached_by_half)
-    return {source: reached_by_any.intersection(*results[source]) for source in sources}
+    suspected = {source: reached_by_any.intersection(*results[source]) for source in sources}
+    return _confirm_shared_outputs(run, inputs, suspected)
+
+
+def _confirm_shared_outputs(
+    run: _Run[_In, _Out], inputs: Mapping[_In, Leaf], suspected: dict[_In, set[_Out]]
+) -> dict[_In, set[_Out]]:
+    """Returns those of its `suspected` outputs that each source does reach (step 4)."""
+    source_counts: collections.Counter[_Out] = collections.Counter()
+    for outputs in suspected.values():
+        source_counts.update(outputs)
+    pending = []
+    for source, outputs in suspected.items():
+        if any(source_counts[output] > 1 for output in outputs):
+            pending.append(source)
+
+    confirmed = dict(suspected)
+    while pending:
+        # One run serves many sources, if no two of them are suspected of the same output.
+        together = []
+        later = []
+        covered: set[_Out] = set()
+        for source in pending:
+            if covered.isdisjoint(suspected[source]):
+                together.append(source)
+                covered |= suspected[source]
+            else:
+                later.append(source)
+        reached = _outputs_with_nan(run, inputs, together)
+        for source in together:
+            confirmed[source] = suspected[source] & reached
+        pending = later
+    return confirmed
 
 
 def _outputs_with_nan(

@@ -20,7 +20,6 @@ Modules, in reading order. For reading:
 
     model_folder.py  `ModelFolder`, the tensors of a model by name
     opening.py       from the user's path to a `ModelFolder`
-    run_folder.py    the latest checkpoint, if that path is a trainer's run folder
 
 For exporting:
 

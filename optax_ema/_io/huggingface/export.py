@@ -12,7 +12,8 @@ from optax_ema._common.messages import short_list
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import DType, Leaf, Params, Path, Unchecked
 from optax_ema._io.checkpoints import models, stored
-from optax_ema._io.checkpoints.paths import epath
+from optax_ema._io.checkpoints.hosts import Hosts
+from optax_ema._io.checkpoints.paths import FilePath
 from optax_ema._io.convert import calling, tensors
 from optax_ema._io.convert.by_name import RENAME_ADVICE, ByName, by_name, convert_or_default
 from optax_ema._io.convert.calling import Convert
@@ -22,7 +23,6 @@ from optax_ema._io.convert.ties import tied_names
 from optax_ema._io.huggingface import configs, rounding, writer
 from optax_ema._io.huggingface.model_folder import ModelFolder
 from optax_ema._io.huggingface.values import Fetch, TensorValues
-from optax_ema._io.huggingface.writer import Hosts
 
 _STATE_DICT_ADVICE = (
     "Is like of the same model? transformers renames some tensors as it loads them. For the names "
@@ -43,7 +43,7 @@ class ExportRequest(NamedTuple):
         config: Entries for config.json. If it is given, one axis of a tensor may change its size.
     """
 
-    out: epath.Path
+    out: FilePath
     like: ModelFolder
     convert: Convert | None = None
     frozen: Unchecked = ()
@@ -69,7 +69,8 @@ def export_model(request: ExportRequest, params: Params, fetch: Fetch | None = N
     new_configs = configs.changed_configs(like.folder, request.config, dtype)
 
     leaves = Leaves(jax.tree.map(_torch_to_numpy, params))
-    hosts = Hosts(leaves.values())
+    has_all_leaves = all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves.values())
+    hosts = Hosts(is_alone=has_all_leaves)
     if fetch is None:
         _check_has_values(leaves)
 

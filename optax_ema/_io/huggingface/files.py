@@ -9,12 +9,12 @@ from typing import TypeAlias
 
 from optax_ema._io.checkpoints import models
 from optax_ema._io.checkpoints.listing import DiskEntry
-from optax_ema._io.checkpoints.paths import epath
+from optax_ema._io.checkpoints.paths import FilePath
 from optax_ema._io.huggingface import custom_code
 from optax_ema._io.huggingface.model_folder import ModelFolder
 
 # The file to copy, by its path relative to the new folder.
-Copies: TypeAlias = dict[epath.Path, DiskEntry]
+Copies: TypeAlias = dict[FilePath, DiskEntry]
 
 # These names are from the sources of transformers, PEFT, sentence-transformers and the quantizers.
 _CONFIG_FILE = re.compile(
@@ -62,7 +62,7 @@ def files_to_copy(like: ModelFolder, base: DiskEntry | None = None) -> Copies:
     # A full model's are in model.safetensors, and an adapter's in adapter_model.safetensors.
     is_full_model = any(file.name.startswith("model") for file in like.model.files.values())
     if is_full_model:
-        copies.pop(epath.Path("adapter_config.json"), None)
+        copies.pop(FilePath("adapter_config.json"), None)
 
     # The Trainer saves a named adapter in a checkpoint's subfolder, and the tokenizer above it.
     if is_adapter and "trainer_state.json" in folder.parent.entries:
@@ -72,7 +72,7 @@ def files_to_copy(like: ModelFolder, base: DiskEntry | None = None) -> Copies:
         from_base = _model_files_under(base)
         if is_adapter or _special_token_ids(folder) != _special_token_ids(base):
             # The base's generation config would override the settings of the run.
-            from_base.pop(epath.Path("generation_config.json"), None)
+            from_base.pop(FilePath("generation_config.json"), None)
         copies = _add_missing_kinds(copies, from_base)
     return copies
 
@@ -125,14 +125,14 @@ def _add_missing_kinds(own: Copies, others: Copies) -> Copies:
     return missing | own
 
 
-def _kind(path: epath.Path) -> epath.Path:
+def _kind(path: FilePath) -> FilePath:
     """Returns the path that represents a file's kind. Most files are a kind of their own."""
     top_name = path.parts[0]
     is_tokenizer_file = _TOKENIZER_FILE.fullmatch(top_name)
     if is_tokenizer_file or top_name in ("tokenizer_config.json", _TEMPLATE_FOLDER):
-        return epath.Path("tokenizer.json")
+        return FilePath("tokenizer.json")
     if top_name in ("config.json", "adapter_config.json"):
-        return epath.Path("config.json")
+        return FilePath("config.json")
     return path
 
 

@@ -6,17 +6,15 @@ tensor needs them all. Only the first one writes.
 
 import contextlib
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
-from optax_ema._common.types import Leaf
 from optax_ema._io.checkpoints import output, safetensors
+from optax_ema._io.checkpoints.hosts import Hosts
 from optax_ema._io.checkpoints.listing import DiskEntry
-from optax_ema._io.checkpoints.paths import epath
+from optax_ema._io.checkpoints.paths import FilePath
 from optax_ema._io.checkpoints.stored import LazyArray
 from optax_ema._io.huggingface import configs, files
 from optax_ema._io.huggingface.model_folder import ModelFolder
@@ -27,41 +25,8 @@ ComputeTensors: TypeAlias = Callable[[list[str]], Iterator[tuple[str, np.ndarray
 _BAR_FORMAT = "writing {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
 
-class Hosts:
-    """The processes that take part in an export.
-
-    If this process has all the leaves in full, it works alone. Otherwise all processes take part.
-
-    Attributes:
-        is_writer: Whether this process is the one that writes.
-    """
-
-    def __init__(self, leaves: Iterable[Leaf]) -> None:
-        self._is_alone = all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves)
-        self.is_writer = self._is_alone or jax.process_index() == 0
-
-    def run_on_writer(self, action: Callable[[], object]) -> None:
-        """Runs `action` on the writer only. Every process must call this, and waits for the writer.
-
-        If the action fails, the others raise an error too, instead of waiting forever.
-        """
-        if self._is_alone:
-            action()
-            return
-        succeeded = False
-        try:
-            if self.is_writer:
-                action()
-            succeeded = True
-        finally:
-            # The writer sends its outcome even while its own error is propagating.
-            writer_succeeded = multihost_utils.broadcast_one_to_all(np.int32(succeeded))
-        if not writer_succeeded:
-            raise OSError("The first process could not write the folder. Its error says why.")
-
-
 def write(
-    out: epath.Path,
+    out: FilePath,
     like: ModelFolder,
     tensors: ComputeTensors,
     new_configs: dict[DiskEntry, bytes],
@@ -140,10 +105,10 @@ class _DraftFolder:
     it has, or would have, in the old folder.
     """
 
-    _path: epath.Path  # Only the writer has it.
+    _path: FilePath  # Only the writer has it.
 
     def __init__(
-        self, out: epath.Path, old_folder: DiskEntry, hosts: Hosts, cleanup: contextlib.ExitStack
+        self, out: FilePath, old_folder: DiskEntry, hosts: Hosts, cleanup: contextlib.ExitStack
     ) -> None:
         """Creates the folder. If an error unwinds `cleanup`, that removes it again."""
         self._out = out
@@ -152,7 +117,7 @@ class _DraftFolder:
         self._cleanup = cleanup
         hosts.run_on_writer(self._create)
 
-    def copy(self, old_path: epath.Path, source: epath.Path) -> None:
+    def copy(self, old_path: FilePath, source: FilePath) -> None:
         """Copies the contents of `source`, so that a link becomes a file."""
         self._write(old_path, lambda path: shutil.copyfile(source, path))
 
@@ -161,7 +126,7 @@ class _DraftFolder:
         metadata = old_shard.metadata
         self._write(old_shard.path, lambda path: safetensors.write(path, arrays, metadata))
 
-    def write_bytes(self, old_path: epath.Path, content: bytes) -> None:
+    def write_bytes(self, old_path: FilePath, content: bytes) -> None:
         """Writes a file with the given content."""
         self._write(old_path, lambda path: path.write_bytes(content))
 
@@ -172,7 +137,7 @@ class _DraftFolder:
     def _create(self) -> None:
         self._path = self._cleanup.enter_context(output.writing_draft(self._out))
 
-    def _write(self, old_path: epath.Path, write_file: Callable[[epath.Path], object]) -> None:
+    def _write(self, old_path: FilePath, write_file: Callable[[FilePath], object]) -> None:
         """Has the writer call `write_file` with the path in the draft that matches `old_path`."""
 
         def action() -> None:

@@ -74,8 +74,8 @@ def merge(
     that is equal in all checkpoints comes back bit for bit. Integers, bools and PRNG keys are those
     of the latest. A merge needs little more memory than its result.
 
-    It raises an error if only some checkpoints have a NaN or an infinity, if integer matrices
-    differ, or if the checkpoints are LoRA adapters of different runs.
+    It raises an error if only some checkpoints have a NaN or an infinity, if matrices of integers
+    or 8-bit floats differ, or if the checkpoints are LoRA adapters of different runs.
 
     Args:
         checkpoints: The folder of an Orbax `CheckpointManager`, a folder of `.safetensors` files

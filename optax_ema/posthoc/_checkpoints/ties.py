@@ -2,7 +2,12 @@
 
 A language model's output head is often its embedding too, and is then saved only once. In a merge,
 the head must get the mean of the embedding, and not keep its live value.
+
+A frozen copy of a layer is equal to it too, until training begins. In JAX it may even be the very
+same array. So the names must show a tie as well, unless the two are NumPy views of one buffer.
 """
+
+import re
 
 import jax
 import numpy as np
@@ -11,10 +16,12 @@ from optax_ema._common.messages import short_list
 from optax_ema._common.trees import Leaves, is_array
 from optax_ema._common.types import Leaf, Path
 from optax_ema._io.convert.calling import weights_in
-from optax_ema._io.convert.ties import tied_names
+from optax_ema._io.convert.ties import share_memory, tied_names
 from optax_ema._state import flattened
 from optax_ema.posthoc._mean.loading import match_live_paths
 from optax_ema.posthoc._mean.sources import SourceTree
+
+_HEAD_NAME = re.compile("head|logits|output|proj_out|decoder|unembed")
 
 
 def find_ties(source: SourceTree, live: Leaves) -> dict[Path, Path]:
@@ -47,13 +54,29 @@ def find_ties(source: SourceTree, live: Leaves) -> dict[Path, Path]:
         saved_names = arrays.keys() - missing
         ties |= tied_names(unresolved_names, saved_names, arrays)
 
-    untied = [repr(name) for name in missing if name not in ties]
+    untied = []
+    for name, path in missing.items():
+        other = ties.get(name)
+        if other is None or not _is_certain_tie(
+            name, other, weights[path], live[candidates[other]]
+        ):
+            untied.append(repr(name))
     if untied:
         raise ValueError(
-            f"No checkpoint has {short_list(untied)}, nor is that tied to another leaf of params. "
-            "Pass only the part of params that was saved, and add the rest to the result."
+            f"No checkpoint has {short_list(untied)}, nor is that tied to another leaf of params, "
+            "as a head is to its embedding. Pass only the part of params that was saved, and add "
+            "the rest to the result."
         )
     return {missing[name]: candidates[other] for name, other in ties.items()}
+
+
+def _is_certain_tie(name: str, other_name: str, leaf: Leaf, other_leaf: Leaf) -> bool:
+    """Returns whether two equal leaves are one weight, and not a weight and its frozen copy."""
+    are_numpy = isinstance(leaf, np.ndarray) and isinstance(other_leaf, np.ndarray)
+    if are_numpy and share_memory(leaf, other_leaf):
+        return True
+    is_head_and_embedding = bool(_HEAD_NAME.search(name)) != bool(_HEAD_NAME.search(other_name))
+    return is_head_and_embedding or "shared" in other_name  # T5 calls its one embedding "shared".
 
 
 def _values_on_this_host(leaves: dict[str, Leaf]) -> dict[str, np.ndarray]:

@@ -15,19 +15,19 @@ from optax_ema._common.dtypes import compute_dtype, is_float
 from optax_ema._common.trees import Leaves, is_array
 from optax_ema._common.types import DType, Leaf, Params, Path
 from optax_ema._io.checkpoints import output, safetensors, stored
+from optax_ema._io.checkpoints.hosts import Hosts
 from optax_ema._io.checkpoints.listing import DiskEntry
-from optax_ema._io.checkpoints.paths import epath
+from optax_ema._io.checkpoints.paths import FilePath
 from optax_ema._io.huggingface import configs, rounding, writer
 from optax_ema._io.huggingface.export import ExportRequest, export_model
 from optax_ema._io.huggingface.model_folder import ModelFolder
 from optax_ema._io.huggingface.values import Fetch
-from optax_ema._io.huggingface.writer import Hosts
 from optax_ema._state import flattened
 from optax_ema.posthoc._mean.loading import load
 from optax_ema.posthoc._mean.weighted_mean import WeightedMean
 
 
-def save_tree(mean: WeightedMean, out: epath.Path, params: Params, dtype: np.dtype | None) -> int:
+def save_tree(mean: WeightedMean, out: FilePath, params: Params, dtype: np.dtype | None) -> int:
     """Writes the mean as one safetensors file or as an Orbax checkpoint, by the suffix of `out`.
 
     Args:
@@ -63,7 +63,7 @@ def export_like(mean: WeightedMean, request: ExportRequest, params: Params) -> l
 
 def export_as_latest(
     mean: WeightedMean,
-    out: epath.Path,
+    out: FilePath,
     latest: ModelFolder,
     base: DiskEntry | None,
     dtype: np.dtype | None,
@@ -91,8 +91,7 @@ def export_as_latest(
             yield name, _cast(name, value, dtypes[path])
 
     new_configs = configs.changed_configs(latest.folder, None, dtype)
-    this_host_alone = Hosts(())
-    return writer.write(out, latest, compute_shard, new_configs, this_host_alone, base)
+    return writer.write(out, latest, compute_shard, new_configs, Hosts(is_alone=True), base)
 
 
 def _lazy_result(mean: WeightedMean, params: Params) -> tuple[Leaves, Fetch]:

@@ -1,6 +1,6 @@
 """The pytrees that enter a mean, and the checks that they agree where they must."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from optax_ema._common.trees import Leaves
-from optax_ema._common.types import Leaf, Path
+from optax_ema._common.types import Path
 from optax_ema._io.checkpoints.stored import LazyArray, Location
 from optax_ema.posthoc._mean import batches
 
@@ -31,9 +31,10 @@ def is_averaged(leaf: LazyArray) -> bool:
 
 
 def may_be_quantized(leaf: LazyArray) -> bool:
-    """Returns whether a leaf is an integer matrix, and so no step counter and no PRNG key."""
+    """Returns whether a leaf is a matrix of integers or 8-bit floats, and is no PRNG key."""
     is_integer = jnp.issubdtype(leaf.dtype, jnp.integer)
-    return is_integer and leaf.ndim > 1 and leaf.size > 0 and not leaf.may_be_key
+    is_float8 = jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype.itemsize == 1
+    return (is_integer or is_float8) and leaf.ndim > 1 and leaf.size > 0 and not leaf.may_be_key
 
 
 def check_same_leaves(source: SourceTree, latest: SourceTree) -> None:
@@ -65,25 +66,36 @@ def _describe_leaf(leaves: Leaves, path: Path) -> str:
     if path not in leaves:
         return "nothing"
     leaf = leaves[path]
-    kind = "floats" if jnp.issubdtype(leaf.dtype, jnp.inexact) else "other values"
+    if jnp.issubdtype(leaf.dtype, jnp.complexfloating):
+        kind = "complex numbers"
+    elif jnp.issubdtype(leaf.dtype, jnp.floating):
+        kind = "floats"
+    else:
+        kind = "other values"
     return f"{kind} of shape {leaf.shape}"
 
 
-def check_same_integers(
-    source: SourceTree,
-    paths: list[Path],
-    latest_arrays: Mapping[Path, Leaf],
-    shardings: Mapping[Path, Sharding],
+def check_same_codes(
+    sources: Sequence[SourceTree], paths: list[Path], shardings: Mapping[Path, Sharding]
 ) -> None:
-    """Reads the integer matrices at `paths`, and raises an error if one is not the latest's."""
-    arrays = batches.read_local(source.leaves, paths, shardings)
-    for path, array in zip(paths, arrays, strict=True):
-        if not np.array_equal(array, batches.to_local(latest_arrays[path], shardings.get(path))):
+    """Reads the quantized matrices at `paths`, and raises an error if they differ among sources.
+
+    A weight is its codes times a scale. The mean of the codes times the mean of the scales is the
+    mean of the weights only if the codes are all the same.
+    """
+    *others, last = sources
+    expected_arrays = batches.read_local(last.leaves, paths, shardings)
+    for source in others:
+        arrays = batches.read_local(source.leaves, paths, shardings)
+        for path, array, expected in zip(paths, arrays, expected_arrays, strict=True):
+            are_both_nan = (array != array) & (expected != expected)
+            if np.all((array == expected) | are_both_nan):
+                continue
             name = source.leaves.quoted_name(path)
             raise ValueError(
-                f"The integer matrix {name} in {source.location} is not the latest's, and "
-                "quantized weights have no mean. Merge checkpoints in floats and quantize the "
-                "mean, or leave it out with item (--item)."
+                f"The {array.dtype} matrix {name} in {source.location} differs from another "
+                "checkpoint's, and quantized weights have no mean. Merge checkpoints of 16 bits or "
+                "more and quantize the mean, or leave it out with item (--item)."
             )
 
 

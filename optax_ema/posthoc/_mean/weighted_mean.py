@@ -20,7 +20,7 @@ from optax_ema.posthoc._mean.arithmetic import weighted_means
 from optax_ema.posthoc._mean.sources import (
     SourceTree,
     check_not_diverged,
-    check_same_integers,
+    check_same_codes,
     check_same_leaves,
     is_averaged,
     may_be_quantized,
@@ -36,7 +36,7 @@ class WeightedMean:
         latest_index: The source that gives the result its structure, and its leaves that are not
             floats.
         is_reconstruction: Whether the sources are snapshots of an EMA. The mean then has at least
-            32 bits, and integer matrices may differ between the sources.
+            32 bits, and quantized matrices may differ between the sources.
 
     Attributes:
         sources: As given.
@@ -118,6 +118,7 @@ class WeightedMean:
         copied = {path: leaf for path, leaf in leaves.items() if not is_averaged(leaf)}
         averaged = {path: leaf for path, leaf in leaves.items() if is_averaged(leaf)}
 
+        self._check_quantized_matrices(leaves, shardings)
         yield from self._copy_from_latest(copied, shardings)
         if len(self.coefficients) == 0:  # As in `sweep(directory, [])`.
             return
@@ -129,17 +130,26 @@ class WeightedMean:
             else:
                 yield from self._average_batch(batch, mean_dtypes, shardings)
 
+    def _check_quantized_matrices(
+        self, leaves: dict[Path, LazyArray], shardings: Mapping[Path, Sharding]
+    ) -> None:
+        """Raises an error if a merge has matrices of integers or 8-bit floats that differ."""
+        others = [source for source in self._used_sources if source is not self.latest]
+        if self._is_reconstruction or not others:
+            return
+        sources = [*others, self.latest]
+        matrices = {}
+        for path, leaf in leaves.items():
+            if any(may_be_quantized(source.leaves[path]) for source in sources):
+                matrices[path] = leaf
+        for batch in batches.split_into_batches(matrices):
+            check_same_codes(sources, batch, shardings)
+
     def _copy_from_latest(
         self, leaves: dict[Path, LazyArray], shardings: Mapping[Path, Sharding]
     ) -> Iterator[tuple[Path, list[Leaf]]]:
         """Yields the latest source's value of each leaf, once for each mean."""
         copies = stored.read(leaves, shardings)
-        if not self._is_reconstruction:
-            matrices = {path: leaf for path, leaf in leaves.items() if may_be_quantized(leaf)}
-            others = [source for source in self._used_sources if source is not self.latest]
-            for batch in batches.split_into_batches(matrices):
-                for source in others:
-                    check_same_integers(source, batch, copies, shardings)
         while copies:
             path, array = copies.popitem()  # Popped, so that the caller can free it.
             yield path, [array] * len(self.coefficients)

@@ -25,16 +25,19 @@ from optax_ema._ema.power import check_sigma_rel
 from optax_ema._io.checkpoints import listing, orbax
 from optax_ema._io.checkpoints.listing import DiskEntry
 from optax_ema._io.checkpoints.orbax import ocp
-from optax_ema._io.checkpoints.paths import epath
+from optax_ema._io.checkpoints.paths import FilePath
 from optax_ema._io.checkpoints.stored import LazyArray, Part, reporting_read_errors
 from optax_ema.posthoc._mean.sources import SourceTree
 from optax_ema.posthoc._snapshots import manifest
 from optax_ema.posthoc._snapshots.power_emas import PowerEma, Snapshot
 
 _FORMAT_VERSION = 1
+# A leaf takes up to 25 values of JSON, where a tensor in an index takes 2. This many times the
+# limits on an index allow 200,000 leaves in each of two EMAs.
+_MANIFEST_LIMIT_FACTOR = 10
 
 
-def write_save(path: epath.Path, trees: dict[PowerEma, PyTree], *, marks_holes: bool) -> None:
+def write_save(path: FilePath, trees: dict[PowerEma, PyTree], *, marks_holes: bool) -> None:
     """Writes all EMAs as one Orbax checkpoint, so that a save is either complete or absent.
 
     Args:
@@ -53,7 +56,8 @@ def write_save(path: epath.Path, trees: dict[PowerEma, PyTree], *, marks_holes: 
         items[name] = ocp.args.PyTreeSave(jax.tree.map(_make_savable, arrays))
 
     contents = {"format": _FORMAT_VERSION, "marks_holes": marks_holes, "averages": records}
-    listing.check_json_size(json.dumps(contents).encode())  # A larger one could not be read back.
+    # A larger manifest could not be read back.
+    listing.check_json_size(json.dumps(contents).encode(), _MANIFEST_LIMIT_FACTOR)
     items["manifest"] = ocp.args.JsonSave(contents)
     with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
         checkpointer.save(path, ocp.args.Composite(**items))
@@ -74,7 +78,7 @@ def open_save(step: int, save: DiskEntry) -> list[Snapshot]:
     """Reads and checks the manifest of the save of `step`, and returns its snapshots unread."""
     # Any exception in this block becomes the error "... is damaged", with its text as the cause.
     with reporting_read_errors(save.path):
-        contents = save.at("manifest/metadata").json
+        contents = save.at("manifest/metadata").read_json(_MANIFEST_LIMIT_FACTOR)
         if contents["format"] <= _FORMAT_VERSION:
             records = contents["averages"]
             _check_records(records, step, save)
@@ -134,7 +138,7 @@ class _SnapshotStore:
     batch_bytes = orbax.Item.batch_bytes
     reads_rows = False  # A checksum is that of a whole array.
 
-    def __init__(self, save_path: epath.Path, name: str, record: Mapping[str, Any]) -> None:
+    def __init__(self, save_path: FilePath, name: str, record: Mapping[str, Any]) -> None:
         self.path = save_path
         self._name = name
         self._entries = record["leaves"]

@@ -15,17 +15,19 @@ from jax.experimental import multihost_utils
 from optax_ema._common import checks
 from optax_ema._common.trees import Leaves, describe_contents
 from optax_ema._common.types import OptState, Path, PyTree, Shape
-from optax_ema._io.checkpoints import listing, orbax
+from optax_ema._io.checkpoints import orbax
+from optax_ema._io.checkpoints.hosts import Hosts
 from optax_ema._io.checkpoints.listing import DiskEntry
-from optax_ema._io.checkpoints.paths import epath
+from optax_ema._io.checkpoints.paths import FilePath, locate
 from optax_ema._io.checkpoints.stored import Location
 from optax_ema._state.walk import FoundState
 from optax_ema.posthoc._snapshots import manifest, power_emas
 from optax_ema.posthoc._snapshots.folder import (
+    adding_save,
     is_snapshot_folder,
     list_saves,
     next_superseded_path,
-    save_path,
+    other_writer_error,
     supersede,
 )
 from optax_ema.posthoc._snapshots.power_emas import PowerEma
@@ -36,7 +38,7 @@ class _FolderState(NamedTuple):
     """What any save by another writer would change, since it adds a step or supersedes one."""
 
     steps: list[int]
-    next_superseded: epath.Path
+    next_superseded: FilePath
 
 
 class SnapshotWriter:
@@ -59,7 +61,7 @@ class SnapshotWriter:
 
     def __init__(self, directory: Location, opt_state: OptState, *, restart: bool = False) -> None:
         parts = _find_parts_or_raise(opt_state)
-        self._folder = listing.locate(directory)
+        self._folder = locate(directory)
         orbax.check_writable(self._folder)
         if self._folder.exists() and not self._folder.is_dir():
             raise NotADirectoryError(f"{self._folder} is a file. Pass a folder for the snapshots.")
@@ -67,6 +69,7 @@ class SnapshotWriter:
         trees = power_emas.trees_by_ema(opt_state, parts, self._opened_at)
         self._shapes = _common_shapes(trees)
         self._restart = checks.boolean("restart", restart)
+        self._hosts = Hosts(is_alone=jax.process_count() == 1)
         self._has_claimed_folder = False  # The first `save` does, by moving other runs' saves away.
 
         # A state past step 0 is first checked as a resume, which shows that its shapes match. If
@@ -112,8 +115,10 @@ class SnapshotWriter:
         # No host may write before all have checked, or its save would look like another writer's.
         multihost_utils.sync_global_devices("optax_ema: folder checked")
         marks_holes = all(part.marks_absent for part in parts)
-        write_save(save_path(self._folder, step), updated, marks_holes=marks_holes)
-        self._last_seen = self._folder_state()
+        with adding_save(self._folder, step, self._hosts) as path:
+            write_save(path, updated, marks_holes=marks_holes)
+        # The folder is not listed again, or what another writer has added would pass for our own.
+        self._last_seen = self._last_seen._replace(steps=[*saved_steps, step])
 
     def _check_history(self, *, is_resume: bool) -> set[int]:
         """Raises an error if this run may not use the folder. Returns the run's own saved steps."""
@@ -160,9 +165,7 @@ class SnapshotWriter:
     def _check_no_other_writer(self) -> None:
         """Raises an error if the folder has changed since this writer last looked at it."""
         if self._folder_state() != self._last_seen:
-            raise FileExistsError(
-                f"Another run is saving into {self._folder}. Give each run a folder of its own."
-            )
+            raise other_writer_error(self._folder)
 
     def _conflicts_with_save(self, trees: dict[PowerEma, PyTree]) -> bool:
         """Returns whether the step of these EMAs is already saved, with other values."""
@@ -177,14 +180,20 @@ class SnapshotWriter:
 
     def _supersede_all_but(self, own_steps: set[int]) -> None:
         """Moves every other save, finished or not, under `superseded/`. One host does the work."""
-        multihost_utils.sync_global_devices("optax_ema: folder read")
-        if jax.process_index() == 0:
+
+        def move_others() -> None:
             saves = list_saves(self._scan_folder())
+            if list(saves.finished) != self._last_seen.steps:  # One has appeared since the check.
+                raise other_writer_error(self._folder)
             others = [save for step, save in saves.finished.items() if step not in own_steps]
             # Latest first: if this is cut short, what remains is still one history.
             supersede(self._folder, saves.unfinished + others[::-1])
-        multihost_utils.sync_global_devices("optax_ema: folder cleared")
-        self._last_seen = self._folder_state()
+
+        multihost_utils.sync_global_devices("optax_ema: folder read")
+        self._hosts.run_on_writer(move_others)
+        self._last_seen = _FolderState(
+            sorted(own_steps), next_superseded_path(locate(self._folder))
+        )
         self._has_claimed_folder = True
 
     def _folder_state(self) -> _FolderState:
@@ -193,7 +202,7 @@ class SnapshotWriter:
 
     def _scan_folder(self) -> DiskEntry:
         """Returns the folder with no cached listing. `locate` also clears the cache of a bucket."""
-        return DiskEntry(listing.locate(self._folder))
+        return DiskEntry(locate(self._folder))
 
 
 def _find_parts_or_raise(opt_state: OptState) -> list[FoundState]:
