@@ -33,6 +33,8 @@ NEEDS_gpu-newest = $(NEEDS_gpu)
 NEEDS_parity = -e .
 NEEDS_$(BACK_END) = -e . '$(JAX)'
 NEEDS_real-size = -e '.[real-size]'
+# transformers 5 has no Flax models.
+NEEDS_other-models = -e '.[flax,posthoc]' torch==2.13.0 google-tunix==0.1.7 'transformers>=4.57.3,<5'
 NEEDS_peers = -e '.[oracles]' matplotlib torchao==0.18.0 bitsandbytes==0.51.0
 
 # An environment's versions are in constraints/<Python><suffix>.txt, if that file exists.
@@ -72,7 +74,7 @@ CORE = $(addprefix tests/, common sharding schedules ema state low_memory gradie
 	test_rules.py test_weight_decay.py)
 
 .PHONY: demo test test-newest test-oldest lint notebooks docs bench check-tpu check-gpu real-size
-.PHONY: format check-types bench-accumulation
+.PHONY: format check-types bench-accumulation other-models
 .PHONY: bench-memory bench-smollm2 real-memory parity wheel constraints check-constraints upstream
 
 demo: $(DEMO)/ready
@@ -169,6 +171,9 @@ check-constraints: $(addprefix check-constraints-,$(ENVIRONMENTS))
 check-constraints-%: $(VENV)/%/ready
 	@if $(VENV)/$*/bin/python $(FREEZE) | grep -vxFf $(FILE); then \
 		echo "$(FILE) lacks these. Run: make constraints"; exit 1; fi
+
+other-models: $(VENV)/other-models/ready
+	$(VENV)/other-models/bin/python parity/other_models.py
 
 real-size: $(VENV)/real-size/ready
 	$(VENV)/real-size/bin/python examples/move_distilgpt2.py

@@ -17,14 +17,17 @@ from optax_ema._common.types import Params
 from optax_ema._io.checkpoints import models, output, safetensors
 from optax_ema._io.checkpoints.listing import DiskEntry
 from optax_ema._io.checkpoints.models import ModelFiles
-from optax_ema._io.convert.by_name import by_name
-from optax_ema._io.huggingface import files, rounding
+from optax_ema._io.convert.by_name import ByName
+from optax_ema._io.convert.specs import ByNameOptions
+from optax_ema._io.huggingface import configs, files, rounding
 from optax_ema._io.huggingface.export import ExportRequest
 from optax_ema._io.huggingface.model_folder import ModelFolder
 from optax_ema._io.huggingface.opening import checkpoint_at, open_like
 from optax_ema.posthoc._checkpoints.stored_ema import with_live_weights
 from optax_ema.posthoc._mean import saving
 from optax_ema.posthoc._mean.weighted_mean import WeightedMean
+
+_FITTING_OPTIONS = "--rename, --frozen, --tied and --lora-scale"
 
 
 class Destination:
@@ -35,6 +38,8 @@ class Destination:
         like: A Hugging Face model whose form the result is to take.
         rename: Pairs of a part of the tensors' names in `like`, and its paths in the checkpoint.
         frozen: Glob patterns for tensors of `like` that are copied if the checkpoint lacks them.
+        tied: Pairs of a tensor of `like` that the checkpoint lacks, and the one that it is tied to.
+        lora_scale: The number by which the trained model multiplies its adapters' products.
         dtype: The dtype of the float weights in the result.
 
     Attributes:
@@ -48,6 +53,8 @@ class Destination:
         like: str | None,
         rename: list[tuple[str, list[str]]] | None,
         frozen: list[str] | None,
+        tied: list[tuple[str, str]] | None,
+        lora_scale: float | None,
         dtype: str | None,
     ) -> None:
         self.has_like = like is not None
@@ -57,8 +64,11 @@ class Destination:
         self._like = None if like is None else checkpoint_at(like)
         self._rename = dict(rename or ())
         self._frozen = frozen or ()
-        if (rename or frozen) and like is None:
-            raise ValueError("--rename and --frozen fit the weights to a folder. Pass --like.")
+        self._tied = dict(tied or ())
+        self._lora_scale = lora_scale
+        self._has_fitting_options = bool(rename or frozen or tied) or lora_scale is not None
+        if self._has_fitting_options and like is None:
+            raise ValueError(f"{_FITTING_OPTIONS} fit the weights to a folder. Pass --like.")
 
     def save_merge(
         self, mean: WeightedMean, latest_model: ModelFiles | None, item: str | None
@@ -84,13 +94,16 @@ class Destination:
                 "that from_pretrained loads, pass --like with the folder of the model."
             )
 
-    def save_ema(self, ema: WeightedMean, checkpoint: DiskEntry, item: str | None) -> None:
+    def save_ema(
+        self, ema: WeightedMean, checkpoint: DiskEntry, item: str | None, count: int | None = None
+    ) -> None:
         """Computes and writes an EMA.
 
         Args:
             ema: The EMA, which may lack some leaves, such as masked-out ones or batch statistics.
             checkpoint: The checkpoint that `item` refers to. Without `item`, it is not used.
             item: The path of the live weights, which fill in the leaves that the EMA lacks.
+            count: The EMA's count of steps, if it is known. An EMA of diffusers records it.
         """
         live_weights = None
         if item is not None:
@@ -99,7 +112,7 @@ class Destination:
             )
         if self._like:
             # Here `item` is a path in an Orbax checkpoint, so `--like` must be a single model.
-            self._export_like(ema, open_like(self._like), live_weights)
+            self._export_like(ema, open_like(self._like), live_weights, count)
             return
         self._save_tree(ema, live_weights)
 
@@ -127,9 +140,9 @@ class Destination:
         """Writes a folder like `latest`. `--like` adds only missing files, such as a tokenizer."""
         # Without --like, --out has not been checked as a Hugging Face folder, which must be local.
         output.check_destination(self.path, is_model_folder=True)
-        if self._rename or self._frozen:
+        if self._has_fitting_options:
             raise ValueError(
-                "Hugging Face checkpoints keep their own tensors, so --rename and --frozen do not "
+                f"Hugging Face checkpoints keep their own tensors, so {_FITTING_OPTIONS} do not "
                 "apply. To fit them to --like, merge into a .safetensors file, and merge that."
             )
         base = None
@@ -139,10 +152,24 @@ class Destination:
         left_out = saving.export_as_latest(mean, self.path, latest, base, self._dtype)
         _print_left_out_files(left_out)
 
-    def _export_like(self, mean: WeightedMean, like: ModelFolder, params: Params) -> None:
+    def _export_like(
+        self, mean: WeightedMean, like: ModelFolder, params: Params, ema_count: int | None = None
+    ) -> None:
         """Writes a folder with the names and layouts of `like`. `params` fill the mean's gaps."""
-        convert = by_name(None, rename=self._rename)
-        request = ExportRequest(self.path, like, convert, self._frozen, self._dtype)
+        convert = ByName(options=ByNameOptions.from_arguments(rename=self._rename))
+        config = None
+        if ema_count is not None and configs.EMA_STEP_ENTRY in models.config(like.folder):
+            config = {configs.EMA_STEP_ENTRY: ema_count}
+        request = ExportRequest(
+            self.path,
+            like,
+            convert,
+            self._frozen,
+            self._dtype,
+            config,
+            self._tied,
+            self._lora_scale,
+        )
         left_out = saving.export_like(mean, request, params)
         _print_left_out_files(left_out)
 

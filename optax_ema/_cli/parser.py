@@ -127,6 +127,19 @@ def _add_output_options(verb: _Parser) -> None:
         action="append",
         help="a glob pattern for tensors of FOLDER that are copied, if the checkpoint lacks them",
     )
+    hugging_face.add_argument(
+        "--tied",
+        metavar="ALIAS=NAME",
+        action="append",
+        type=_parse_tie,
+        help="a tensor or a module of FOLDER that the checkpoint lacks, and the one whose new "
+        "value it gets",
+    )
+    hugging_face.add_argument(
+        "--lora-scale",
+        type=float,
+        help="if FOLDER is an adapter, the number by which the trained model multiplies a @ b",
+    )
 
 
 def _add_ema_length_options(group: argparse._MutuallyExclusiveGroup) -> None:
@@ -145,6 +158,16 @@ def _parse_rename(text: str) -> tuple[str, list[str]]:
         )
     old, new = text.split("=", maxsplit=1)
     return old, new.split(",")
+
+
+def _parse_tie(text: str) -> tuple[str, str]:
+    """Parses "head.weight=embed.weight" as a pair of names."""
+    alias, _, name = text.partition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not two names. Write ALIAS=NAME, as in head.weight=embed.weight"
+        )
+    return alias, name
 
 
 def _parse_coefficients(text: str) -> str | list[float]:

@@ -1,8 +1,8 @@
 """One function for each verb, which `main` finds by its name.
 
 The arguments are those of `parser.py`. `output_options` are `--out`, `--dtype`, `--like`,
-`--rename` and `--frozen`. A verb makes its `Destination` of them first, so that a bad `--out` is
-reported before any work is done.
+`--rename`, `--frozen`, `--tied` and `--lora-scale`. A verb makes its `Destination` of them first,
+so that a bad `--out` is reported before any work is done.
 """
 
 from typing import Any
@@ -66,7 +66,7 @@ def extract(
         # Until its first update, an EMA equals the live weights. Without --item, those are unknown,
         # and the weights that `init` saw are written.
         ema = stored_ema.open_live_weights(checkpoint, item)
-    destination.save_ema(ema, checkpoint, item)
+    destination.save_ema(ema, checkpoint, item, stored_ema.read_count(state_parts))
     print(f"Wrote the EMA in {checkpoint.path} to {destination.path}.")
 
 

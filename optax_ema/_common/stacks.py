@@ -12,6 +12,8 @@ leaves `layers/0/w` to `layers/11/w` of shape (8,) correspond to one leaf `layer
    the 1 is unlisted.
 4. Linen's collections, `params` and `batch_stats`, are optional: "layers" also applies to
    `params/layers`, and the reverse. An exact match wins, so each collection may have its own axis.
+   A path may be a glob pattern: "layers/*/experts" lists the experts inside each numbered layer.
+   Of several patterns that match, the first counts.
 
 Nested stacks
 -------------
@@ -32,6 +34,7 @@ Stacks nest, as experts do inside scanned layers: `{"layers": 0, "layers/experts
    stacks. Only their order counts then: even with `{"layers": 1}`, 12 scalars stack on axis 0.
 """
 
+import fnmatch
 import itertools
 import math
 import numbers
@@ -109,6 +112,7 @@ class Stacks:
         # If both `batch_stats/layers` and `params/layers` are listed, an optimizer's `layers/w`
         # belongs to `params/layers`. That wins here because it sorts last.
         self._without_collection = {strip_collection(path): path for path in sorted(self.axes)}
+        self._patterns = [path for path in self.axes if set("".join(path)) & set("*?[")]
 
     def stacks_by_depth(self, keys: Path) -> dict[int, Path | None]:
         """Maps the depth of each number in a path to its stack, or to None if it is unlisted.
@@ -216,7 +220,13 @@ class Stacks:
         """Returns the stack that is listed at `path`, if need be in another collection (rule 4)."""
         if path in self.axes:
             return path
-        return self._without_collection.get(strip_collection(path))
+        bare_path = strip_collection(path)
+        if bare_path in self._without_collection:
+            return self._without_collection[bare_path]
+        for pattern in self._patterns:
+            if fnmatch.fnmatchcase("/".join(bare_path), "/".join(strip_collection(pattern))):
+                return pattern
+        return None
 
 
 def check_stack_axes(

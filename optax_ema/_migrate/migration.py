@@ -65,7 +65,8 @@ def migrate(
         stacked: Maps the path of a stack of layers to the axis that `scan` runs over, as
             `{"model/layers": 0}`. Its leaves match those under `model/layers/0` or
             `model/layers_0`, and so on. Either side may be the stack. It applies after `rename`.
-            Stacks may nest, as `{"layers": 0, "layers/experts": 1}`.
+            Stacks may nest, as `{"layers": 0, "layers/experts": 1}`, and a path may be a glob
+            pattern.
         resize: Glob patterns for new paths. If such a leaf's shape has changed, it keeps the
             leading block that both shapes have, such as the old rows of a grown vocabulary.
         drop: Glob patterns for the old paths of weights that may be left behind. One that fits is

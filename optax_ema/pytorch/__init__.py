@@ -15,7 +15,7 @@ Terms:
   report which names go with which paths.
 - A *tie* is one weight under two names, such as an embedding that is also the output layer.
   `tied_names(names, among, arrays)` maps each *alias* in `names` to its other name in `among`. It
-  takes shared memory or equal values for a tie.
+  takes shared memory or equal values for a tie, so a caller that overwrites the alias checks more.
 - The *live* weights are those being trained. "EMA" stands for any weight average, SWA too.
 - An EMA that has had no update is *fresh*, and stands for the live weights. Its state marks that by
   an `ema_decay` of -1, which `clear_fresh_mark` turns into 0.
@@ -25,6 +25,7 @@ Terms:
 
 The modules, in reading order:
 
+- `_by_name`: `by_name`.
 - `_ema_state_dict`: recognizes the state dict of each torch library for EMAs.
 - `_load_ema`: `load_ema`.
 - `_export_ema`: `export_ema`.
@@ -35,8 +36,8 @@ The modules, in reading order:
 - `_weights`: `load_weights` and `save_like`, for the model itself.
 """
 
-from optax_ema._io.convert.by_name import by_name
 from optax_ema._io.convert.inverse import inverse
+from optax_ema.pytorch._by_name import by_name
 from optax_ema.pytorch._export_ema import export_ema
 from optax_ema.pytorch._export_optimizer import export_adam, export_nadam
 from optax_ema.pytorch._load_ema import load_ema

@@ -1,8 +1,4 @@
-"""Loading a model's weights from PyTorch's formats, and exporting them as a Hugging Face folder.
-
-Reading and writing files needs the `posthoc` extra, unlike the rest of `optax_ema.pytorch`. So the
-modules for files are imported inside the functions that use them.
-"""
+"""Loading a model's weights from PyTorch's formats, and exporting them as a Hugging Face folder."""
 
 import functools
 import os
@@ -14,10 +10,10 @@ from jax.typing import DTypeLike
 from optax_ema._common import checks
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import Params
+from optax_ema._io.checkpoints import stored
 from optax_ema._io.convert import calling, tensors
 from optax_ema._io.convert.by_name import (
     ByName,
-    by_name,
     check_no_unused_tensors,
     convert_or_default,
 )
@@ -25,6 +21,10 @@ from optax_ema._io.convert.calling import Convert
 from optax_ema._io.convert.fitting import is_buffer
 from optax_ema._io.convert.probing import destinations
 from optax_ema._io.convert.tensors import Arrays, StateDict
+from optax_ema._io.huggingface import lora
+from optax_ema._io.huggingface.loading import ScaledTensors, with_head_if_needed
+from optax_ema._io.huggingface.model_folder import ModelFolder
+from optax_ema._io.huggingface.opening import checkpoint_at, open_like, open_source
 
 
 def load_weights(
@@ -33,22 +33,27 @@ def load_weights(
     *,
     convert: Convert | None = None,
     ignore: str | Iterable[str] = (),
+    lora_scale: float | None = None,
 ) -> Params:
     """Returns the values of `source`, with the structure, dtypes and shardings of `params`.
 
     It reads a tensor at a time, straight into the shards, and each host keeps only its own. Files
-    need the `posthoc` extra, and nothing needs torch. A leaf without a tensor is an error, and so
-    is a tensor without a leaf, as in `by_name`.
+    need the `safetensors` package, and nothing needs torch. A leaf without a tensor is an error,
+    and so is a tensor without a leaf, as in `by_name`. A head that a tied folder does not store is
+    filled from the embedding.
 
     Args:
         params: The parameters or the variables, or a part of them. They may be
             `ShapeDtypeStruct`s. NNX's random streams are returned as they are.
         source: A state dict, a `.safetensors` file, or the folder of a transformers model, a
-            diffusers component or a PEFT adapter. A trainer's run folder stands for its latest
-            checkpoint.
+            diffusers component or a PEFT adapter. A trainer's run folder stands for the model at
+            its top, or else for its latest checkpoint.
         convert: A `by_name`, which is `by_name(params)` by default. It may also be your own
             function from `{torch name: NumPy array}` to the tree, which gets all tensors at once.
         ignore: Glob patterns for the torch names of tensors that may have no leaf.
+        lora_scale: The number by which your model multiplies `a @ b`, which is 1 for `nnx.LoRA`. An
+            adapter whose own scale is not 1 needs it. The `b` factors are then rescaled, so that
+            both sides add the same matrix.
 
     Examples:
         >>> shapes = {"fc": {"kernel": jax.ShapeDtypeStruct((2, 1), "float32")}}
@@ -56,33 +61,52 @@ def load_weights(
         >>> oe.pytorch.load_weights(shapes, weights, ignore="head.*")["fc"]["kernel"].T
         Array([[1., 2.]], dtype=float32)
     """
+    if isinstance(params, str | os.PathLike):
+        raise TypeError(
+            f"params is the path {os.fspath(params)!r}. Call load_weights(params, source), with "
+            "the model's parameters first."
+        )
     leaves = Leaves(params)
     ignore = checks.glob_patterns("ignore", ignore)
     if not calling.weights_in(leaves):
         raise ValueError(
-            "params has no array to fill. Pass nnx.state(model), or Linen's variables."
+            "params has no array to fill. Pass nnx.state(model), or Linen's variables, and then "
+            "the source."
         )
     convert = convert_or_default(convert)
     if isinstance(source, str | os.PathLike):
-        return _load_from_path(source, convert, leaves, ignore)
+        return _load_from_path(source, convert, leaves, ignore, lora_scale)
+    if lora_scale is not None:
+        raise ValueError(
+            "lora_scale is given, but a state dict does not hold the adapter's own scale. Pass "
+            "the adapter's folder as source."
+        )
     if isinstance(convert, ByName):
         return convert.load_state_dict(source, leaves, ignore)
     return _load_with_custom_convert(source, convert, leaves, ignore)
 
 
 def _load_from_path(
-    path: str | os.PathLike[str], convert: Convert, leaves: Leaves, ignore: tuple[str, ...]
+    path: str | os.PathLike[str],
+    convert: Convert,
+    leaves: Leaves,
+    ignore: tuple[str, ...],
+    lora_scale: float | None,
 ) -> Params:
     """Returns the tree of `leaves`, with the values of the model in a folder or a file."""
-    from optax_ema._io.checkpoints import stored
-    from optax_ema._io.huggingface.opening import open_source
+    stored_folder = open_source(path)
+    factors = lora.load_factors(stored_folder, lora_scale)
 
-    folder = open_source(path)
-    if isinstance(convert, ByName):
-        # It pairs the tensors by their names and shapes, and then reads one at a time.
-        return convert.load(folder, folder.lazy_tensors, leaves, ignore)
-    state_dict = stored.read(folder.lazy_tensors)
-    return _load_with_custom_convert(state_dict, convert, leaves, ignore)
+    def load(folder: ModelFolder) -> Params:
+        may_be_unused = (*ignore, *folder.added)
+        if isinstance(convert, ByName):
+            # It pairs the tensors by their names and shapes, and then reads one at a time.
+            arrays = ScaledTensors(folder, factors)
+            return convert.load(arrays, folder.lazy_tensors, leaves, may_be_unused)
+        state_dict = ScaledTensors(stored.read(folder.lazy_tensors), factors)
+        return _load_with_custom_convert(state_dict, convert, leaves, may_be_unused)
+
+    return with_head_if_needed(stored_folder, load)
 
 
 def _load_with_custom_convert(
@@ -93,7 +117,7 @@ def _load_with_custom_convert(
         converted = _convert_to_leaf_names(convert, arrays, leaves, ignore)
     # The arrays have their leaves' own names, so a plain `by_name` pairs them. It checks their
     # shapes, and gives them the dtypes and shardings of the leaves.
-    return by_name(None).load(arrays=converted, tensor_structs=converted, leaves=leaves, ignore=())
+    return ByName().load(arrays=converted, tensor_structs=converted, leaves=leaves, ignore=())
 
 
 def _convert_to_leaf_names(
@@ -136,36 +160,50 @@ def save_like(
     frozen: str | Iterable[str] = (),
     dtype: DTypeLike | None = None,
     config: Mapping[str, Any] | None = None,
+    tied: Mapping[str, str] | None = None,
+    lora_scale: float | None = None,
 ) -> None:
     """Writes `params` as a new folder that loads wherever `like` loads.
 
     The folder has the names, shapes, dtypes and shards of the tensors of `like`, and copies of its
     configs, tokenizer, chat templates and model code. Weights of a higher precision than their
     tensor are stochastically rounded, in the same way on each call. The folder is written a shard
-    at a time, and whole or not at all. This needs the `posthoc` extra, but not torch.
+    at a time, and whole or not at all. It needs `safetensors` and `tqdm`, but not torch.
 
     A leaf without a tensor is an error, and so is a new NaN or infinity. A tensor without a leaf is
     copied if it is a buffer or frozen, gets the new value if it is tied to a tensor that has a
-    leaf, and is otherwise an error. If `params` lie on several hosts, call this in every process.
-    The first one writes.
+    leaf, and is otherwise an error. A model's own head that has moved away from its embedding is
+    written untied, if `like` is a decoder-only model, and is an error otherwise. If `params` lie on
+    several hosts, call this in every process. The first one writes.
 
     Args:
-        directory: A local folder that does not exist yet.
+        directory: A local folder that does not exist yet, or is empty.
         params: The parameters, such as those that `ema_params` gives, with any batch statistics.
         like: The folder of a transformers model, a diffusers component or a PEFT adapter, with
-            safetensors. A trainer's run folder stands for its latest checkpoint.
+            safetensors. A trainer's run folder stands for the model at its top, or else for its
+            latest checkpoint.
         convert: As in `load_weights`. Your own function must have an `inverse`, and then needs
             several times the model's memory.
         frozen: Glob patterns for the torch names of tensors that are copied if they have no leaf.
+            A tied head stays tied, unless its exact name is among them.
         dtype: The dtype of all float tensors, which the config then states.
         config: Entries for `config.json`. With it, one axis of a tensor may differ from that in
-            `like`, as for a new head or a grown vocabulary.
+            `like`, as for a new head or a grown vocabulary. An entry must then have the new size.
+        tied: Maps the torch name of a tensor without a leaf to the name whose new value it gets.
+            Both may be modules. A tied head, and an alias in a model of transformers, need no
+            entry.
+        lora_scale: As in `load_weights`.
     """
+    # Imported here, because loading needs nothing of the writer.
     from optax_ema._io.checkpoints import output
     from optax_ema._io.huggingface.export import ExportRequest, export_model
-    from optax_ema._io.huggingface.opening import checkpoint_at, open_like
 
+    if not isinstance(directory, str | os.PathLike):
+        raise TypeError(
+            f"directory is a {type(directory).__name__}. Call save_like(directory, params, "
+            "like=...), with the path of the new folder first."
+        )
     out = output.check_destination(directory, is_model_folder=True)
     like_folder = open_like(checkpoint_at(like))
-    request = ExportRequest(out, like_folder, convert, frozen, dtype, config)
+    request = ExportRequest(out, like_folder, convert, frozen, dtype, config, tied, lora_scale)
     export_model(request, params)

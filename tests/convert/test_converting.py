@@ -111,7 +111,8 @@ def test_layers_are_stacked_in_the_order_of_their_numbers(axis, wrap):
         ({"layers": 0}, [3, 3, 3], "'layers/bias'.* 2 layers.* has 3. Check the axis.*ignore="),
         ({"layers": 2}, [3, 3], "'layers/bias' the axis 2"),
         ({"layers": 0}, [3, 4], r"no stack.*'layers.1.bias' has \(4,\)"),
-        (None, [4, 4], "'layers/bias'.* in no ways.*stacked="),
+        (None, [4, 4], r"'layers/bias', whose layers are \(3,\).*through="),
+        (None, [3, 3, 3], "'layers/bias'.* no axis for the 3 tensors.*ignore="),
         (["layers"], [3, 3], "Pass a dict from the path of each stack"),
     ],
 )

@@ -92,7 +92,7 @@ FC, KERNEL = {"fc.weight": normal(2, 3)}, {"fc": {"kernel": jnp.zeros((3, 2))}}
         ({"head.weight": FC["fc.weight"].copy()}, {}),
         ({"ids": np.arange(3), "mask": np.ones(2, bool), "rope.inv_freq": normal(2)}, {}),
         ({"h.0.attn.bias": normal(1, 1, 2, 2), "h.0.attn.masked_bias": normal()}, {}),
-        ({"bn.running_mean": normal(2), "bn.running_var": normal(2)}, {}),
+        ({"bn.running_mean": normal(2), "bn.running_var": normal(2)}, {"ignore": "*.running_*"}),
         ({"fc.bias": normal(2)}, {"ignore": ["*.bias", "nothing"]}),
         ({"fc.bias": normal(2)}, {"ignore": "*"}),
         ({"module.fc.bias": normal(2)}, {"ignore": "module.fc.bias"}),

@@ -1,4 +1,4 @@
-"""What `load_weights` imports for each kind of path, and what it says of a missing package."""
+"""What `load_weights` imports for each kind of path."""
 
 import json
 
@@ -14,11 +14,7 @@ WRITER = {
     "optax_ema._io.huggingface.files",
     "optax_ema._io.huggingface.writer",
 }
-SEARCH = {
-    "optax_ema._io.checkpoints.finding",
-    "optax_ema._io.huggingface.run_folder",
-    "orbax.checkpoint",
-}
+ORBAX = {"etils.epath", "orbax.checkpoint"}
 LOAD_EACH = """
 import json, sys
 import numpy as np, optax_ema as oe
@@ -29,7 +25,7 @@ for path in sys.argv[1:]:
 """
 
 
-def test_only_a_run_needs_the_search_and_nothing_needs_the_writer(tmp_path):
+def test_loading_needs_neither_orbax_nor_the_writer(tmp_path):
     values = {
         f"model/{MODEL}": 1,
         "one.safetensors": 2,
@@ -42,8 +38,8 @@ def test_only_a_run_needs_the_search_and_nothing_needs_the_writer(tmp_path):
     assert result.returncode == 0, result.stderr
 
     loads = [json.loads(line) for line in result.stdout.splitlines()]
-    seen = [(value, (WRITER | SEARCH).intersection(modules)) for value, modules in loads]
-    assert seen == [(1, set()), (2, set()), (3, set()), (3, set()), (4, SEARCH)]
+    seen = [(value, (WRITER | ORBAX).intersection(modules)) for value, modules in loads]
+    assert seen == [(1, set()), (2, set()), (3, set()), (3, set()), (4, set())]
 
 
 @pytest.mark.parametrize(
@@ -54,13 +50,26 @@ def test_only_a_run_needs_the_search_and_nothing_needs_the_writer(tmp_path):
         ("tmp-checkpoint-4.safetensors", []),
     ],
 )
-def test_a_file_in_an_unfinished_save_is_an_error(tmp_path, file, others):
+def test_a_file_or_a_folder_in_an_unfinished_save_is_an_error(tmp_path, file, others):
     lay_out(tmp_path, dict.fromkeys([file, *others], 1))
-    with refused("an unfinished save"):
-        load_weights({"w": np.float32([0])}, tmp_path / file)
+    paths = [tmp_path / file]
+    if "/" in file:
+        paths.append(paths[0].parent)
+    for path in paths:
+        with refused("an unfinished save"):
+            load_weights({"w": np.float32([0])}, path)
 
 
-def test_without_etils_the_error_says_to_install_orbax(tmp_path):
-    program = f"import sys; sys.modules.update(orbax=None, etils=None)\n{LOAD_EACH}"
-    result = python("-c", program, lay_out(tmp_path, {MODEL: 1}))
-    assert result.stderr.endswith("needs Orbax. Run: pip install orbax-checkpoint\n")
+def test_a_run_loads_and_exports_without_orbax_and_etils(tmp_path):
+    program = """
+import sys
+sys.modules.update(orbax=None, etils=None)
+import numpy as np, optax_ema as oe
+
+params = oe.pytorch.load_weights({"w": np.float32([0])}, "run")
+oe.pytorch.save_like("out", {"w": params["w"] + 1}, like="run")
+print(oe.pytorch.load_weights(params, "out")["w"])
+"""
+    lay_out(tmp_path, {f"run/checkpoint-1/{MODEL}": 1, f"run/checkpoint-2/{MODEL}": 5})
+    result = python("-c", program, cwd=tmp_path)
+    assert (result.stdout, result.stderr) == ("[6.]\n", "")

@@ -144,8 +144,11 @@ TIED = dict.fromkeys(["embed.weight", "lm_head.weight"], (WEIGHT + 1).astype(BF1
 @pytest.mark.parametrize(
     ("options", "is_tied_in_config", "follows"),
     [
-        ({}, False, True),
-        ({"frozen": "lm_head.*"}, True, False),
+        ({}, True, True),
+        ({"frozen": "lm_head.*"}, True, True),
+        ({"frozen": "lm_head.weight"}, True, False),
+        ({"frozen": "*"}, False, False),
+        ({"tied": {"lm_head": "embed"}}, False, True),
         ({"convert": by_name({}, ignore="lm_head.*")}, False, False),
         ({"convert": by_name({}, rename={"lm_head": None})}, True, True),
     ],

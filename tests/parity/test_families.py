@@ -173,7 +173,7 @@ def test_a_resnet_with_batch_norm_and_a_new_head(tmp_path, record_property):
     optimizer = nnx.Optimizer(model, oe.nadamw(0.05), wrt=nnx.Param)
     nnx.jit(lambda m, o: o.update(m, nnx.grad(lambda m: m(IMAGES).var())(m)))(model, optimizer)
     options = {"like": base, "convert": convert, "config": {"num_labels": 3}}
-    with refused(r'old values: .*running_.*batch statistics.*frozen=\["'):
+    with refused("old values: .*running_.*batch statistics.*whole state"):
         save_like(out, nnx.state(model, nnx.Param), **options)
     save_like(out, nnx.state(model), **options)
     assert_same_outputs(loaded(out, kind), run(model), IMAGES, record_property)

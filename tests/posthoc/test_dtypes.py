@@ -56,7 +56,8 @@ def test_a_large_leaf_is_read_by_rows(tmp_path, monkeypatch, dtype):
         return arrays
 
     def tree(offset):
-        ramp = np.arange(77).reshape(11, 7) % 5 + offset
+        # Float8 matrices that differ have no mean.
+        ramp = np.arange(77).reshape((77,) if "float8" in dtype else (11, 7)) % 5 + offset
         odd = {"scalar": np.array(offset), "empty": np.zeros((0, 3))}
         return {name: x.astype(dtype) for name, x in (odd | {"w": ramp}).items()} | {
             "scale": np.float32([offset])
@@ -74,7 +75,7 @@ def test_quantized_weights_that_differ_are_refused(tmp_path):
         return {"w": np.full((2, 2), code, np.int8), "scale": np.float32([step]), **counters}
 
     assert posthoc.merge(run_of(tmp_path, tree(5, 1), tree(5, 3))).params["scale"] == 2
-    with refused("integer matrix 'w' in .*0.safetensors is not the latest's"):
+    with refused("int8 matrix 'w' in .*0.safetensors is not the latest's"):
         posthoc.merge(run_of(tmp_path, tree(7, 1), tree(5, 2), tree(5, 4)))
     assert_same_bits(
         posthoc.merge(tmp_path, last=2).params, tree(5, 4) | {"scale": np.float32([3])}

@@ -141,6 +141,10 @@ def test_a_tied_weight_is_found_under_its_other_name(tie):
     )
     chex.assert_trees_all_equal(state[0].mu, oe.ema_params(state), EXPECTED)
     template = {f"module.{name}": x for name, x in weights.items()} | {"n_averaged": np.array(0)}
+    if tie is np.copy:  # It may be a frozen copy, which must not be overwritten.
+        with refused("nothing for .'head.weight'.*one array under both names"):
+            export_ema(state, template, convert=to_torch)
+        template["module.head.weight"] = template["module.fc.weight"]
     np.testing.assert_array_equal(
         export_ema(state, template, convert=to_torch)["module.head.weight"], WEIGHT
     )

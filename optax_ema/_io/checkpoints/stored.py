@@ -13,6 +13,7 @@ from jax.sharding import Sharding
 
 from optax_ema._common.trees import Leaves
 from optax_ema._common.types import DType, Leaf, Path, PyTree
+from optax_ema._io.checkpoints.paths import FilePath
 
 # A path as the user gives it.
 Location: TypeAlias = str | os.PathLike[str]
@@ -30,7 +31,7 @@ class Store(Protocol):
         reads_rows: Whether `read` accepts a slice of rows as a `Part`.
     """
 
-    path: os.PathLike[str]
+    path: FilePath
     batch_bytes: int
     reads_rows: bool
 

@@ -23,7 +23,7 @@ Modules, in reading order. The basics:
     ties: Recognizes tied weights.
 
 A `by_name`:
-    by_name: The public function, and the loading of a whole model.
+    by_name: `ByName`, and the loading of a whole model.
     fitting: Builds a `TensorPairing` in six stages. Its docstring takes one model through them.
     specs: Stage 1 applies the options to each tensor.
     through: The option `through`, a user's pair of functions of a tensor.
@@ -31,6 +31,7 @@ A `by_name`:
     layouts: Stage 3 lists the ways in which those tensors fit the leaf's shape.
     orientation: Stage 4 decides whether a square kernel is transposed.
     pairing: The `TensorPairing`, which copies the values in both directions.
+    faults, report: The errors of a pairing, and the text of `describe`.
 
 A user's own function:
     probing: Finds which outputs each input reaches.

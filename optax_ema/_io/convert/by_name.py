@@ -1,15 +1,13 @@
-"""`by_name`, a ready-made `convert` for a Flax model whose names mirror the torch model's."""
+"""`ByName`, a ready-made `convert` for a Flax model whose names mirror the torch model's."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 
 import jax
 import numpy as np
 
-from optax_ema._common import checks
 from optax_ema._common.dtypes import dtype_of
 from optax_ema._common.messages import short_list
-from optax_ema._common.names import Rename
 from optax_ema._common.sharding.placing import committed_sharding, concrete_sharding
 from optax_ema._common.sharding.tiles import distribute_blocks, local_bounds
 from optax_ema._common.stacks import Stacks
@@ -18,97 +16,38 @@ from optax_ema._common.trees import Leaves, format_path
 from optax_ema._common.types import Leaf, Params, Path, Unchecked
 from optax_ema._io.convert import calling, tensors
 from optax_ema._io.convert.calling import Convert
+from optax_ema._io.convert.faults import Faults
 from optax_ema._io.convert.fitting import build_pairing
 from optax_ema._io.convert.pairing import TensorPairing, Tensors
-from optax_ema._io.convert.specs import ByNameOptions, LeafSpec, split_name
+from optax_ema._io.convert.report import PairingReport
+from optax_ema._io.convert.specs import ByNameOptions, LeafSpec, describe_tensors
 from optax_ema._io.convert.tensors import StateDict
-from optax_ema._io.convert.through import ArrayFunction, Through
 from optax_ema._io.convert.ties import tied_names
 
-# What `rename` may give: one path, several for a fused tensor, or None to leave the tensor out.
-_Paths = str | Sequence[str] | None
-
-RENAME_ADVICE = (
-    "Pair them with by_name's rename= (--rename), which also splits a fused tensor. Leave a new or "
-    "a tied leaf out of params."
+_LOAD_ADVICE = (
+    "by_name(params).describe(source) lists them all. Pair them with by_name's rename=, and leave "
+    "a new leaf out of params."
 )
-
-
-def by_name(
-    params: Params,
-    *,
-    rename: Mapping[str, _Paths] | Callable[[str], _Paths] | None = None,
-    in_out: str | Iterable[str] = (),
-    stacked: Mapping[str, int] | None = None,
-    ignore: str | Iterable[str] = (),
-    through: Mapping[str, tuple[ArrayFunction, ArrayFunction]] | None = None,
-) -> "ByName":
-    """Returns a `convert` that pairs torch's tensors with the leaves of `params` by their names.
-
-    Called on a state dict, it returns copies of the tensors, in a pytree with the dtypes and
-    shardings of `params`. The same pairing serves for exporting.
-
-    `a.0.b.weight` pairs with the leaf `kernel`, `w`, `scale`, `embedding` or `weight` under
-    `a/0/b`, `a/layers/0/b`, `a_0/b` or `a/layers_0/b`, also below Linen's `params` and
-    `batch_stats`. `bias` pairs with `b`, `running_mean` and `running_var` with `mean` and `var`,
-    and any name with itself. A tensor's `gamma` and `beta` are a weight and a bias. A kernel goes
-    from `(out, in, *window)` to `(*window, in, out)`. A `Linear` also fits the kernels
-    `(in, heads, dim)` and `(heads, dim, out)` of attention, and its bias `(heads, dim)`.
-
-    A leaf without a tensor is an error. So is a tensor without a leaf, unless it is a tied weight,
-    a buffer, or a batch statistic when `params` has none. The pairing sees only names and shapes,
-    so compare the two models' outputs once.
-
-    Args:
-        params: The Flax parameters or variables, which may be `ShapeDtypeStruct`s.
-        rename: Maps prefixes of torch names to prefixes of paths. A key with which no name starts
-            applies anywhere inside the names. It may also be a function of the torch name. A tuple
-            of paths splits a fused tensor along its output axis, and None leaves a tensor out.
-        in_out: Glob patterns for the torch names of matrices that are already `(in, out)`. By
-            default the layout is inferred from the shape. A square kernel follows the other
-            kernels of its module.
-        stacked: Maps the path of a stack of layers to its axis in the leaves, as
-            `{"model/layers": 0, "model/layers/experts": 1}`. It applies after `rename`, and is
-            needed only if several axes have the length of the stack.
-        ignore: Glob patterns for the torch names of tensors that may have no leaf.
-        through: Maps a glob pattern to two functions of a NumPy tensor in torch's layout. The first
-            is applied on loading, and the second undoes it on exporting. Floats reach them as
-            float32 or wider. An optimizer's moments skip a pair that adds a constant.
-
-    Examples:
-        >>> params = {"head": {"kernel": jnp.zeros((2, 1))}}
-        >>> convert = oe.pytorch.by_name(params, rename={"fc": "head"})
-        >>> print(convert({"fc.weight": np.float32([[1, 2]])})["head"]["kernel"].T)
-        [[1. 2.]]
-    """
-    options = ByNameOptions(
-        in_out=checks.glob_patterns("in_out", in_out),
-        ignore=checks.glob_patterns("ignore", ignore),
-        rename=Rename(rename, split_name, may_split=True),
-        stacks=Stacks(stacked),
-        through=Through(through),
-    )
-    return ByName(params, options)
 
 
 def convert_or_default(convert: Unchecked) -> Convert:
     """Returns a user's `convert`, or for None a `by_name` with no options and no model."""
     if convert is None:
-        return by_name(None)
+        return ByName()
     if not callable(convert):
         raise TypeError(f"convert is {convert!r}. Pass a function, such as by_name(params, ...).")
     return convert
 
 
 class ByName:
-    """What `by_name` returns: its options, and the shapes of the model that it was made for."""
+    """The options of `by_name`, and the shapes of the model that it was made for, if any."""
 
-    def __init__(self, params: Params, options: ByNameOptions) -> None:
+    def __init__(self, params: Params = None, options: ByNameOptions | None = None) -> None:
         leaves = Leaves(params)
-        self._options = options
+        self._options = options or ByNameOptions.from_arguments()
         self._model_specs = _describe_leaves(leaves)
         self._model_leaves = _without_values(params, leaves, self._model_specs)
-        _check_stacks_have_leaves(options.stacks, self._model_specs.values())
+        _check_stacks_have_leaves(self._options.stacks, self._model_specs.values())
 
     def __call__(self, state_dict: StateDict) -> Params:
         """Returns the model's pytree, filled from `state_dict`."""
@@ -121,7 +60,8 @@ class ByName:
         *,
         ignore: tuple[str, ...] = (),
         may_resize: bool = False,
-        remedy: str = RENAME_ADVICE,
+        remedy: str = _LOAD_ADVICE,
+        faults: Faults | None = None,
     ) -> TensorPairing:
         """Returns the record of where each tensor lies in each leaf. It reads no values.
 
@@ -132,6 +72,7 @@ class ByName:
             ignore: Glob patterns to add to the option `ignore`.
             may_resize: Whether a leaf may differ from its tensor in the size of one axis.
             remedy: The advice that ends the error for a leaf without a tensor.
+            faults: Keeps the errors, which are otherwise raised.
         """
         return build_pairing(
             self._model_specs if leaves is None else self._specs_with_rest_of_model(leaves),
@@ -139,6 +80,7 @@ class ByName:
             self._options._replace(ignore=self._options.ignore + ignore),
             max_resized_axes=1 if may_resize else 0,
             remedy=remedy,
+            faults=faults or Faults(are_raised=True),
         )
 
     def load_state_dict(
@@ -187,6 +129,22 @@ class ByName:
         paths.sort(key=lambda path: -math.prod(pairing.leaf_structs[path].shape))
         return leaves.rebuild({path: _load_like_leaf(pairing, path, arrays) for path in paths})
 
+    def describe_tensors(
+        self, arrays: Tensors, tensor_structs: Mapping[str, Leaf], notes: Mapping[str, str]
+    ) -> str:
+        """Returns a line for each tensor, and for each leaf of the model that has none.
+
+        Args:
+            arrays: The tensors by name, which are read only to recognize ties.
+            tensor_structs: Their shapes and dtypes.
+            notes: Further steps to list for some of the tensors, by name.
+        """
+        faults = Faults(are_raised=False)
+        pairing = self.pair(tensor_structs, faults=faults)
+        tensor_specs = describe_tensors(tensor_structs, self._options)
+        report = PairingReport(pairing, faults.messages, self._model_specs, tensor_specs)
+        return report.text(arrays, tensor_structs, notes)
+
     def _specs_with_rest_of_model(self, leaves: Leaves) -> dict[Path, LeafSpec]:
         """Describes `leaves`. If they overlap the model, its other leaves are added, unrequested.
 
@@ -202,14 +160,17 @@ class ByName:
 def check_no_unused_tensors(unused: list[str], used: Collection[str], arrays: Tensors) -> None:
     """Raises an error if loading would lose a tensor in `unused`.
 
-    A tensor is not lost if it is tied to one in `used`. Batch statistics may be left out too, but
-    only all together.
+    A tensor is not lost if it is tied to one in `used`, whose leaf then has its values.
     """
-    uses_statistics = any(name.endswith(tensors.STATISTICS) for name in used)
-    if not uses_statistics:
-        unused = [name for name in unused if not name.endswith(tensors.STATISTICS)]
     ties = tied_names(unused, used, arrays)
     lost = [name for name in unused if name not in ties]
+    statistics = [name for name in lost if name.endswith(tensors.STATISTICS)]
+    if statistics:
+        raise ValueError(
+            f"These batch statistics have no leaf, and would be lost: {short_list(statistics)}. "
+            "Pass all of nnx.state(model), or of Linen's variables. If you load them apart, pass "
+            'ignore=["*running_mean", "*running_var"].'
+        )
     if lost:
         raise ValueError(
             f"These tensors have no leaf, and would be lost: {short_list(lost)}. Add them to the "
@@ -220,13 +181,14 @@ def check_no_unused_tensors(unused: list[str], used: Collection[str], arrays: Te
 def _describe_leaves(leaves: Leaves) -> dict[Path, LeafSpec]:
     """Returns the `LeafSpec` of each leaf that needs a tensor. A Python int needs none."""
     specs = {}
+    optional = calling.plain_attributes(leaves)
     for path, leaf in calling.weights_in(leaves).items():
         if isinstance(leaf, int):
             continue
         # A NumPy array keeps a 64-bit dtype, which JAX would reduce to 32 bits.
         dtype = leaf.dtype if isinstance(leaf, np.ndarray) else dtype_of(leaf)
         struct = jax.ShapeDtypeStruct(np.shape(leaf), dtype, sharding=committed_sharding(leaf))
-        specs[path] = LeafSpec(leaves.name(path), struct)
+        specs[path] = LeafSpec(leaves.name(path), struct, is_optional=path in optional)
     return specs
 
 

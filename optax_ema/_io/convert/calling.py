@@ -5,12 +5,14 @@ import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 from optax_ema._common.dtypes import is_key
 from optax_ema._common.storage import is_quantized
-from optax_ema._common.trees import Leaves, is_numeric
+from optax_ema._common.trees import Leaves, is_numeric, path_from_keys, strip_value_keys
 from optax_ema._common.types import Leaf, Path, PyTree
+from optax_ema._common.variables import is_nnx_module, is_nnx_state, is_wrapper
 from optax_ema._io.convert.tensors import Arrays, StateDict, arrays_and_faults, named_arrays
 
 # For loading, it maps `{torch name: array}` to a pytree. For exporting, it maps the other way.
@@ -119,6 +121,22 @@ def weights_in(leaves: Leaves) -> dict[Path, Leaf]:
         if (is_numeric(leaf) or is_quantized(leaf)) and path not in streams:
             weights[path] = leaf
     return weights
+
+
+def plain_attributes(leaves: Leaves) -> set[Path]:
+    """Returns the paths of the arrays in an NNX model that are no Variables, such as a RoPE table.
+
+    They are not trained, and a torch model usually computes them instead of saving them. A state
+    that has no Variable at all, as `nnx.pure` gives, does not show which they are.
+    """
+    tree = leaves.rebuild({})
+    if not is_nnx_state(tree) and not is_nnx_module(tree):
+        return set()
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=is_wrapper)
+    plain = [keys for keys, node in nodes if not is_wrapper(node)]
+    if len(plain) == len(nodes):
+        return set()
+    return {strip_value_keys(path_from_keys(keys)) for keys in plain}
 
 
 def check_shape(what: str, converted: Leaf, expected: Leaf) -> None:

@@ -26,6 +26,8 @@ Take two layers with a fused projection, under `rename={"qk": ("q", "k")}`:
 Each of the first four modules has its rules in its docstring, numbered as 1a, 1b and so on.
 """
 
+import contextlib
+import functools
 from collections.abc import Container, Mapping
 
 import jax.numpy as jnp
@@ -35,7 +37,8 @@ from optax_ema._common.messages import short_list
 from optax_ema._common.stacks import Stacks
 from optax_ema._common.trees import format_path
 from optax_ema._common.types import Leaf, Path, Shape
-from optax_ema._io.convert.calling import MissingTensorError
+from optax_ema._io.convert.calling import MissingTensorError, ShapeMismatchError
+from optax_ema._io.convert.faults import Faults
 from optax_ema._io.convert.layouts import (
     TensorLayout,
     candidate_layouts,
@@ -43,7 +46,7 @@ from optax_ema._io.convert.layouts import (
     shape_mismatch,
 )
 from optax_ema._io.convert.name_matching import TensorGroup, match_names
-from optax_ema._io.convert.orientation import choose_layouts
+from optax_ema._io.convert.orientation import LayoutChooser
 from optax_ema._io.convert.pairing import Piece, TensorPairing
 from optax_ema._io.convert.specs import (
     ByNameOptions,
@@ -64,6 +67,7 @@ def build_pairing(
     *,
     max_resized_axes: int,
     remedy: str,
+    faults: Faults,
 ) -> TensorPairing:
     """Returns the record of where each tensor lies in each leaf.
 
@@ -73,31 +77,36 @@ def build_pairing(
         options: The options of `by_name`.
         max_resized_axes: The number of axes in which a leaf's size may differ from its tensor's.
         remedy: The advice that ends the error for a leaf without a tensor.
+        faults: Whether errors are raised. If they are not, the pairing has only what fits.
     """
     # Stage 1.
     tensors = describe_tensors(tensor_structs, options)
 
     # Stage 2.
-    groups = match_names(leaves, tensors, options.stacks)
-    _check_leaves_have_tensors(leaves, groups, tensors, tensor_structs, remedy)
+    stacks = options.stacks
+    choose = functools.partial(_choose_stack, leaves, tensors, stacks, max_resized_axes, faults)
+    groups = match_names(leaves, tensors, stacks, choose)
+    if faults.are_raised:
+        _check_leaves_have_tensors(leaves, groups, tensors, tensor_structs, remedy)
+    unmatched_leaves = [path for path in leaves if path not in groups]
 
     # Stage 3.
     candidates = {}
-    for path, leaf in leaves.items():
-        if path not in groups:
-            continue
-        try:
+    for path, group in groups.items():
+        leaf = leaves[path]
+        with faults.of(_names_in(group)) if leaf.is_requested else contextlib.suppress(ValueError):
             groups[path], candidates[path] = _fit_group(
-                leaf, groups[path], tensors, options.stacks, max_resized_axes
+                leaf, group, tensors, stacks, max_resized_axes
             )
-        except ValueError:
-            if leaf.is_requested:
-                raise
 
     # Stage 4.
-    layouts = choose_layouts(
+    chooser = LayoutChooser(
         candidates, groups, leaves, tensors, has_in_out_option=bool(options.in_out)
     )
+    layouts = {}
+    for path in candidates:
+        with faults.of(_names_in(groups[path])):
+            layouts[path] = chooser.choose(path)
 
     # Stage 5. A tensor is used if any of its leaves is requested.
     parts_by_tensor = _cut_into_pieces(groups, layouts)
@@ -106,7 +115,10 @@ def build_pairing(
     assumed_in_out = []
     for name, tensor in tensors.items():
         parts = parts_by_tensor.get(name, {})
-        if any(leaves[piece.path].is_requested for piece in parts.values()):
+        is_requested = any(leaves[piece.path].is_requested for piece in parts.values())
+        if not is_requested or name in faults.messages:
+            continue
+        with faults.of([name]):
             own_pieces, used_shapes[name] = _place_pieces(name, tensor, parts, max_resized_axes)
             pieces.extend(own_pieces)
             if _is_assumed_in_out(tensor, own_pieces[0].layout):
@@ -125,6 +137,8 @@ def build_pairing(
         unused=unused,
         ignored=ignored,
         assumed_in_out=assumed_in_out,
+        resized=[name for name, shape in used_shapes.items() if shape != tensors[name].shape],
+        unmatched_leaves=unmatched_leaves,
     )
 
 
@@ -148,17 +162,51 @@ def _check_leaves_have_tensors(
     remedy: str,
 ) -> None:
     """Raises an error if a requested leaf has no tensor. It lists the leftovers of both sides."""
-    missing = [leaf.name for p, leaf in leaves.items() if leaf.is_requested and p not in groups]
+    missing = []
+    for path, leaf in leaves.items():
+        if leaf.is_requested and not leaf.is_optional and path not in groups:
+            missing.append(leaf.name)
     if not missing:
         return
     matched: set[str] = set()
     for group in groups.values():
-        matched.update(part.name for part in group.layers)
+        matched.update(_names_in(group))
     unused = _unused_tensors(tensors, tensor_structs, matched)
     raise MissingTensorError(
         f"Leaves without a tensor: {short_list(missing)}. "
         f"Tensors without a leaf: {short_list(unused)}. {remedy}"
     )
+
+
+def _choose_stack(
+    leaves: Mapping[Path, LeafSpec],
+    tensors: Mapping[str, TensorSpec],
+    stacks: Stacks,
+    max_resized_axes: int,
+    faults: Faults,
+    path: Path,
+    groups: list[TensorGroup],
+) -> TensorGroup | None:
+    """Returns the one of several stacks of the same name that fits a leaf, or None (rule 2g)."""
+    leaf = leaves[path]
+    fitting = []
+    for group in groups:
+        with contextlib.suppress(ValueError):
+            candidate_layouts(leaf, group, tensors, stacks, max_resized_axes)
+            fitting.append(group)
+    if len(fitting) > 1 and leaf.is_requested:
+        first, second = (short_list(_names_in(group)[:2]) for group in fitting[:2])
+        with faults.of(_names_in(fitting[0])):
+            raise ShapeMismatchError(
+                f"{format_path(leaf.keys)} may stack {first}, or {second}. Pass by_name the list "
+                'that is stacked: stacked={"h": 0} for the outer one of h, or {"h/*": 0} for the '
+                "inner one."
+            )
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def _names_in(group: TensorGroup) -> list[str]:
+    return [part.name for part in group.layers]
 
 
 def _fit_group(
@@ -228,7 +276,7 @@ def _place_pieces(
         implied_shapes.add((*own[:output_axis], total, *own[output_axis + 1 :]))
     shape = min(implied_shapes)
     if len(implied_shapes) > 1 or count_differing_axes(shape, tensor.shape) > max_resized_axes:
-        raise shape_mismatch(name, tensor.shape, f"its parts, which add up to {shape}")
+        raise shape_mismatch(name, tensor, f"its parts, which add up to {shape}")
     return pieces, shape
 
 

@@ -40,7 +40,9 @@ def inverse(convert: Convert, weights: StateDict) -> Callable[[Params], Arrays]:
     with calling.readable_arrays("weights", weights) as arrays:
         if isinstance(convert, ByName):
             pairing = convert.pair(arrays)
-            check_no_unused_tensors(pairing.unused, pairing.used_shapes, arrays)
+            # The `convert` for an optimizer has no batch statistics, and `export_ema` checks them.
+            unused = [name for name in pairing.unused if not name.endswith(tensors.STATISTICS)]
+            check_no_unused_tensors(unused, pairing.used_shapes, arrays)
             pairing.check_transforms(arrays)
             return ByNameInverse(pairing)
         numbering = ElementNumbering(arrays)

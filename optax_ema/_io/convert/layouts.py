@@ -8,7 +8,8 @@ is compared with the tensor's shape.
     axis fits, or several do, `stacked` must give the axis.
 3b. Attention heads are merged. For a matrix of (6, 4), a kernel `(in, heads, dim)` of (4, 2, 3)
     counts as (4, 6). For a matrix of (4, 6), a kernel `(heads, dim, out)` of (2, 3, 4) counts as
-    (6, 4). For a vector of (6,), a bias `(heads, dim)` of (2, 3) counts as (6,).
+    (6, 4). For a vector of (6,), a bias `(heads, dim)` of (2, 3) counts as (6,), and so does
+    one of (6, 1, 1), as Equinox's convolutions have.
 3c. A kernel `(*window, in, out)` is `(out, in, *window)` in torch, so a leaf of (3, 3, 4, 5) fits
     a tensor of (5, 4, 3, 3). A matrix may also be `(in, out)` already, so a leaf of (2, 6) fits
     both (6, 2) and (2, 6). Any leaf but a kernel keeps the order of its axes.
@@ -18,6 +19,9 @@ is compared with the tensor's shape.
     layouts with the fewest differences are kept.
 3e. A matrix that `in_out` names keeps only its `(in, out)` layouts. Any other loses them if its
     bias shows that it is `(out, in)`.
+3f. A kernel of three or more axes need not be a convolution's. If `through` gives exactly the shape
+    of the leaf, such as `(heads, in, dim)` for an einsum, it is taken as it is. If a convolution's
+    order fits too, as for (4, 8, 4), the leaf's name must say which it is, or else `in_out`.
 
 A square kernel can still have a layout in each orientation. Stage 4 chooses between them.
 
@@ -30,6 +34,7 @@ import enum
 import functools
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -40,6 +45,8 @@ from optax_ema._common.types import Path, Shape
 from optax_ema._io.convert.calling import ShapeMismatchError
 from optax_ema._io.convert.name_matching import TensorGroup
 from optax_ema._io.convert.specs import LeafSpec, Orientation, TensorSpec, split_name
+
+_EINSUM_NAME = re.compile("einsum|expert")
 
 
 class LeafKind(enum.Enum):
@@ -94,41 +101,91 @@ def candidate_layouts(
     # The layers have one shape, so the first stands for all.
     name = names[0]
     tensor = tensors[name]
-    kind = _leaf_kind(keys, name)
+    kind = leaf_kind(keys, name)
     given_axes = stacks.axes_in(group, len(leaf_shape))  # None for a stack that `stacked` lacks.
     check_stack_axes(
         keys, leaf_shape, given_axes, group.counts, "Name further layers in ignore= or frozen=."
     )
 
-    layouts = _closest_layouts(
+    fitting_layouts = functools.partial(
+        _closest_layouts,
         leaf_shape,
         tensor.shape,
-        kind,
         group.counts,
         given_axes,
         is_fused=tensor.is_fused,
-        max_resized_axes=max_resized_axes,
     )
+    if kind is LeafKind.KERNEL and len(tensor.shape) > 2:
+        fits_as_it_is = fitting_layouts(kind=LeafKind.OTHER, max_resized_axes=0)
+        fits_convolution = bool(fitting_layouts(kind=kind, max_resized_axes=0))
+        if fits_as_it_is and _is_taken_as_it_is(keys, name, tensor, fits_convolution):
+            kind = LeafKind.OTHER
+    layouts = fitting_layouts(kind=kind, max_resized_axes=max_resized_axes)
     layouts = _keep_known_orientation(layouts, tensor, kind)
 
-    ways_to_stack = len({layout.stack_axes for layout in layouts})
-    if ways_to_stack != 1 and None in given_axes:
-        raise ShapeMismatchError(
-            f"{format_path(keys)} has the shape {leaf_shape}, in which {len(names)} tensors like "
-            f"{name!r}, of {tensor.shape}, can be stacked in {ways_to_stack or 'no'} ways. Pass "
-            "by_name the axis in stacked=. Name further layers in ignore= or frozen=."
-        )
-    if not layouts:
-        raise shape_mismatch(name, tensor.shape, f"{format_path(keys)}, of {leaf_shape}")
-    return layouts
+    if len({layout.stack_axes for layout in layouts}) == 1:
+        return layouts
+    if not group.counts:
+        raise shape_mismatch(name, tensor, f"{format_path(keys)}, of {leaf_shape}")
+    raise _stack_mismatch(leaf, group, tensor, given_axes, layouts)
 
 
-def shape_mismatch(name: str, shape: Shape, target: str) -> ShapeMismatchError:
+def shape_mismatch(name: str, tensor: TensorSpec, target: str) -> ShapeMismatchError:
     """Returns the error for a tensor that does not fit the leaves that `target` describes."""
+    after_through = " after through" if tensor.transforms else ""
     return ShapeMismatchError(
-        f"{name!r} has the shape {shape}, which does not fit {target}. For a new head or a grown "
-        "vocabulary, load without that leaf, and pass save_like a config=. For another layout, "
-        "pass by_name a through=."
+        f"{name!r} has the shape {tensor.shape}{after_through}, which does not fit {target}. For "
+        "another layout, pass by_name a through=. For a new head or a grown vocabulary, load "
+        "without that leaf, ignore= its tensor, and pass save_like a config=."
+    )
+
+
+def _stack_mismatch(
+    leaf: LeafSpec,
+    group: TensorGroup,
+    tensor: TensorSpec,
+    given_axes: tuple[int | None, ...],
+    layouts: list[TensorLayout],
+) -> ShapeMismatchError:
+    """Returns the error for layers that fit a leaf along several of its axes, or along none."""
+    name = group.layers[0].name
+    shape = leaf.struct.shape
+    leaf_name = format_path(leaf.keys)
+    if layouts:
+        ways = len({layout.stack_axes for layout in layouts})
+        return ShapeMismatchError(
+            f"{leaf_name} has the shape {shape}, in which {len(group.layers)} tensors like "
+            f"{name!r}, of {tensor.shape}, can be stacked in {ways} ways. Pass by_name the stack's "
+            "path and its axis in stacked=."
+        )
+    axes = next(_possible_stack_axes(shape, group.counts, given_axes), None)
+    if axes is not None:  # The number of layers is right, so it is their shape that is wrong.
+        layer_shape = without_axes(shape, axes)
+        return shape_mismatch(name, tensor, f"{leaf_name}, whose layers are {layer_shape}")
+    return ShapeMismatchError(
+        f"{leaf_name} has the shape {shape}, with no axis for the {len(group.layers)} tensors like "
+        f"{name!r}. If the model has fewer layers, name the others in ignore= or frozen=."
+    )
+
+
+def _is_taken_as_it_is(
+    leaf_keys: Path, name: str, tensor: TensorSpec, fits_convolution: bool
+) -> bool:
+    """Returns whether a tensor with the very shape of its kernel is no convolution (rule 3f)."""
+    if not fits_convolution:
+        return bool(tensor.transforms) or tensor.is_declared_in_out
+
+    leaf_name = "/".join(leaf_keys).lower()
+    is_named_einsum = len(tensor.shape) == 3 and bool(_EINSUM_NAME.search(leaf_name))
+    may_be_einsum = is_named_einsum or bool(tensor.transforms)
+    if "conv" in leaf_name or not may_be_einsum:
+        return False
+    if tensor.is_declared_in_out or (is_named_einsum and tensor.transforms):
+        return True
+    raise ShapeMismatchError(
+        f"{name!r} fits {format_path(leaf_keys)} both as it is and as a convolution, whose axes "
+        "are reordered. Let by_name's through= give it the order of the leaf, and name it in "
+        "in_out=, so that it is taken as it is."
     )
 
 
@@ -155,7 +212,7 @@ def _check_layers_form_a_stack(
     )
 
 
-def _leaf_kind(leaf_keys: Path, tensor_name: str) -> LeafKind:
+def leaf_kind(leaf_keys: Path, tensor_name: str) -> LeafKind:
     """Returns the kind of a leaf, which its last key shows."""
     last_key = leaf_keys[-1] if leaf_keys else ""
     if last_key in ("bias", "b"):
@@ -171,10 +228,10 @@ def _leaf_kind(leaf_keys: Path, tensor_name: str) -> LeafKind:
 def _closest_layouts(
     leaf_shape: Shape,
     tensor_shape: Shape,
-    kind: LeafKind,
     layer_counts: Shape,
     given_axes: tuple[int | None, ...],
     *,
+    kind: LeafKind,
     is_fused: bool,
     max_resized_axes: int,
 ) -> list[TensorLayout]:
@@ -235,7 +292,9 @@ def _shapes_with_heads_merged(layer_shape: Shape, tensor_ndim: int, kind: LeafKi
     if kind is LeafKind.KERNEL and tensor_ndim == 2 and len(layer_shape) == 3:
         first, middle, last = layer_shape
         return [(first * middle, last), (first, middle * last)]
-    if kind is LeafKind.BIAS and tensor_ndim == 1 and len(layer_shape) == 2:
+    long_axes = [size for size in layer_shape if size != 1]
+    has_heads_or_padding = len(layer_shape) == 2 or (len(layer_shape) > 2 and len(long_axes) <= 1)
+    if kind is LeafKind.BIAS and tensor_ndim == 1 and has_heads_or_padding:
         return [(math.prod(layer_shape),)]
     return []
 

@@ -20,12 +20,16 @@ spellings are the combinations of these three rules:
 
 A spelling pairs a leaf only if exactly one leaf and one candidate are spelled that way. So with the
 leaves `scale` and `embedding`, and only the tensor `weight`, neither leaf gets it.
+
+2g. There is one exception, for a list of lists. The leaf `h/1/kernel` may stack `h.0.1.weight` and
+    `h.1.1.weight`, or `h.1.0.weight` and `h.1.1.weight`. It takes the stack that fits its shape.
+    If both do, `stacked` must say which is meant.
 """
 
 import collections
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 from optax_ema._common.names import split_path, strip_collection
@@ -35,7 +39,7 @@ from optax_ema._io.convert.specs import LeafSpec, TensorSpec, split_name
 from optax_ema._io.convert.tensors import clean_name
 
 # Rule 2d. Both tables lead from a last key to torch's usual name for it. A leaf that is
-# to be transposed must also be a kernel to `layouts._leaf_kind`, and one that may be either a
+# to be transposed must also be a kernel to `layouts.leaf_kind`, and one that may be either a
 # kernel or an embedding must be known to `orientation._evidence_from_fit`.
 _LEAF_SYNONYMS = {
     "kernel": "weight",
@@ -66,8 +70,15 @@ class TensorPart(NamedTuple):
 TensorGroup: TypeAlias = LayerGroup[TensorPart]
 
 
+# Returns the one among several stacks that the leaf at a path takes, or None (rule 2g).
+ChooseStack: TypeAlias = Callable[[Path, list[TensorGroup]], TensorGroup | None]
+
+
 def match_names(
-    leaves: Mapping[Path, LeafSpec], tensors: Mapping[str, TensorSpec], stacks: Stacks
+    leaves: Mapping[Path, LeafSpec],
+    tensors: Mapping[str, TensorSpec],
+    stacks: Stacks,
+    choose_stack: ChooseStack,
 ) -> dict[Path, TensorGroup]:
     """Returns the tensors of each leaf that has any, in the order of `leaves`."""
     unmatched_leaves = {path: leaf.keys for path, leaf in leaves.items()}
@@ -86,7 +97,8 @@ def match_names(
         if not unmatched_leaves:
             break
         candidates = make_candidates([(keys, part) for part, keys in unmatched_parts.items()])
-        for path, group in _match_closest_spellings(unmatched_leaves, candidates).items():
+        new_matches = _match_closest_spellings(unmatched_leaves, candidates, choose_stack)
+        for path, group in new_matches.items():
             matched[path] = group
             del unmatched_leaves[path]
             for part in group.by_numbers.values():
@@ -130,13 +142,14 @@ def _spellings() -> Iterator[_Spelling]:
 
 
 def _match_closest_spellings(
-    leaf_keys: Mapping[Path, Path], candidates: list[TensorGroup]
+    leaf_keys: Mapping[Path, Path], candidates: list[TensorGroup], choose_stack: ChooseStack
 ) -> dict[Path, TensorGroup]:
     """Returns each leaf's candidate, by the first spelling in which the two match only each other.
 
     Args:
         leaf_keys: The `LeafSpec.keys` of each leaf, by its path.
         candidates: The groups of tensors to choose from. Each is chosen at most once.
+        choose_stack: Decides among several stacks of one name.
     """
     unmatched_leaves = dict(leaf_keys)
     unmatched_candidates = dict(enumerate(candidates))
@@ -153,6 +166,10 @@ def _match_closest_spellings(
 
         for spelled_keys, paths in leaves_spelled.items():
             indices = candidates_spelled[spelled_keys]
+            groups = [candidates[index] for index in indices]
+            if len(paths) == 1 and len(groups) > 1 and all(group.stacks for group in groups):
+                chosen = choose_stack(paths[0], groups)
+                indices = [index for index in indices if candidates[index] is chosen]
             if len(paths) == 1 and len(indices) == 1:
                 matched[paths[0]] = unmatched_candidates.pop(indices[0])
                 del unmatched_leaves[paths[0]]

@@ -67,6 +67,8 @@ class TensorPairing:
         unused: The tensors that are not used, except for buffers and those in `ignored`.
         ignored: The tensors that are not used, and that `ignore` names or `rename` drops.
         assumed_in_out: The matrices that are taken to be `(in, out)` for their own shape alone.
+        resized: The used tensors to which their leaves give another shape than they have.
+        unmatched_leaves: The leaves for whose name there is no tensor.
     """
 
     leaf_structs: dict[Path, jax.ShapeDtypeStruct]
@@ -77,6 +79,8 @@ class TensorPairing:
     unused: list[str]
     ignored: set[str]
     assumed_in_out: list[str]
+    resized: list[str]
+    unmatched_leaves: list[Path]
 
     @functools.cached_property
     def pieces_by_tensor(self) -> dict[str, list[Piece]]:
@@ -163,6 +167,14 @@ class TensorPairing:
         return tensor
 
     # Exporting.
+
+    def exported_shape(self, name: str) -> Shape:
+        """Returns the shape of a used tensor once `through` is undone, as a run on zeros shows."""
+        zeros = np.broadcast_to(np.float32(0), self.used_shapes[name])
+        for transform in reversed(self.transforms.get(name, ())):
+            with np.errstate(all="ignore"):
+                zeros = transform.export(zeros)
+        return zeros.shape
 
     def export_tensor(
         self, name: str, leaves: Mapping[Path, Leaf], cast: ArrayFunction = np.asarray

@@ -13,6 +13,7 @@ The later stages see only these descriptions, and never an array's values.
     later stages see (5, 2).
 1d. A matrix's bias shows which axis has the outputs. `fc.weight` of (6, 2) is `(out, in)` beside
     an `fc.bias` of (6,), and `(in, out)` beside one of (2,).
+1e. `through` transposes a tensor if its last two axes differ, and have changed places afterwards.
 """
 
 import enum
@@ -21,9 +22,10 @@ from typing import NamedTuple
 
 import jax
 
+from optax_ema._common import checks
 from optax_ema._common.names import Rename, matching_prefixes, split_path
 from optax_ema._common.stacks import Stacks
-from optax_ema._common.types import Leaf, Path, Shape
+from optax_ema._common.types import Leaf, Path, Shape, Unchecked
 from optax_ema._io.convert.tensors import matches_any_glob
 from optax_ema._io.convert.through import TensorTransform, Through
 
@@ -37,12 +39,36 @@ class ByNameOptions(NamedTuple):
     ignore: tuple[str, ...]
     through: Through
 
+    @classmethod
+    def from_arguments(
+        cls,
+        *,
+        rename: Unchecked = None,
+        in_out: Unchecked = (),
+        stacked: Unchecked = None,
+        ignore: Unchecked = (),
+        through: Unchecked = None,
+    ) -> "ByNameOptions":
+        """Returns the options for what a user has passed, or raises an error that names one."""
+        return cls(
+            in_out=checks.glob_patterns("in_out", in_out),
+            ignore=checks.glob_patterns("ignore", ignore),
+            rename=Rename(rename, split_name, may_split=True),
+            stacks=Stacks(stacked),
+            through=Through(through),
+        )
+
 
 class Orientation(enum.Enum):
     """The order of a tensor's input and output axes. A Flax kernel is always `(in, out)`."""
 
     OUT_IN = enum.auto()  # Torch's usual order. Any tensor but a matrix counts as this too.
     IN_OUT = enum.auto()  # A matrix that is already in Flax's order, as in GPT-2's `Conv1D`.
+
+    @property
+    def opposite(self) -> "Orientation":
+        """The orientation of the transpose."""
+        return Orientation.IN_OUT if self is Orientation.OUT_IN else Orientation.OUT_IN
 
 
 class LeafSpec(NamedTuple):
@@ -54,11 +80,13 @@ class LeafSpec(NamedTuple):
         is_requested: Whether the caller wants it loaded or exported. If the caller asks for only a
             part of the model, the other leaves are paired too, since they show how the requested
             ones are laid out. It is no error if they have no tensor that fits.
+        is_optional: Whether it stays as it is if no tensor has its name, as a RoPE table does.
     """
 
     name: str
     struct: jax.ShapeDtypeStruct
     is_requested: bool = True
+    is_optional: bool = False
 
     @property
     def keys(self) -> Path:
@@ -76,6 +104,7 @@ class TensorSpec(NamedTuple):
         may_be_unused: Whether it needs no leaf, because `ignore` names it or `rename` drops it.
         is_declared_in_out: Whether `in_out` names it.
         orientation_by_bias: The orientation that its bias shows, if any (rule 1d).
+        is_transposed_by_through: Whether its shape shows that `through` transposes it (rule 1e).
     """
 
     target_paths: list[Path]
@@ -84,6 +113,7 @@ class TensorSpec(NamedTuple):
     may_be_unused: bool
     is_declared_in_out: bool
     orientation_by_bias: Orientation | None
+    is_transposed_by_through: bool
 
     @property
     def is_fused(self) -> bool:
@@ -114,6 +144,7 @@ def describe_tensors(structs: Mapping[str, Leaf], options: ByNameOptions) -> dic
             may_be_unused=not target_paths[name] or matches_any_glob(name, options.ignore),
             is_declared_in_out=matches_any_glob(name, options.in_out),
             orientation_by_bias=_orientation_by_bias(name, shapes),
+            is_transposed_by_through=_is_transpose(shapes[name], structs[name].shape),
         )
     return specs
 
@@ -125,6 +156,14 @@ def _target_paths(names: Collection[str], rename: Rename) -> dict[str, list[Path
         leading_keys.update(matching_prefixes(split_name(name), rename.prefixes))
     inner_keys = rename.prefixes.keys() - leading_keys
     return {name: rename(name, inner=inner_keys) for name in names}
+
+
+def _is_transpose(shape: Shape, original: Shape) -> bool:
+    """Returns whether a shape is another than `original`, by a swap of its last two axes."""
+    if shape == original or len(original) < 2:
+        return False
+    *leading, rows, columns = original
+    return shape == (*leading, columns, rows)
 
 
 def _orientation_by_bias(name: str, shapes: Mapping[str, Shape]) -> Orientation | None:

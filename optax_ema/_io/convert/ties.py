@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping
 import numpy as np
 
 _SAMPLE_SIZE = 16
+_BLOCK_SIZE = 2**18
 
 
 def tied_names(
@@ -16,7 +17,8 @@ def tied_names(
 
     An example is `{"lm_head.weight": "embed.weight"}`. Two tensors are tied if they share memory.
     In a copy of a state dict they no longer do, so equal values count too, unless they are
-    constant, as two fresh biases of zeros are.
+    constant, as two fresh biases of zeros are. A frozen copy is equal too, so the result shows that
+    a tensor may be skipped, but not that it may be overwritten.
 
     Args:
         names: The tensors that may be tied. All must be in `arrays`.
@@ -34,6 +36,19 @@ def tied_names(
         if other:
             ties[name] = other
     return ties
+
+
+def are_equal(a: np.ndarray, b: np.ndarray) -> bool:
+    """Returns whether two arrays are equal. It reads no further than the first difference."""
+    if a.shape != b.shape:
+        return False
+    flat_a = a.reshape(-1)
+    flat_b = b.reshape(-1)
+    for start in range(0, a.size, _BLOCK_SIZE):
+        block = slice(start, start + _BLOCK_SIZE)
+        if not np.array_equal(flat_a[block], flat_b[block]):
+            return False
+    return True
 
 
 def share_memory(a: np.ndarray, b: np.ndarray) -> bool:
@@ -68,7 +83,7 @@ class _TensorIndex:
         if not similar or np.all(array == array.flat[0]):
             return None
         for other in similar:
-            if other != name and np.array_equal(self._arrays[other], array):
+            if other != name and are_equal(self._arrays[other], array):
                 return other
         return None
 

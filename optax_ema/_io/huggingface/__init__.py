@@ -20,13 +20,19 @@ Modules, in reading order. For reading:
 
     model_folder.py  `ModelFolder`, the tensors of a model by name
     opening.py       from the user's path to a `ModelFolder`
+    aliases.py       the names under which transformers has one weight twice
+    lora.py          the scale of a LoRA adapter
+    loading.py       the tensors that a `convert` gets, with a tied head and that scale
 
 For exporting:
 
     export.py        checks the request, and pairs the leaves with the tensors
+    ties.py          which tensors take another's value, and whether the head is untied
+    stale.py         the check that no tensor keeps its old value by mistake
+    sizes.py         the check that the config has the size of each changed shape
     values.py        computes the new tensors, a shard at a time
     rounding.py      the dtype of each tensor, and stochastic rounding to it
-    configs.py       the entries that change in config.json and in the index
+    configs.py       the entries that change in the configs and in the index
     files.py         which other files are copied, such as the tokenizer's
     custom_code.py   which Python files are copied
     writer.py        writes the folder atomically, from one host of many

@@ -1,4 +1,4 @@
-"""The JSON entries that differ in the new folder: those of config.json, and those of an index."""
+"""The JSON entries that differ in the new folder: those of its configs, and those of an index."""
 
 import dataclasses
 import json
@@ -14,7 +14,9 @@ from optax_ema._io.checkpoints.listing import DiskEntry
 _Config: TypeAlias = dict[str, Any]
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")  # The key in transformers 5, and in earlier versions.
-_LABEL_KEYS = ("num_labels", "id2label", "label2id")
+_LABEL_KEYS = ("num_labels", "id2label", "label2id", "label_names", "label_descriptions")
+_GENERATION_CONFIG = "generation_config.json"
+EMA_STEP_ENTRY = "optimization_step"  # The `EMAModel` of diffusers saves its count in the config.
 
 
 @dataclasses.dataclass
@@ -26,23 +28,36 @@ class ShardSizes:
     added_parameters: int = 0
 
 
-def changed_configs(
-    folder: DiskEntry, entries: Unchecked, dtype: np.dtype | None
-) -> dict[DiskEntry, bytes]:
-    """Returns the new contents of each config.json that changes, by its file in `folder`.
-
-    Args:
-        folder: The existing model's folder.
-        entries: The user's `config` argument: entries for the config at the top, or None.
-        dtype: The new dtype of the weights, or None. It is recorded in the config of each
-            transformers model, at the top or in a module.
-    """
+def checked_entries(folder: DiskEntry, entries: Unchecked) -> _Config:
+    """Returns the user's `config` as a dict, or raises an error if the folder cannot take it."""
     if not isinstance(entries, Mapping | None):
         raise TypeError(f'config is {entries!r}. Pass a dict of entries, as {{"vocab_size": 100}}.')
     # An empty dict changes no file, and is how a user allows a resized tensor without a config.
     if entries and "config.json" not in folder.entries:
         raise ValueError(f"{folder.path} has no config.json to change. Pass config={{}}, or none.")
 
+    entries = dict(entries or {})
+    if EMA_STEP_ENTRY in models.config(folder) and EMA_STEP_ENTRY not in entries:
+        raise ValueError(
+            f"like (--like) is an EMA of diffusers, whose {EMA_STEP_ENTRY} would resume the warmup "
+            f'of another run. Pass config={{"{EMA_STEP_ENTRY}": count}} with the count of your '
+            "EMA, or export like the plain model, such as unet."
+        )
+    return entries
+
+
+def changed_configs(
+    folder: DiskEntry, entries: Mapping[str, Any], dtype: np.dtype | None
+) -> dict[DiskEntry, bytes]:
+    """Returns the new contents of each config that changes, by its file in `folder`.
+
+    Args:
+        folder: The existing model's folder.
+        entries: Entries for the config at the top. Those that generation_config.json has too are
+            changed there as well, since it would override them.
+        dtype: The new dtype of the weights, or None. It is recorded in the config of each
+            transformers model, at the top or in a module.
+    """
     changed: dict[DiskEntry, _Config] = {}  # By the folder that the config is in.
     if entries:
         changed[folder] = _with_entries(models.config(folder), entries)
@@ -51,22 +66,50 @@ def changed_configs(
             config = changed[part] if part in changed else models.config(part)
             if _records_dtype(part, config, is_top=part is folder):
                 changed[part] = _with_dtype(config, dtype)
-    return {part.entries["config.json"]: _to_json(config) for part, config in changed.items()}
+    contents = {part.entries["config.json"]: _to_json(config) for part, config in changed.items()}
+
+    generation_config = models.config(folder, _GENERATION_CONFIG) if entries else {}
+    text_entries = {**(entries.get("text_config") or {}), **entries}
+    in_both = {key: value for key, value in text_entries.items() if key in generation_config}
+    if in_both:
+        contents[folder.entries[_GENERATION_CONFIG]] = _to_json(generation_config | in_both)
+    return contents
 
 
-def updated_index(index: DiskEntry, shard_sizes: Sequence[ShardSizes]) -> bytes:
-    """Returns the contents of an index, with its totals updated for the new sizes of its shards."""
+def check_index(index: DiskEntry) -> None:
+    """Raises an error if `updated_index` could not change an index's totals."""
+    metadata = index.json.get("metadata") or {}
+    total = metadata.get("total_parameters", 0)
+    if not isinstance(total, int):
+        raise ValueError(
+            f"{index.path} has a total_parameters of {json.dumps(total)[:20]}, which cannot be "
+            "updated. Remove that entry, or set it to the number of parameters."
+        )
+
+
+def updated_index(
+    index: DiskEntry, shard_sizes: Sequence[ShardSizes], added_tensors: Mapping[str, str]
+) -> bytes:
+    """Returns the contents of an index, with its totals updated for the new sizes of its shards.
+
+    Args:
+        index: The old index.
+        shard_sizes: The sizes of the shards that it lists.
+        added_tensors: The shard's file name for each tensor that the index lacks.
+    """
     old_bytes = sum(sizes.old_bytes for sizes in shard_sizes)
     new_bytes = sum(sizes.new_bytes for sizes in shard_sizes)
     added_parameters = sum(sizes.added_parameters for sizes in shard_sizes)
     if new_bytes == old_bytes and added_parameters == 0:
         return index.path.read_bytes()
 
+    check_index(index)
     old_metadata = index.json.get("metadata") or {}
     metadata = old_metadata | {"total_size": new_bytes}
     if "total_parameters" in metadata:
         metadata["total_parameters"] += added_parameters
-    return _to_json(index.json | {"metadata": metadata})
+    weight_map = index.json["weight_map"] | added_tensors
+    return _to_json(index.json | {"metadata": metadata, "weight_map": weight_map})
 
 
 def _with_entries(config: _Config, entries: Mapping[str, Any]) -> _Config:
@@ -81,7 +124,7 @@ def _with_entries(config: _Config, entries: Mapping[str, Any]) -> _Config:
             updated[key] = _with_entries(config[key], value)
 
     # The old head's labels would otherwise decide the size of the new one, or name its classes.
-    if "num_labels" in entries or "id2label" in entries:
+    if entries.keys() & {"num_labels", "id2label", "num_classes"}:
         for key in _LABEL_KEYS:
             if key not in entries:
                 updated.pop(key, None)

@@ -10,20 +10,26 @@ import numpy as np
 from optax_ema._common import checks
 from optax_ema._common.messages import short_list
 from optax_ema._common.trees import Leaves
-from optax_ema._common.types import DType, Leaf, Params, Path, Unchecked
-from optax_ema._io.checkpoints import models, stored
+from optax_ema._common.types import DType, Leaf, Params, Path, Shape, Unchecked
+from optax_ema._io.checkpoints import stored
 from optax_ema._io.checkpoints.hosts import Hosts
 from optax_ema._io.checkpoints.paths import FilePath
 from optax_ema._io.convert import calling, tensors
-from optax_ema._io.convert.by_name import RENAME_ADVICE, ByName, by_name, convert_or_default
+from optax_ema._io.convert.by_name import ByName, convert_or_default
 from optax_ema._io.convert.calling import Convert
 from optax_ema._io.convert.inverse import inverse
 from optax_ema._io.convert.pairing import TensorPairing
 from optax_ema._io.convert.ties import tied_names
-from optax_ema._io.huggingface import configs, rounding, writer
+from optax_ema._io.huggingface import aliases, configs, lora, rounding, sizes, ties, writer
+from optax_ema._io.huggingface.loading import with_head_if_needed
 from optax_ema._io.huggingface.model_folder import ModelFolder
-from optax_ema._io.huggingface.values import Fetch, TensorValues
+from optax_ema._io.huggingface.stale import check_no_stale_tensors
+from optax_ema._io.huggingface.values import Fetch, TensorValues, unrounded_value
 
+_RENAME_ADVICE = (
+    "Pair them with by_name's rename= (--rename), as its describe(like) shows. A new layer needs a "
+    "like that has it."
+)
 _STATE_DICT_ADVICE = (
     "Is like of the same model? transformers renames some tensors as it loads them. For the names "
     "of state_dict(), pass a like from save_pretrained(..., save_original_format=False)."
@@ -31,7 +37,7 @@ _STATE_DICT_ADVICE = (
 
 
 class ExportRequest(NamedTuple):
-    """The arguments of `save_like`, except for the parameters. `export_model` checks the last four.
+    """The arguments of `save_like`, except for the parameters. `export_model` checks them.
 
     Attributes:
         out: The path of the new folder.
@@ -41,6 +47,8 @@ class ExportRequest(NamedTuple):
         frozen: Glob patterns for the tensors that are copied from `like` if they have no leaf.
         dtype: The dtype of all float tensors, or None to keep those of `like`.
         config: Entries for config.json. If it is given, one axis of a tensor may change its size.
+        tied: The name that each alias is tied to.
+        lora_scale: The number by which the JAX model multiplies an adapter's `a @ b`.
     """
 
     out: FilePath
@@ -49,6 +57,8 @@ class ExportRequest(NamedTuple):
     frozen: Unchecked = ()
     dtype: Unchecked = None
     config: Unchecked = None
+    tied: Unchecked = None
+    lora_scale: Unchecked = None
 
 
 def export_model(request: ExportRequest, params: Params, fetch: Fetch | None = None) -> list[str]:
@@ -63,10 +73,11 @@ def export_model(request: ExportRequest, params: Params, fetch: Fetch | None = N
     Returns:
         The names of the files and subfolders of `like` that are left out of the new folder.
     """
-    like = request.like
     frozen = checks.glob_patterns("frozen", request.frozen)
     dtype = rounding.checked_dtype(request.dtype)
-    new_configs = configs.changed_configs(like.folder, request.config, dtype)
+    entries = configs.checked_entries(request.like.folder, request.config)
+    named_ties = ties.named_ties(request.tied, request.like)
+    load_factors = lora.load_factors(request.like, request.lora_scale)
 
     leaves = Leaves(jax.tree.map(_torch_to_numpy, params))
     has_all_leaves = all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves.values())
@@ -74,20 +85,31 @@ def export_model(request: ExportRequest, params: Params, fetch: Fetch | None = N
     if fetch is None:
         _check_has_values(leaves)
 
-    convert = convert_or_default(request.convert)
-    if not isinstance(convert, ByName):
-        # The inverse of the user's function gives a state dict, which then pairs by name.
-        leaves = Leaves(_apply_inverse(convert, leaves, like))
-        convert = by_name(None)
-    leaves = _without_duplicate_names(leaves, like)
+    pair = functools.partial(_pair, request, leaves, frozen)
+    leaves, pairing = with_head_if_needed(request.like, pair)
+    fetch = fetch or functools.partial(_fetch_from_memory, leaves)
 
-    pairing = _pair(convert, leaves, like, frozen, may_resize=request.config is not None)
-    ties = _find_ties(pairing, like, frozen)
-    _check_no_stale_tensors(pairing, ties)
+    # A tied folder stores no head. It may gain one that has a leaf, or that the user has asked for.
+    heads = ties.heads_to_add(request.like, frozen, entries)
+    for head, embedding in aliases.unstored_heads(request.like).items():
+        if head in pairing.used_shapes:
+            heads[head] = embedding
+    with_heads = request.like.with_aliases(heads)
+    new_value = functools.partial(unrounded_value, pairing, with_heads, fetch)
+    sources, is_untied = ties.find_ties(
+        pairing, with_heads, named=named_ties, frozen=frozen, entries=entries, new_value=new_value
+    )
+    like = with_heads if is_untied else request.like
+    check_no_stale_tensors(pairing, like, following=sources)
 
-    if fetch is None:
-        fetch = functools.partial(_fetch_from_memory, leaves)
-    values = TensorValues(pairing, ties, like, dtype, fetch)
+    new_shapes = _changed_shapes(pairing, sources, like)
+    sizes.check_sizes(like, new_shapes, entries)
+    if is_untied:
+        entries[aliases.TIE_ENTRY] = False
+    new_configs = configs.changed_configs(like.folder, entries, dtype)
+
+    sources = ties.with_ties_by_identity(sources, pairing, leaves)
+    values = TensorValues(pairing, sources, like, dtype, fetch, load_factors)
     return writer.write(request.out, like, values.compute, new_configs, hosts)
 
 
@@ -129,16 +151,17 @@ def _check_makes_every_leaf(convert: Convert, old_tensors: tensors.Arrays, leave
     except calling.MissingTensorError as error:
         # The advice in that message, from "If" on, is for loading an optimizer's state.
         cause = str(error).partition(". If")[0]
-        raise ValueError(
+        raise calling.MissingTensorError(
             f"{cause}. Pass a convert for the tensors of like: {short_list(old_tensors)}."
         ) from None
 
-    missing = [path for path in calling.weights_in(leaves) if path not in converted]
+    required = calling.weights_in(leaves).keys() - calling.plain_attributes(leaves)
+    missing = [path for path in leaves if path in required and path not in converted]
     if missing:
         names = short_list(leaves.quoted_name(path) for path in missing)
         raise ValueError(
             f"convert makes no leaf at {names}, so those would be lost. Pass a convert that makes "
-            "all of params, or leave them out, as for a tied weight."
+            "all of params."
         )
 
 
@@ -161,52 +184,40 @@ def _without_duplicate_names(leaves: Leaves, like: ModelFolder) -> Leaves:
 
 
 def _pair(
-    convert: ByName, leaves: Leaves, like: ModelFolder, frozen: tuple[str, ...], *, may_resize: bool
-) -> TensorPairing:
-    """Pairs the leaves with the tensors of `like`. Raises an error if a leaf has no tensor."""
+    request: ExportRequest, leaves: Leaves, frozen: tuple[str, ...], like: ModelFolder
+) -> tuple[Leaves, TensorPairing]:
+    """Returns the leaves to write, paired with the tensors of `like`. Each must have one."""
+    convert = convert_or_default(request.convert)
+    if not isinstance(convert, ByName):
+        # The inverse of the user's function gives a state dict, which then pairs by name.
+        leaves = Leaves(_apply_inverse(convert, leaves, like))
+        convert = ByName()
+    leaves = _without_duplicate_names(leaves, like)
+
     is_state_dict = any("." in leaves.name(path) for path in leaves)
-    remedy = _STATE_DICT_ADVICE if is_state_dict else RENAME_ADVICE
     pairing = convert.pair(
-        like.lazy_tensors, leaves, ignore=frozen, may_resize=may_resize, remedy=remedy
+        like.lazy_tensors,
+        leaves,
+        ignore=(*frozen, *like.added),
+        may_resize=request.config is not None,
+        remedy=_STATE_DICT_ADVICE if is_state_dict else _RENAME_ADVICE,
     )
     if not pairing.pieces:
         raise ValueError("params has no array to write. Pass the model's parameters.")
     # `by_name(through=...)` takes a function for loading and one for exporting. This checks, on the
     # old tensors, that the second undoes the first.
     pairing.check_transforms(like)
-    return pairing
+    return leaves, pairing
 
 
-def _find_ties(
-    pairing: TensorPairing, like: ModelFolder, frozen: tuple[str, ...]
-) -> dict[str, str]:
-    """Returns, for each tensor without a leaf that is tied to one with leaves, that tensor's name.
-
-    Two tensors count as tied if their values in `like` are equal, and not constant.
-    """
-    candidates = list(pairing.unused)
-
-    # A `by_name` for loading may ignore an lm_head.weight that the config ties to the embedding.
-    # Copying the old head would untie the two, so it follows the embedding unless it is frozen.
-    ignored_heads = [name for name in pairing.ignored if name.endswith("lm_head.weight")]
-    unfrozen_heads = [name for name in ignored_heads if not tensors.matches_any_glob(name, frozen)]
-    if unfrozen_heads and models.config(like.folder).get("tie_word_embeddings"):
-        candidates += unfrozen_heads
-
-    names_with_leaves = pairing.used_shapes.keys()
-    return tied_names(candidates, names_with_leaves, like)
-
-
-def _check_no_stale_tensors(pairing: TensorPairing, ties: dict[str, str]) -> None:
-    """Raises an error if a tensor would keep its old value without the user's permission.
-
-    `pairing.unused` has the tensors without a leaf, less the buffers, the frozen and the ignored.
-    """
-    stale = [name for name in pairing.unused if name not in ties]
-    if stale:
-        patterns = tensors.patterns_for(stale, list(ties))
-        raise ValueError(
-            "These tensors of like have no leaf, and would keep their old values: "
-            f"{short_list(stale)}. Pass all that has changed, batch statistics too. If they have "
-            f"not changed, pass frozen={patterns} (--frozen)."
-        )
+def _changed_shapes(
+    pairing: TensorPairing, sources: dict[str, str], like: ModelFolder
+) -> dict[str, Shape]:
+    """Returns the new shape of each tensor whose shape changes, with those that follow one."""
+    resized = {name: pairing.exported_shape(name) for name in pairing.resized}
+    shapes = {}
+    for name, tensor in like.lazy_tensors.items():
+        shape = resized.get(sources.get(name, name), tensor.shape)
+        if shape != tensor.shape:
+            shapes[name] = shape
+    return shapes

@@ -1,7 +1,8 @@
 """Which files beside the weights are copied into a new folder.
 
-Only those that a model is loaded from are copied: configs, tokenizers, chat templates and custom
-code. Any other file, such as a trainer's arguments or logs, may be private.
+Only those that a model is loaded from are copied: configs, tokenizers, chat templates, custom
+code, and the weights of a part such as a speech tokenizer. Any other file, such as a trainer's
+arguments or logs, may be private.
 """
 
 import re
@@ -43,6 +44,10 @@ _TOKENIZER_FILE = re.compile(
 )
 # A subfolder such as qformer_tokenizer/ or tokenizer_2/, which has such files of its own.
 _PROCESSOR_FOLDER = re.compile(r"(\w+_)?(tokenizer|processor|feature_extractor)(_\d+)?")
+# The weights of such a subfolder, with their shards and their index.
+_WEIGHT_FILE = re.compile(
+    r"((diffusion_)?pytorch_)?model[\w.-]*\.(safetensors|bin)(\.index(\.[\w-]+)?\.json)?"
+)
 _TEMPLATE_FOLDER = "additional_chat_templates"
 
 
@@ -63,6 +68,8 @@ def files_to_copy(like: ModelFolder, base: DiskEntry | None = None) -> Copies:
     is_full_model = any(file.name.startswith("model") for file in like.model.files.values())
     if is_full_model:
         copies.pop(FilePath("adapter_config.json"), None)
+    elif is_adapter:  # Beside an adapter's, this one would make it look for a full model's.
+        copies.pop(FilePath("config.json"), None)
 
     # The Trainer saves a named adapter in a checkpoint's subfolder, and the tokenizer above it.
     if is_adapter and "trainer_state.json" in folder.parent.entries:
@@ -139,17 +146,43 @@ def _kind(path: FilePath) -> FilePath:
 def _model_files_under(top: DiskEntry) -> Copies:
     """Returns the files that a model is loaded from, in its folder, modules and processors."""
     model_folders = [top, *models.modules(top)]
-    folders = list(model_folders)
+    parts = []
     for folder in model_folders:
-        folders += [x for x in folder.entries.values() if _PROCESSOR_FOLDER.fullmatch(x.name)]
+        parts += [part for part in _fixed_parts(folder) if part not in model_folders]
+    folders = model_folders + parts
 
     files = []
+    for part in parts:
+        files += [file for name, file in part.entries.items() if _WEIGHT_FILE.fullmatch(name)]
     for folder in folders:
         files += _model_files_in(folder)
     for folder in folders:
         templates = folder.at(_TEMPLATE_FOLDER).entries.values()
         files += [file for file in templates if file.name.endswith(".jinja")]
     return {file.path.relative_to(top.path): file for file in files if not file.is_folder}
+
+
+def _fixed_parts(folder: DiskEntry) -> list[DiskEntry]:
+    """Returns the subfolders that a model needs as they are, with any weights of their own.
+
+    Those are its processors, such as speech_tokenizer/, and the models that its config names, as
+    in {"audio_codec": "./codec"}.
+    """
+    subfolders = [entry for entry in folder.entries.values() if entry.is_folder]
+    if not subfolders:
+        return []
+    config = models.config(folder)
+    config.pop("_name_or_path", None)  # It says where the model came from, as "checkpoint-500".
+    named = {
+        value.removeprefix("./").rstrip("/") for value in config.values() if isinstance(value, str)
+    }
+
+    parts = []
+    for subfolder in subfolders:
+        is_named_model = subfolder.name in named and models.has_weights(subfolder)
+        if is_named_model or _PROCESSOR_FOLDER.fullmatch(subfolder.name):
+            parts.append(subfolder)
+    return parts
 
 
 def _model_files_in(folder: DiskEntry) -> list[DiskEntry]:

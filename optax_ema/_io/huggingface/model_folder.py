@@ -1,10 +1,13 @@
 """Reading the tensors of a Hugging Face model, one at a time."""
 
+import copy
+import functools
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from optax_ema._io.checkpoints import safetensors
+from optax_ema._io.checkpoints import models, safetensors
 from optax_ema._io.checkpoints.listing import DiskEntry
 from optax_ema._io.checkpoints.models import ModelFiles
 from optax_ema._io.checkpoints.stored import LazyArray
@@ -22,6 +25,7 @@ class ModelFolder(Mapping[str, np.ndarray]):
         lazy_tensors: The shape and dtype of each tensor, for which no data is read.
         shards: The tensors in each safetensors file, by clean name.
         indices: The safetensors files that each index lists.
+        added: The tensors that `with_aliases` has added, each with the stored one that it reads.
     """
 
     def __init__(self, model: ModelFiles) -> None:
@@ -30,6 +34,7 @@ class ModelFolder(Mapping[str, np.ndarray]):
         self.lazy_tensors: dict[str, LazyArray] = {}
         self.shards: dict[safetensors.File, dict[str, LazyArray]] = {}
         self.indices: dict[DiskEntry, list[safetensors.File]] = {}
+        self.added: dict[str, str] = {}
         self._shard_of: dict[str, safetensors.File] = {}
 
         # There is one prefix for the top of the folder, and one for each module with weights.
@@ -50,6 +55,28 @@ class ModelFolder(Mapping[str, np.ndarray]):
             if self.model.tree[prefix + tensor.key] is tensor:
                 self.lazy_tensors[name] = tensor
                 self._shard_of[name] = shard
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """The model's config.json. It is empty for a lone file, which may be another model's."""
+        return models.config(self.folder) if self.model.has_config else {}
+
+    def with_aliases(self, sources: Mapping[str, str]) -> "ModelFolder":
+        """Returns this model with further names for some of its tensors, each in that one's shard.
+
+        A tied folder stores no head, and thus gets one.
+        """
+        result = copy.copy(self)
+        result.added = self.added | dict(sources)
+        result.lazy_tensors = dict(self.lazy_tensors)
+        result.shards = {shard: dict(tensors) for shard, tensors in self.shards.items()}
+        result._shard_of = dict(self._shard_of)
+        for alias, source in sources.items():
+            shard = self._shard_of[source]
+            result.lazy_tensors[alias] = self.lazy_tensors[source]
+            result.shards[shard][alias] = self.lazy_tensors[source]
+            result._shard_of[alias] = shard
+        return result
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._shard_of[name].memory_map(self.lazy_tensors[name].key)

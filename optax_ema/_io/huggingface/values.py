@@ -3,13 +3,14 @@
 import collections
 import functools
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 import numpy as np
 
 from optax_ema._common.types import DType, Leaf, Path
 from optax_ema._io.convert.pairing import TensorPairing
+from optax_ema._io.convert.through import widened
 from optax_ema._io.huggingface import rounding
 from optax_ema._io.huggingface.model_folder import ModelFolder
 
@@ -37,28 +38,30 @@ class TensorValues:
         like: ModelFolder,
         dtype: np.dtype | None,
         fetch: Fetch,
+        load_factors: Mapping[str, float],
     ) -> None:
         """Plans the work, without fetching any leaf.
 
         Args:
             pairing: Says which leaves make each tensor.
-            ties: For each tied tensor without leaves, the tensor whose value it gets.
+            ties: For each tensor that follows another, the tensor whose value it gets.
             like: The existing folder.
             dtype: The dtype of all float tensors, or None to keep those of `like`.
             fetch: Gives the values of the leaves.
+            load_factors: The numbers by which some tensors are divided, as those of an adapter are.
         """
         self._pairing = pairing
         self._like = like
         self._fetch = fetch
+        self._load_factors = load_factors
         self._dtypes = {
             name: rounding.target_dtype(tensor.dtype, dtype)
             for name, tensor in like.lazy_tensors.items()
         }
-        # For each tensor that is not copied, the tensor whose leaves make it. Most are their own.
-        self._source_of = {name: name for name in pairing.used_shapes} | ties
+        self._ties = ties
         self._held_leaves: dict[Path, Leaf] = {}
         self._remaining_uses: collections.Counter[Path] = collections.Counter()
-        for name in self._source_of:
+        for name in like:
             self._remaining_uses.update(set(self._leaf_paths(name)))
 
     def compute(self, names: list[str]) -> Iterator[tuple[str, np.ndarray]]:
@@ -74,9 +77,8 @@ class TensorValues:
 
     def _leaf_paths(self, name: str) -> list[Path]:
         """Returns the paths of the leaves that make a tensor. A copied tensor has none."""
-        if name not in self._source_of:
-            return []
-        pieces = self._pairing.pieces_by_tensor[self._source_of[name]]
+        source = self._ties.get(name, name)
+        pieces = self._pairing.pieces_by_tensor.get(source, ())
         return [piece.path for piece in pieces]
 
     def _leaves_to_fetch(self, names: list[str]) -> dict[Path, DType]:
@@ -110,17 +112,21 @@ class TensorValues:
 
     def _tensor(self, name: str) -> np.ndarray:
         """Returns the new value of one tensor, from the leaves that are held."""
-        source = self._source_of.get(name)
+        source = self._ties.get(name, name)
         # The noise depends only on the source's name. So each export rounds in the same way, and
         # tied tensors stay equal.
-        seed = zlib.crc32((source or name).encode())
+        seed = zlib.crc32(source.encode())
         cast = functools.partial(
             rounding.cast, name, dtype=self._dtypes[name], bits=np.random.PCG64(seed)
         )
-        if source is None:
+        if source not in self._pairing.used_shapes:
             # np.array makes a copy, because the memory map would keep its file open.
-            return cast(np.array(self._like[name]))
-        tensor = self._pairing.export_tensor(source, self._held_leaves, cast)
+            return cast(np.array(self._like[source]))
+        if name in self._load_factors:
+            unscaled = self._pairing.export_tensor(source, self._held_leaves)
+            tensor = cast(unscaled.astype(widened(unscaled.dtype)) / self._load_factors[name])
+        else:
+            tensor = self._pairing.export_tensor(source, self._held_leaves, cast)
         self._check_no_new_nan(name, tensor)
         return tensor
 
@@ -137,6 +143,16 @@ class TensorValues:
                 f"{name!r} would hold NaN or an infinity where like has none, so the run has "
                 "diverged. Export the weights of an earlier step."
             )
+
+
+def unrounded_value(
+    pairing: TensorPairing, like: ModelFolder, fetch: Fetch, name: str
+) -> np.ndarray:
+    """Returns one tensor as its leaves give it, or its old value if it has none."""
+    if name not in pairing.used_shapes:
+        return like[name]
+    wanted = {piece.path: np.dtype(np.float32) for piece in pairing.pieces_by_tensor[name]}
+    return pairing.export_tensor(name, dict(fetch(wanted)))
 
 
 def _is_all_finite(array: np.ndarray) -> bool:

@@ -6,7 +6,7 @@ tensor needs them all. Only the first one writes.
 
 import contextlib
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -54,18 +54,28 @@ def write(
 
         sizes = {}
         for shard, old_tensors in like.shards.items():
-            arrays, sizes[shard] = _collect_shard(old_tensors, tensors, hosts, bar)
+            arrays, sizes[shard] = _collect_shard(old_tensors, like.added, tensors, hosts, bar)
             draft.write_shard(shard, arrays)
             del arrays  # Only one shard is in memory at a time.
 
         # A changed config replaces the copy that was made above.
         contents = dict(new_configs)
         for index, shards in like.indices.items():
-            contents[index] = configs.updated_index(index, [sizes[shard] for shard in shards])
+            shard_sizes = [sizes[shard] for shard in shards]
+            contents[index] = configs.updated_index(index, shard_sizes, _added_to(index, like))
         for file, content in contents.items():
             draft.write_bytes(file.path, content)
         draft.commit()
     return files.names_left_out(like, copies)
+
+
+def _added_to(index: DiskEntry, like: ModelFolder) -> dict[str, str]:
+    """Returns the shard's file name for each tensor that is added to an index."""
+    added = {}
+    for shard in like.indices[index]:
+        for name in like.added.keys() & like.shards[shard].keys():
+            added[name] = shard.path.relative_to(index.parent.path).as_posix()
+    return added
 
 
 def _progress_bar(like: ModelFolder, hosts: Hosts) -> Any:
@@ -78,21 +88,28 @@ def _progress_bar(like: ModelFolder, hosts: Hosts) -> Any:
 
 
 def _collect_shard(
-    old_tensors: dict[str, LazyArray], compute: ComputeTensors, hosts: Hosts, bar: Any
+    old_tensors: dict[str, LazyArray],
+    added: Container[str],
+    compute: ComputeTensors,
+    hosts: Hosts,
+    bar: Any,
 ) -> tuple[dict[str, np.ndarray], configs.ShardSizes]:
     """Computes one shard. Returns its tensors by their names in the file, and their sizes.
 
-    Only the writer keeps the tensors. The other hosts return an empty dict.
+    Only the writer keeps the tensors. The other hosts return an empty dict. The tensors in
+    `added` were not in the old shard.
     """
     arrays = {}
     sizes = configs.ShardSizes()
     for name, array in compute(list(old_tensors)):
         old = old_tensors[name]
-        sizes.old_bytes += old.nbytes
         sizes.new_bytes += array.nbytes
-        sizes.added_parameters += array.size - old.size
+        sizes.added_parameters += array.size
+        if name not in added:
+            sizes.old_bytes += old.nbytes
+            sizes.added_parameters -= old.size
         if hosts.is_writer:
-            arrays[old.key] = array
+            arrays[name if name in added else old.key] = array
         bar.update(old.size)
         del array  # The other hosts free it before the next one is gathered.
     return arrays, sizes

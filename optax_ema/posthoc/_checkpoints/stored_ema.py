@@ -100,6 +100,12 @@ def awaits_first_update(parts: list[FoundState]) -> bool:
     return True
 
 
+def read_count(parts: list[FoundState]) -> int:
+    """Returns the number of steps that an EMA on disk has seen."""
+    counts = stored.read({part.path: part.scalar("ema_count") for part in parts})
+    return max(int(np.max(count)) for count in counts.values())
+
+
 def open_live_weights(checkpoint: DiskEntry, item: str) -> WeightedMean:
     """Returns the model's own weights at `item`, unread, for the command's `extract`.
 

@@ -90,7 +90,7 @@ def export_as_latest(
             name = name_by_path[path]
             yield name, _cast(name, value, dtypes[path])
 
-    new_configs = configs.changed_configs(latest.folder, None, dtype)
+    new_configs = configs.changed_configs(latest.folder, {}, dtype)
     return writer.write(out, latest, compute_shard, new_configs, Hosts(is_alone=True), base)
 
 

@@ -76,15 +76,17 @@ def _describe_leaf(leaves: Leaves, path: Path) -> str:
 
 
 def check_same_codes(
-    sources: Sequence[SourceTree], paths: list[Path], shardings: Mapping[Path, Sharding]
+    others: Sequence[SourceTree],
+    latest: SourceTree,
+    paths: list[Path],
+    shardings: Mapping[Path, Sharding],
 ) -> None:
-    """Reads the quantized matrices at `paths`, and raises an error if they differ among sources.
+    """Reads the quantized matrices at `paths`, and raises an error if one is not the latest's.
 
     A weight is its codes times a scale. The mean of the codes times the mean of the scales is the
     mean of the weights only if the codes are all the same.
     """
-    *others, last = sources
-    expected_arrays = batches.read_local(last.leaves, paths, shardings)
+    expected_arrays = batches.read_local(latest.leaves, paths, shardings)
     for source in others:
         arrays = batches.read_local(source.leaves, paths, shardings)
         for path, array, expected in zip(paths, arrays, expected_arrays, strict=True):
@@ -93,9 +95,9 @@ def check_same_codes(
                 continue
             name = source.leaves.quoted_name(path)
             raise ValueError(
-                f"The {array.dtype} matrix {name} in {source.location} differs from another "
-                "checkpoint's, and quantized weights have no mean. Merge checkpoints of 16 bits or "
-                "more and quantize the mean, or leave it out with item (--item)."
+                f"The {array.dtype} matrix {name} in {source.location} is not the latest's, and "
+                "quantized weights have no mean. Merge checkpoints of 16 bits or more and quantize "
+                "the mean, or leave it out with item (--item)."
             )
 
 

@@ -143,7 +143,7 @@ class WeightedMean:
             if any(may_be_quantized(source.leaves[path]) for source in sources):
                 matrices[path] = leaf
         for batch in batches.split_into_batches(matrices):
-            check_same_codes(sources, batch, shardings)
+            check_same_codes(others, self.latest, batch, shardings)
 
     def _copy_from_latest(
         self, leaves: dict[Path, LazyArray], shardings: Mapping[Path, Sharding]

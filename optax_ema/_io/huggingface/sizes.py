@@ -1,0 +1,146 @@
+"""The check that an export's config describes its tensors, so that the new folder loads.
+
+The config does not say which entry gives which axis, so the sizes are compared. A tensor that grows
+from 16 to 19 rows needs an entry that goes from 16 to 19. An entry may also give a part of the
+size: `intermediate_size` is half the rows of a fused `gate_up_proj`, and OPT has two rows beyond
+its `max_position_embeddings`.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optax_ema._common.types import Shape
+from optax_ema._io.checkpoints import models
+from optax_ema._io.huggingface import aliases
+from optax_ema._io.huggingface.model_folder import ModelFolder
+
+_VOCABULARY_BIAS = re.compile(r"(lm_head|predictions)(\.decoder)?\.bias|final_logits_bias")
+_CLASSIFIER = re.compile(r"(^|\.)(classifier(\.\d+|\.out_proj)?|score|fc|head)\.(weight|bias)$")
+_LABEL_COUNTS = ("num_labels", "id2label", "num_classes")
+
+
+class _SizeChange(NamedTuple):
+    """An entry that the user has set to a whole number. `old` is None if the config lacked it."""
+
+    entry: str
+    old: int | None
+    new: int
+
+    def explains(self, old_size: int, new_size: int) -> bool:
+        """Returns whether this change takes an axis from one size to the other."""
+        if self.new == new_size:
+            return self.old != self.new
+        if not self.old:
+            return False
+        if "position" in self.entry and new_size - self.new == old_size - self.old:
+            return True
+        return old_size * self.new == new_size * self.old
+
+
+def check_sizes(
+    like: ModelFolder, new_shapes: Mapping[str, Shape], entries: Mapping[str, Any]
+) -> None:
+    """Raises an error unless the user's entries for the config and the changed shapes agree.
+
+    Args:
+        like: The existing folder.
+        new_shapes: The shape of each tensor whose shape changes.
+        entries: The user's entries.
+    """
+    config = models.config(like.folder)
+    if models.ADAPTER_CONFIG in like.folder.entries and new_shapes and not config:
+        name = next(iter(new_shapes))
+        raise ValueError(
+            f"{name!r} would have the shape {new_shapes[name]}, which the adapter's config does "
+            "not describe. Let PEFT save an untrained adapter of the new size, and pass it as like."
+        )
+    if not config:  # Nothing states the sizes.
+        return
+
+    is_timm_model = "architecture" in config and "num_classes" in config
+    if (
+        is_timm_model
+        and entries.keys() & {"num_labels", "id2label"}
+        and "num_classes" not in entries
+    ):
+        raise ValueError(
+            "like is a timm model, which reads neither num_labels nor id2label. Pass config with "
+            "num_classes, and perhaps label_names."
+        )
+    changes = list(_size_changes(config, entries))
+    for name, shape in new_shapes.items():
+        _check_is_explained(name, like.lazy_tensors[name].shape, shape, changes)
+    for change in changes:
+        _check_tensors_follow(change, like, new_shapes)
+
+
+def _size_changes(config: Mapping[str, Any], entries: Mapping[str, Any]) -> Iterator[_SizeChange]:
+    """Yields the sizes among `entries`, also in inner configs and in lists."""
+    for entry, new in entries.items():
+        old = config.get(entry)
+        if entry in ("num_labels", "id2label"):
+            old_count = (
+                len(config["id2label"]) if "id2label" in config else config.get("num_labels")
+            )
+            new_count = len(new) if entry == "id2label" else int(new)
+            yield _SizeChange(entry, old_count, new_count)
+        elif isinstance(new, Mapping):
+            yield from _size_changes(old if isinstance(old, Mapping) else {}, new)
+        elif not entry.endswith(("_id", "_index", "_step")):  # Such as eos_token_id.
+            old_numbers = _whole_numbers(old)
+            for index, number in enumerate(_whole_numbers(new)):
+                old_number = old_numbers[index] if index < len(old_numbers) else None
+                yield _SizeChange(entry, old_number, number)
+
+
+def _whole_numbers(value: Any) -> list[int]:
+    """Returns an integer or a list of them as a list, and any other value as an empty one."""
+    items = value if isinstance(value, list | tuple) else [value]
+    numbers = []
+    for item in items:
+        if not isinstance(item, list | tuple) and np.asarray(item).dtype.kind in "iu":
+            numbers += np.ravel(item).tolist()
+    return numbers
+
+
+def _check_is_explained(
+    name: str, old_shape: Shape, new_shape: Shape, changes: list[_SizeChange]
+) -> None:
+    """Raises an error unless an entry has the new size of each axis that changes."""
+    for old_size, new_size in zip(old_shape, new_shape, strict=True):
+        if old_size == new_size or any(change.explains(old_size, new_size) for change in changes):
+            continue
+        raise ValueError(
+            f"{name!r} would have the shape {new_shape} for {old_shape}, but no entry of config "
+            f"has the new size, so the folder would not load. Pass config with the entry that "
+            f"gives it, such as vocab_size or num_labels, set to {new_size}."
+        )
+
+
+def _check_tensors_follow(
+    change: _SizeChange, like: ModelFolder, new_shapes: Mapping[str, Shape]
+) -> None:
+    """Raises an error if the vocabulary or the labels change, but one of their tensors does not."""
+    if change.old == change.new:
+        return
+    for name, tensor in like.lazy_tensors.items():
+        if name in new_shapes or not _depends_on(name, change.entry):
+            continue
+        rows = tensor.shape[-1:] if name.endswith("bias") else tensor.shape[:1]
+        if rows == (change.old,):
+            raise ValueError(
+                f"config changes {change.entry} from {change.old} to {change.new}, but {name!r} "
+                f"would keep the shape {tensor.shape}, so the folder would not load. Pass that "
+                "tensor in params, in the new size."
+            )
+
+
+def _depends_on(name: str, entry: str) -> bool:
+    """Returns whether a tensor is named like one that has a row for each token, or each label."""
+    if entry == "vocab_size":
+        is_weight = aliases.is_embedding(name) or aliases.is_certain_head(name)
+        return is_weight or bool(_VOCABULARY_BIAS.search(name))
+    return entry in _LABEL_COUNTS and bool(_CLASSIFIER.search(name))
