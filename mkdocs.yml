@@ -24,6 +24,8 @@ nav:
       - Choosing the width after training: posthoc.md
   - PyTorch and Hugging Face:
       - Hugging Face models: hugging_face.md
+      - Models with other names: other_models.md
+      - LoRA: lora.md
       - Moving from and to PyTorch: pytorch.md
   - Reference:
       - Performance: performance.md

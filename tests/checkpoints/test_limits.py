@@ -63,3 +63,21 @@ def test_no_snapshot_is_written_that_could_not_be_read(tmp_path, monkeypatch):
     with refused("has over"):
         posthoc.SnapshotWriter(tmp_path, state).save(state)
     assert not any(tmp_path.iterdir())
+
+
+def test_a_manifest_may_have_200_000_leaves_in_each_of_two_emas():
+    path = ["model", "layers", 60, "mlp", "experts", 255, "down_proj", "kernel", "value"]
+    leaves = [{"path": path, "shape": [2048, 7168], "dtype": "bfloat16"}] * 200_000
+    record = {"leaves": leaves, "checksums": dict.fromkeys(range(200_000), 2**32 - 1)}
+    text = json.dumps({"averages": {"average_0": record, "average_1": record}}).encode()
+    with refused("has over"):
+        listing.check_json_size(text)
+    listing.check_json_size(text, saves._MANIFEST_LIMIT_FACTOR)
+
+
+def test_a_snapshot_opens_whose_manifest_is_over_the_limit_of_an_index(tmp_path, monkeypatch):
+    tx, params = oe.power_ema(0.1), {"w": np.float32([1])}
+    state = oe.update_ema(tx, tx.init(params), params)
+    monkeypatch.setattr(listing, "MAX_JSON_VALUES", 10)
+    posthoc.SnapshotWriter(tmp_path, state).save(state)
+    assert posthoc.reconstruct(tmp_path, sigma_rel=0.1).params == params

@@ -3,6 +3,8 @@
 import json
 import re
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -147,9 +149,6 @@ def test_a_list_of_lists_is_stacked_on_either_side(outer, inner, is_outer_stacke
 
 
 def test_the_bias_of_an_equinox_convolution():
-    import equinox as eqx
-    import jax
-
     layer = eqx.nn.Conv2d(2, 4, 3, key=jax.random.key(0))
     weights = {"weight": normal(4, 2, 3, 3), "bias": normal(4)}
     expected = {"weight": weights["weight"], "bias": weights["bias"][:, None, None]}

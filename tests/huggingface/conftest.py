@@ -24,7 +24,7 @@ def export(tmp_path):
 
 @pytest.fixture
 def advice(export, tmp_path):
-    """Expects an export to fail and to leave nothing. Returns the arguments that its error shows."""
+    """Expects an export to fail and to leave nothing. Returns the arguments in its error."""
 
     def call(message, *arguments, **options):
         before = {*os.listdir(tmp_path), "like"}

@@ -14,7 +14,7 @@ WRITER = {
     "optax_ema._io.huggingface.files",
     "optax_ema._io.huggingface.writer",
 }
-ORBAX = {"etils.epath", "orbax.checkpoint"}
+ORBAX = {"orbax.checkpoint"}
 LOAD_EACH = """
 import json, sys
 import numpy as np, optax_ema as oe

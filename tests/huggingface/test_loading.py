@@ -7,8 +7,9 @@ import pytest
 from flax import nnx
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from safetensors.numpy import load_file
 
-from optax_ema.pytorch import by_name, load_weights
+from optax_ema.pytorch import by_name, load_weights, save_like
 from tests.helpers import MODEL, assert_same_bits, cpu_mesh, files, lay_out, refused, template_of
 from tests.huggingface.test_like import FLAX, OWN, SHARDS, WEIGHT, model
 
@@ -118,3 +119,30 @@ def test_a_bad_source_is_named(tmp_path, params, source, message):
     shard.write_bytes(shard.read_bytes()[:-4])
     with pytest.raises((FileNotFoundError, ValueError), match=message):
         load_weights(params, tmp_path / source)
+
+
+class WithTables(nnx.Module):
+    def __init__(self):
+        self.fc = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+        self.rope = jnp.arange(4.0)
+        self.buffer = jnp.zeros(1)
+
+
+@pytest.mark.parametrize("is_function", [False, True])
+def test_a_plain_array_in_an_nnx_model_needs_no_tensor(tmp_path, is_function):
+    def function(arrays):
+        layer = {"kernel": arrays["fc.weight"].T, "bias": arrays["fc.bias"]}
+        return {"fc": layer, "buffer": arrays["buffer"]}
+
+    weights, convert = OWN | {"buffer": np.float32([5])}, function if is_function else None
+    like, module = lay_out(tmp_path / "like", {MODEL: weights}), WithTables()
+    nnx.update(module, load_weights(nnx.state(module), like, convert=convert))
+    assert (module.rope.tolist(), module.buffer.tolist()) == ([0, 1, 2, 3], [5])
+    save_like(tmp_path / "out", nnx.state(module), like=like, convert=convert)
+    assert_same_bits(load_file(tmp_path / "out" / MODEL), weights)
+
+    module.table = nnx.Param(jnp.zeros(1))
+    with refused("without a tensor: table\\."):
+        load_weights(nnx.state(module), like, convert=convert)
+    with refused("without a tensor: rope"):  # Without Variables, all arrays look alike.
+        load_weights(nnx.as_pure(nnx.state(WithTables())), like)

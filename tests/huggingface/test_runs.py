@@ -219,7 +219,8 @@ def test_rebuild_takes_the_runs_statistics_or_is_refused(command, refusal, tmp_p
     names = "bn.weight", "bn.running_mean"
     lay_out(tmp_path / "like", {MODEL: {name: np.zeros(1, np.float32) for name in names}})
     arguments = "rebuild", "run", f"--sigma-rel={UNIFORM}", "--step=2", "--like=like"
-    assert "bn.running_mean" in refusal(*arguments)
+    line = refusal(*arguments)
+    assert ("bn.running_mean" in line, "--item" in line, "--frozen" in line) == (True, True, False)
     assert "Wrote" in command(*arguments, f"--item={item}", "--out=out")
     assert load_file(f"out/{MODEL}") == {"bn.weight": pytest.approx(3), "bn.running_mean": 20}
     command("merge", "run", f"--item={item}", "--like=like", "--out=mean")

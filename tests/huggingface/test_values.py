@@ -101,6 +101,22 @@ def test_cutting_a_layer_out_on_the_devices_gathers_nothing(spec, explicit):
     assert "all-gather" not in gathering._cut_layer.lower(*arguments).compile().as_text()
 
 
+@pytest.mark.usefixtures("on_the_cpu")
+@pytest.mark.parametrize("memory", ["device", "pinned_host"])
+@pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.parametrize("spec", [P(None, "x"), P("y", "x"), P(None, "x", None, "y")])
+def test_experts_that_are_sharded_on_their_own_axis(ship, monkeypatch, spec, explicit, memory):
+    # An accelerator's arrays take this route, and so do those on several hosts.
+    monkeypatch.setattr(gathering, "_is_in_local_cpu_memory", lambda array: False)
+    experts, mesh = STACK[:2, :4, :48].reshape(2, 4, 6, 8), cpu_mesh((2, 2), ("x", "y"), explicit)
+    tensors = {f"h.{i}.e.{j}.weight": experts[i, j].T.copy() for i, j in np.ndindex(2, 4)}
+    kernel = jax.device_put(experts, NamedSharding(mesh, spec, memory_kind=memory))
+    with jax.set_mesh(mesh):
+        assert_same_bits(
+            ship({"h/e/kernel": kernel}, jax.tree.map(np.zeros_like, tensors)), tensors
+        )
+
+
 def test_a_stack_on_the_default_device(ship):
     assert_same_bits(ship({"h": {"kernel": jnp.asarray(STACK)}}, LAYERS), LAYERS)
 

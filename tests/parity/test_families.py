@@ -179,3 +179,15 @@ def test_a_resnet_with_batch_norm_and_a_new_head(tmp_path, record_property):
     assert_same_outputs(loaded(out, kind), run(model), IMAGES, record_property)
     again = load_weights(nnx.state(model), out, convert=convert)
     assert jax.tree.all(jax.tree.map(np.array_equal, again, nnx.state(model)))
+
+
+def test_weight_norm_with_the_manuals_mapping():
+    layer = torch.nn.utils.parametrizations.weight_norm(torch.nn.Conv1d(3, 3, 3, bias=False), dim=2)
+    layer.parametrizations.weight.original0.data.uniform_(1, 2)
+    params = {"kernel": jnp.zeros((3, 3, 3)), "scale": jnp.zeros((3, 1, 1))}
+    rename = {"parametrizations.weight.original1": "kernel"}
+    rename["parametrizations.weight.original0"] = "scale"
+    convert = by_name(params, rename=rename, through={"*original0": (np.transpose, np.transpose)})
+    kernel, scale = load_weights(params, layer.state_dict(), convert=convert).values()
+    norm = np.sqrt(np.sum(kernel**2, axis=(1, 2), keepdims=True))
+    assert relative_error(scale * kernel / norm, layer.weight.detach().numpy().T) < 1e-6

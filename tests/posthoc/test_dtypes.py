@@ -208,3 +208,29 @@ def test_a_leaf_that_no_checkpoint_has_must_be_a_tie(tmp_path, tie):
     assert_same_bits(merged, dict.fromkeys(("w", "head"), jnp.float32([2, 4])))
     with refused("No checkpoint has 'head', nor is that tied"):
         posthoc.merge(tmp_path, params={"w": weight, "head": weight + 1})
+
+
+def test_a_frozen_copy_in_params_does_not_get_the_mean_of_its_original(tmp_path):
+    run_of(tmp_path, {"student": np.float32([1, 2])}, {"student": np.float32([3, 6])})
+    weight = jnp.float32([8, 9])
+    with refused("No checkpoint has 'teacher'.*Pass only the part"):
+        posthoc.merge(tmp_path, params={"student": weight, "teacher": weight})
+    shared = np.float32([8, 9])
+    merged = posthoc.merge(tmp_path, params={"student": shared, "alias": shared[:]}).params
+    assert merged["alias"].tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("other_dtype", ["float8_e4m3fn", "bfloat16"])
+def test_float8_matrices_that_differ_are_refused(tmp_path, other_dtype):
+    def tree(code, scale, dtype="float8_e4m3fn"):
+        return {"w": np.array([[code, np.nan]], dtype), "scale": np.float32([scale])}
+
+    with refused("matrix 'w' in .*0.safetensors is not the latest's.*16 bits"):
+        posthoc.merge(run_of(tmp_path, tree(2, 1), tree(4, 3, other_dtype)))
+    merged = posthoc.merge(run_of(tmp_path, tree(4, 1), tree(4, 3))).params
+    assert (float(merged["w"][0, 0]), merged["scale"]) == (4, 2)
+
+
+def test_real_and_complex_weights_are_not_one_model(tmp_path):
+    with refused("it has floats of shape .*not complex numbers"):
+        posthoc.merge(run_of(tmp_path, {"w": np.float32([1])}, {"w": np.complex64([1j])}))

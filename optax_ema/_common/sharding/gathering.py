@@ -26,8 +26,6 @@ def gather_layer(array: Leaf, layer: Layer) -> list[Tile]:
     """
     if _is_in_local_cpu_memory(array):
         return tiles_of_layer(array, layer)  # These are views, so nothing is copied.
-    if _is_pinned(array):  # It lies on several hosts, which exchange data through their devices.
-        array = jax.device_put(array, array.sharding.with_memory_kind("device"))
 
     shard_shape = array.sharding.shard_shape(array.shape)
     layer_axes = tuple((axis, shard_shape[axis] < array.shape[axis]) for axis in layer)
@@ -43,12 +41,7 @@ def _is_in_local_cpu_memory(array: Leaf) -> bool:
         return True
     if not array.is_fully_addressable:
         return False
-    return _is_pinned(array) or all(device.platform == "cpu" for device in array.devices())
-
-
-def _is_pinned(array: jax.Array) -> bool:
-    """Returns whether an array is in the hosts' pinned memory, as an offloaded EMA is."""
-    return array.sharding.memory_kind == "pinned_host"
+    return all(device.platform == "cpu" for device in array.devices())
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -47,7 +47,12 @@ from optax_ema._common.storage.leafwise import (
     with_type_of,
 )
 from optax_ema._common.storage.noise import Noise, Stream, centered_uniform, leaf_noise, seed_for
-from optax_ema._common.storage.offloading import is_offloaded, to_device, with_state_on_device
+from optax_ema._common.storage.offloading import (
+    is_offloaded,
+    read_layer,
+    to_device,
+    with_state_on_device,
+)
 from optax_ema._common.storage.options import MomentFormat, StorageOptions
 from optax_ema._common.storage.read_write import (
     NewMoment,
@@ -79,6 +84,7 @@ __all__ = [
     "leaf_noise",
     "map_leaves",
     "read",
+    "read_layer",
     "round_by_position",
     "round_with_generator",
     "rounded_like",

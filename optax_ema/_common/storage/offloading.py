@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from optax_ema._common.checks import is_traced
+from optax_ema._common.sharding.gathering import gather_layer
+from optax_ema._common.sharding.tiles import Layer, Tile, tiles_of_layer
 from optax_ema._common.types import Leaf, OptState, PyTree, Updates
 
 HAS_HOST_MEMORY = jax.__version_info__ >= (0, 10)
@@ -47,6 +49,13 @@ def to_device(leaf: Leaf) -> Leaf:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return _template_in_memory(leaf, "device")
     return jax.device_put(leaf, jax.memory.Space.Device)
+
+
+def read_layer(leaf: Leaf, layer: Layer) -> list[Tile]:
+    """Returns the NumPy tiles of one layer, as `gather_layer` does, also of an offloaded leaf."""
+    if is_on_host(leaf) and leaf.is_fully_addressable:
+        return tiles_of_layer(leaf, layer)  # It takes none of the devices' memory.
+    return gather_layer(to_device(leaf), layer)  # Hosts exchange data through their devices.
 
 
 def _template_in_memory(template: jax.ShapeDtypeStruct, memory_kind: str) -> jax.ShapeDtypeStruct:

@@ -127,7 +127,7 @@ def plain_attributes(leaves: Leaves) -> set[Path]:
     """Returns the paths of the arrays in an NNX model that are no Variables, such as a RoPE table.
 
     They are not trained, and a torch model usually computes them instead of saving them. A state
-    that has no Variable at all, as `nnx.pure` gives, does not show which they are.
+    that has no Variable at all, as `nnx.as_pure` gives, does not show which they are.
     """
     tree = leaves.rebuild({})
     if not is_nnx_state(tree) and not is_nnx_module(tree):

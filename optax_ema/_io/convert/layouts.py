@@ -159,7 +159,9 @@ def _stack_mismatch(
             "path and its axis in stacked=."
         )
     axes = next(_possible_stack_axes(shape, group.counts, given_axes), None)
-    if axes is not None:  # The number of layers is right, so it is their shape that is wrong.
+    layers_with_room = math.prod(shape) / max(math.prod(tensor.shape), 1)
+    is_other_count = layers_with_room in shape and layers_with_room != len(group.layers)
+    if axes is not None and not is_other_count:  # It is the layers' shape that is wrong.
         layer_shape = without_axes(shape, axes)
         return shape_mismatch(name, tensor, f"{leaf_name}, whose layers are {layer_shape}")
     return ShapeMismatchError(

@@ -19,8 +19,8 @@ import jax
 import numpy as np
 
 from optax_ema._common.sharding import tiles
-from optax_ema._common.sharding.gathering import gather_layer
 from optax_ema._common.sharding.tiles import Bounds, Layer, Tile
+from optax_ema._common.storage import read_layer
 from optax_ema._common.trees import format_path
 from optax_ema._common.types import DType, Leaf, Path, Shape
 from optax_ema._io.convert import casts, through
@@ -198,7 +198,7 @@ class TensorPairing:
 
         if self._can_export_in_batches(name, leaves):
             (piece,) = pieces
-            layer_tiles = gather_layer(leaves[piece.path], piece.layer)
+            layer_tiles = read_layer(leaves[piece.path], piece.layer)
             return _export_in_batches(layer_tiles, piece.layout, dtype, cast)
 
         tensor = self._assemble_tensor(name, leaves, dtype)
@@ -222,7 +222,7 @@ class TensorPairing:
         tensor = np.empty(self.used_shapes[name], dtype)
         for piece in self.pieces_by_tensor[name]:
             view = self._view_as_layer(piece, tensor)
-            for tile in gather_layer(leaves[piece.path], piece.layer):
+            for tile in read_layer(leaves[piece.path], piece.layer):
                 tiles.paste(tile, view, tiles.whole_bounds(view.shape))
         return tensor
 
