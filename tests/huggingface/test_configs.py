@@ -20,10 +20,11 @@ def ones(**rows):
 
 CONFIG = {"vocab_size": 16, "eos_token_id": 2, "intermediate_size": 6, "hidden_sizes": [5, 7]}
 CONFIG |= {"max_position_embeddings": 8, "text_config": {"width": 9}, "tie_word_embeddings": False}
+CONFIG |= {"transformers_version": "5.0.0", "num_hidden_layers": 2}
 LIKE = ones(wte=16, lm_head=16, gate_up=12, positions=10, stage=7, inner=9)
 
 
-@pytest.mark.parametrize("wrong", [{}, {"eos_token_id": 19}, {"vocab_size": 20}, {"n_layer": 3}])
+@pytest.mark.parametrize("wrong", [{}, {"eos_token_id": 19}, {"vocab_size": 20}, {"vocab": 19}])
 def test_a_grown_vocabulary_needs_its_entry(export, advice, wrong):
     params = LIKE | ones(wte=19, lm_head=19)
     advice("no entry of config has the new size.*set to 19", params, LIKE, CONFIG, config=wrong)
@@ -50,8 +51,25 @@ def test_a_frozen_head_cannot_stay_behind_a_grown_vocabulary(advice):
     advice("'lm_head.weight' would keep the shape", ones(wte=19), LIKE, CONFIG, **options)
 
 
-def test_new_labels_need_a_new_classifier(advice):
-    like, entries = ones(classifier=2), {"id2label": {"0": "a", "1": "b"}}
+def test_further_layers_need_a_like_that_has_them(advice):
+    advice("no tensors for the new layers", LIKE, LIKE, CONFIG, config={"num_hidden_layers": 3})
+
+
+def test_an_inner_text_config_gets_the_new_vocabulary(export):
+    entries = {"transformers_version": "5.0.0", "text_config": {"vocab_size": 16}}
+    _, config = export(ones(wte=19), ones(wte=16), entries, config={"vocab_size": 19})
+    assert config["text_config"] == {"vocab_size": 19}
+
+
+def test_one_label_in_a_list_drops_a_problem_type_that_needs_several(export):
+    entries = {"problem_type": "single_label_classification"}
+    _, config = export(ones(score=1), ones(score=2), entries, config={"id2label": ["reward"]})
+    assert config == {"id2label": {"0": "reward"}}
+
+
+@pytest.mark.parametrize("entries", [{"id2label": {"0": "a", "1": "b"}}, {"model_type": "bert"}])
+def test_new_labels_need_a_new_classifier(advice, entries):
+    like = ones(classifier=2)
     advice("num_labels from 2 to 3.*'classifier", like, like, entries, config={"num_labels": 3})
 
 

@@ -26,7 +26,7 @@ def layers(model, first, second):
 def test_a_copy_of_a_layer_is_an_error_and_either_advice_gives_what_it_says(export, advice):
     like = layers("student", OLD, OTHER) | layers("teacher", OLD, OTHER)
     trained = layers("student", NEW, HEAD)
-    shown = advice("equals one that has", trained, like)
+    shown = advice("may be tied to one that has", trained, like)
     assert shown["tied"] == {"teacher": "student"}
     assert_same_bits(export(trained, like, frozen=shown["frozen"])[0], like | trained)
     expected = trained | layers("teacher", NEW, HEAD)
@@ -40,14 +40,14 @@ def test_the_advice_ties_no_more_than_is_equal_and_comes_in_parts_if_it_is_long(
     trained = {name: x + 10 for name, x in like.items() if name.startswith("a.")}
     tied = {}
     while len(tied) < len(values):
-        tied |= advice("equals one that has", trained, like, tied=tied)["tied"]
+        tied |= advice("may be tied to one that has", trained, like, tied=tied)["tied"]
     result, _ = export(trained, like, tied=tied, frozen="b.last.weight")
     followers = {f"b.{name}.weight": x + 10 for name, x in values.items()}
     assert_same_bits(result, like | trained | followers)
 
 
 def test_a_head_that_the_config_does_not_tie_keeps_its_own_values(export, advice):
-    shown = advice("equals one that has", {EMBED: NEW}, BOTH, UNTIED)
+    shown = advice("may be tied to one that has", {EMBED: NEW}, BOTH, UNTIED)
     result, config = export({EMBED: NEW}, BOTH, UNTIED, frozen=shown["frozen"])
     assert_same_bits(result, {EMBED: NEW, LM_HEAD: OLD})
     assert config == UNTIED
@@ -112,19 +112,34 @@ def test_one_array_under_two_names_is_rounded_once(export, make):
     np.testing.assert_allclose(np.float32(result["a.weight"]), NEW, rtol=2**-7)
 
 
-def test_an_embedding_follows_its_head_only_if_the_rest_of_the_model_is_there(export, advice):
-    like = BOTH | {"model.norm.weight": OTHER[0]}
-    result, _ = export({LM_HEAD: HEAD, "model.norm.weight": NEW[0]}, like, LLAMA)
-    assert_same_bits(result[EMBED], HEAD)
-
-    # The head alone was trained, or it is the model's only name for the embedding.
-    with_flag = advice("equals one that has", {LM_HEAD: HEAD}, like, LLAMA)
-    result, config = export({LM_HEAD: HEAD}, like, LLAMA, frozen=with_flag["frozen"])
-    assert_same_bits(result, like | {LM_HEAD: HEAD})
+@pytest.mark.parametrize("like", [BOTH, {EMBED: OLD}])
+def test_an_embedding_never_follows_its_head_by_itself(export, advice, like):
+    shown = advice("may be tied to one that has", {LM_HEAD: HEAD}, like, LLAMA)
+    result, config = export({LM_HEAD: HEAD}, like, LLAMA, frozen=shown["frozen"])
+    assert_same_bits(result, {EMBED: OLD, LM_HEAD: HEAD})
     assert config == UNTIED
-    result, config = export({LM_HEAD: HEAD}, like, LLAMA, frozen="*", tied=with_flag["tied"])
-    assert_same_bits(result, like | {EMBED: HEAD, LM_HEAD: HEAD})
+    result, config = export({LM_HEAD: HEAD}, like, LLAMA, tied=shown["tied"])
+    assert_same_bits(result, dict.fromkeys(like, HEAD))
     assert config == LLAMA
+
+
+def test_a_tied_model_beside_an_untied_folder_is_offered_the_tie(export, advice):
+    like = {"shared.weight": OLD, "encoder.embed_tokens.weight": OTHER, LM_HEAD: HEAD}
+    tied = advice("may be tied", {"shared.weight": NEW}, like, UNTIED)["tied"]
+    tied |= advice("may be tied", {"shared.weight": NEW}, like, UNTIED, tied=tied)["tied"]
+    result, _ = export({"shared.weight": NEW}, like, UNTIED, tied=tied)
+    assert_same_bits(result, dict.fromkeys(like, NEW))
+
+
+def test_naming_a_head_that_a_tied_folder_does_not_store_changes_nothing(export):
+    result, config = export({EMBED: NEW}, {EMBED: OLD}, LLAMA, tied={LM_HEAD: EMBED})
+    assert_same_bits(result, {EMBED: NEW})
+    assert config == LLAMA
+
+
+def test_a_config_cannot_keep_a_trained_head_tied(advice):
+    arguments = {EMBED: NEW, LM_HEAD: HEAD}, {EMBED: OLD}, LLAMA
+    advice("Leave tie_word_embeddings out", *arguments, config={"tie_word_embeddings": True})
 
 
 T5 = dict.fromkeys(
@@ -132,8 +147,8 @@ T5 = dict.fromkeys(
 )
 
 
-@pytest.mark.parametrize("name", T5)
-def test_any_one_of_t5s_names_gives_all_four(export, name):
+@pytest.mark.parametrize("name", list(T5)[:3])
+def test_any_one_of_t5s_embeddings_gives_all_four(export, name):
     result, _ = export({name: NEW}, T5, {"model_type": "t5"})
     assert_same_bits(result, dict.fromkeys(T5, NEW))
 
@@ -154,19 +169,18 @@ def test_berts_decoder_bias_follows_even_from_zeros(export, advice):
 
 
 @pytest.mark.parametrize(
-    ("like", "entries", "options"),
+    ("like", "entries"),
     [
-        (T5, {"model_type": "t5", "is_encoder_decoder": True}, {}),
-        ({EMBED: OLD}, LLAMA | {"architectures": ["LlamaModel"]}, {}),
-        ({EMBED: OLD}, LLAMA | {"text_config": {}}, {}),
-        ({EMBED: OLD}, LLAMA | {"model_type": "zamba2"}, {}),
-        ({"biogpt.embed_tokens.weight": OLD}, LLAMA, {}),
-        ({EMBED: OLD}, LLAMA, {"config": {"tie_word_embeddings": True}}),
+        (T5, {"model_type": "t5", "is_encoder_decoder": True}),
+        ({EMBED: OLD}, LLAMA | {"architectures": ["LlamaModel"]}),
+        ({EMBED: OLD}, LLAMA | {"text_config": {}}),
+        ({EMBED: OLD}, LLAMA | {"model_type": "zamba2"}),
+        ({"biogpt.embed_tokens.weight": OLD}, LLAMA),
     ],
 )
-def test_where_the_flag_would_not_do_a_head_of_its_own_is_an_error(advice, like, entries, options):
+def test_where_the_flag_would_not_do_a_head_of_its_own_is_an_error(advice, like, entries):
     params = {next(iter(like)): NEW, LM_HEAD: HEAD}
-    advice("the config ties the two.*that is not tied", params, like, entries, **options)
+    advice("the config ties the two.*that is not tied", params, like, entries)
 
 
 @pytest.mark.parametrize(
@@ -234,9 +248,9 @@ def test_the_new_head_is_in_the_index(tmp_path):
 
 def test_the_command_ties_and_unties(command, tmp_path):
     trained = {"model": {"embed_tokens": {"embedding": NEW}}, "lm_head": {"kernel": HEAD.T}}
-    manage(tmp_path / "run", lambda _: ocp.args.StandardSave(trained), [1])
+    manage(tmp_path / "run", lambda _: ocp.args.StandardSave({"model": trained}), [1])
     lay_out(tmp_path / "like", {MODEL: {EMBED: OLD, "copy.weight": OLD}, "config.json": LLAMA})
-    arguments = "merge", "run", "--like=like", "--out=out"
+    arguments = "merge", "run", "--item=model", "--like=like", "--out=out"
     assert "(--tied)" in command(*arguments)
     assert "Write ALIAS=NAME" in command(*arguments, "--tied=copy")
     command(*arguments, "--tied", f"copy.weight={EMBED}")

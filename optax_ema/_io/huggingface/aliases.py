@@ -8,7 +8,7 @@ The names are from the `_tied_weights_keys` in the sources of transformers.
 """
 
 import re
-from collections.abc import Container
+from collections.abc import Collection, Container, Iterable
 
 from optax_ema._io.convert.ties import are_equal
 from optax_ema._io.huggingface.model_folder import ModelFolder
@@ -128,6 +128,21 @@ def unstored_heads(folder: ModelFolder) -> dict[str, str]:
     if len(embeddings) != 1:
         return {}
     return dict.fromkeys(_CERTAIN_HEADS, embeddings[0])
+
+
+def usual_sources(
+    folder: ModelFolder, names: Iterable[str], among: Collection[str]
+) -> dict[str, str]:
+    """Returns the tensor in `among` to which each of `names` is often tied, whatever its values."""
+    embeddings = [name for name in among if is_embedding(name) and _fixed_source(name) not in among]
+    sources = {}
+    for name in names:
+        source = _fixed_source(name)
+        if is_certain_head(name) and len(embeddings) == 1:
+            source = embeddings[0]
+        if source in among and folder[source].shape == folder[name].shape:
+            sources[name] = source
+    return sources
 
 
 def can_untie(folder: ModelFolder, head: str, embedding: str) -> bool:

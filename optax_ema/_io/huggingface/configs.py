@@ -31,12 +31,24 @@ class ShardSizes:
 def checked_entries(folder: DiskEntry, entries: Unchecked) -> _Config:
     """Returns the user's `config` as a dict, or raises an error if the folder cannot take it."""
     if not isinstance(entries, Mapping | None):
-        raise TypeError(f'config is {entries!r}. Pass a dict of entries, as {{"vocab_size": 100}}.')
+        raise TypeError(
+            f"config is a {type(entries).__name__}. Pass a dict of the entries that change, as "
+            '{"vocab_size": 100}, or the to_dict() of a config of transformers.'
+        )
     # An empty dict changes no file, and is how a user allows a resized tensor without a config.
     if entries and "config.json" not in folder.entries:
-        raise ValueError(f"{folder.path} has no config.json to change. Pass config={{}}, or none.")
+        raise ValueError(
+            f"{folder.path} has no config.json to change. Pass config={{}}, or none. For an "
+            "adapter with other settings, let PEFT save an untrained one, and pass it as like."
+        )
 
     entries = dict(entries or {})
+    if isinstance(entries.get("id2label"), list | tuple):
+        entries["id2label"] = dict(enumerate(entries["id2label"]))
+    if "vocab_size" in entries and models.config(folder).get("text_config"):
+        # A model of text and images reads the size from its inner config.
+        inner_entries = entries.get("text_config") or {}
+        entries["text_config"] = {"vocab_size": entries["vocab_size"], **inner_entries}
     if EMA_STEP_ENTRY in models.config(folder) and EMA_STEP_ENTRY not in entries:
         raise ValueError(
             f"like (--like) is an EMA of diffusers, whose {EMA_STEP_ENTRY} would resume the warmup "
@@ -128,6 +140,9 @@ def _with_entries(config: _Config, entries: Mapping[str, Any]) -> _Config:
         for key in _LABEL_KEYS:
             if key not in entries:
                 updated.pop(key, None)
+    has_one_label = entries.get("num_labels") == 1 or len(entries.get("id2label") or ()) == 1
+    if has_one_label and updated.get("problem_type") == "single_label_classification":
+        del updated["problem_type"]  # transformers rejects it for one label, and infers another.
     return updated
 
 

@@ -76,7 +76,6 @@ def export_model(request: ExportRequest, params: Params, fetch: Fetch | None = N
     frozen = checks.glob_patterns("frozen", request.frozen)
     dtype = rounding.checked_dtype(request.dtype)
     entries = configs.checked_entries(request.like.folder, request.config)
-    named_ties = ties.named_ties(request.tied, request.like)
     load_factors = lora.load_factors(request.like, request.lora_scale)
 
     leaves = Leaves(jax.tree.map(_torch_to_numpy, params))
@@ -95,13 +94,14 @@ def export_model(request: ExportRequest, params: Params, fetch: Fetch | None = N
         if head in pairing.used_shapes:
             heads[head] = embedding
     with_heads = request.like.with_aliases(heads)
+    named_ties = ties.named_ties(request.tied, with_heads)
     new_value = functools.partial(unrounded_value, pairing, with_heads, fetch)
     sources, is_untied = ties.find_ties(
         pairing, with_heads, named=named_ties, frozen=frozen, entries=entries, new_value=new_value
     )
-    like = with_heads if is_untied else request.like
-    check_no_stale_tensors(pairing, like, following=sources)
+    check_no_stale_tensors(pairing, with_heads, following=sources)
 
+    like = with_heads if is_untied else request.like
     new_shapes = _changed_shapes(pairing, sources, like)
     sizes.check_sizes(like, new_shapes, entries)
     if is_untied:

@@ -58,8 +58,8 @@ class ModelFolder(Mapping[str, np.ndarray]):
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
-        """The model's config.json. It is empty for a lone file, which may be another model's."""
-        return models.config(self.folder) if self.model.has_config else {}
+        """The entries of the folder's config.json, if it has one."""
+        return models.config(self.folder)
 
     def with_aliases(self, sources: Mapping[str, str]) -> "ModelFolder":
         """Returns this model with further names for some of its tensors, each in that one's shard.

@@ -19,6 +19,7 @@ from optax_ema._io.huggingface.model_folder import ModelFolder
 
 _VOCABULARY_BIAS = re.compile(r"(lm_head|predictions)(\.decoder)?\.bias|final_logits_bias")
 _CLASSIFIER = re.compile(r"(^|\.)(classifier(\.\d+|\.out_proj)?|score|fc|head)\.(weight|bias)$")
+_LAYER_COUNT = re.compile(r"n_layers?|(num_)?(hidden|encoder|decoder)_layers|num_layers")
 _LABEL_COUNTS = ("num_labels", "id2label", "num_classes")
 
 
@@ -70,6 +71,10 @@ def check_sizes(
             "like is a timm model, which reads neither num_labels nor id2label. Pass config with "
             "num_classes, and perhaps label_names."
         )
+    if "transformers_version" in config:
+        # transformers saves all of a model's own entries, so it would not read a new one.
+        known = {*config, *_LABEL_COUNTS}
+        entries = {entry: value for entry, value in entries.items() if entry in known}
     changes = list(_size_changes(config, entries))
     for name, shape in new_shapes.items():
         _check_is_explained(name, like.lazy_tensors[name].shape, shape, changes)
@@ -82,9 +87,7 @@ def _size_changes(config: Mapping[str, Any], entries: Mapping[str, Any]) -> Iter
     for entry, new in entries.items():
         old = config.get(entry)
         if entry in ("num_labels", "id2label"):
-            old_count = (
-                len(config["id2label"]) if "id2label" in config else config.get("num_labels")
-            )
+            old_count = _label_count(config)
             new_count = len(new) if entry == "id2label" else int(new)
             yield _SizeChange(entry, old_count, new_count)
         elif isinstance(new, Mapping):
@@ -94,6 +97,13 @@ def _size_changes(config: Mapping[str, Any], entries: Mapping[str, Any]) -> Iter
             for index, number in enumerate(_whole_numbers(new)):
                 old_number = old_numbers[index] if index < len(old_numbers) else None
                 yield _SizeChange(entry, old_number, number)
+
+
+def _label_count(config: Mapping[str, Any]) -> int | None:
+    """Returns the number of labels. A config of transformers leaves them out if there are two."""
+    if config.get("id2label"):
+        return len(config["id2label"])
+    return config.get("num_labels", 2 if "model_type" in config else None)
 
 
 def _whole_numbers(value: Any) -> list[int]:
@@ -115,17 +125,23 @@ def _check_is_explained(
             continue
         raise ValueError(
             f"{name!r} would have the shape {new_shape} for {old_shape}, but no entry of config "
-            f"has the new size, so the folder would not load. Pass config with the entry that "
-            f"gives it, such as vocab_size or num_labels, set to {new_size}."
+            f"has the new size, so the folder would not load. Pass config with the entry of "
+            f"config.json that gives it, such as vocab_size or num_labels, set to {new_size}."
         )
 
 
 def _check_tensors_follow(
     change: _SizeChange, like: ModelFolder, new_shapes: Mapping[str, Shape]
 ) -> None:
-    """Raises an error if the vocabulary or the labels change, but one of their tensors does not."""
+    """Raises an error if the vocabulary, the labels or the depth change without their tensors."""
     if change.old == change.new:
         return
+    if change.old and change.new > change.old and _LAYER_COUNT.fullmatch(change.entry):
+        raise ValueError(
+            f"config raises {change.entry} from {change.old} to {change.new}, but like has no "
+            "tensors for the new layers. Let transformers save a model of the new size, and pass "
+            "it as like."
+        )
     for name, tensor in like.lazy_tensors.items():
         if name in new_shapes or not _depends_on(name, change.entry):
             continue

@@ -7,6 +7,7 @@ from optax_ema._common.messages import short_list
 from optax_ema._io.convert import tensors
 from optax_ema._io.convert.pairing import TensorPairing
 from optax_ema._io.convert.ties import are_equal, tied_names
+from optax_ema._io.huggingface import aliases
 from optax_ema._io.huggingface.model_folder import ModelFolder
 
 _MAX_TIED_LENGTH = 80  # In characters, so that an error message stays short.
@@ -37,11 +38,12 @@ def check_no_stale_tensors(
 
     patterns = tensors.patterns_for(stale, list(following))
     twins = tied_names(stale, pairing.used_shapes, like)
+    twins |= aliases.usual_sources(like, stale, among=pairing.used_shapes)
     if twins:
         raise ValueError(
-            f"Tensors of like have no leaf, and {next(iter(twins))!r} equals one that has. If they "
-            f"are frozen, pass frozen={patterns} (--frozen). For one weight under two names, pass "
-            f"tied={_tied_argument(twins, stale, like)} (--tied)."
+            f"Tensors of like have no leaf, and {next(iter(twins))!r} may be tied to one that has. "
+            f"If they are frozen, pass frozen={patterns} (--frozen). For one weight under two "
+            f"names, pass tied={_tied_argument(twins, stale, like)} (--tied)."
         )
     raise ValueError(
         "These tensors of like have no leaf, and would keep their old values: "

@@ -6,9 +6,8 @@ its source are these:
 
 1. An alias without a leaf follows its source, even if a wildcard in `frozen` matches it. If
    `frozen` has its exact name, it keeps its old value.
-2. A source without a leaf follows an alias that has one, unless it is frozen. An embedding follows
-   its head only if no other tensor lacks a leaf. Otherwise it may be the head alone that was
-   trained.
+2. A source without a leaf follows an alias that has one, unless it is frozen. But an embedding
+   never follows its head, since it may be frozen beside a head that was trained.
 3. An alias with a value of its own follows its source if the two are still equal, so that they get
    the same rounding.
 4. If they differ, the folder must not tie them when it is loaded. A decoder-only model is untied in
@@ -54,8 +53,11 @@ def named_ties(tied: Unchecked, like: ModelFolder) -> dict[str, str]:
             '{"head.weight": "embed.weight"}.'
         )
     sources = {}
+    unstored_heads = aliases.unstored_heads(like) if entries else {}
     for given_alias, given_source in entries.items():
         alias = clean_name(given_alias)
+        if alias not in like and unstored_heads.keys() & {alias, f"{alias}.weight"}:
+            continue  # It is tied already.
         names = [name for name in like if name == alias or name.startswith(f"{alias}.")]
         if not names:
             raise ValueError(
@@ -114,6 +116,8 @@ def find_ties(
     is_untied = False
     for alias in own:
         source = _end_of_chain(pairs[alias], sources)
+        if source in pairing.unused:
+            continue  # It is not known to be frozen, which `check_no_stale_tensors` reports.
         if are_equal(new_value(alias), new_value(source)):
             if source != alias:
                 sources[alias] = source  # Rule 3.
@@ -153,17 +157,11 @@ def _with_leafless_sources_following(
 ) -> dict[str, str]:
     """Returns `pairs`, with a tie turned around where only its alias has a leaf (rule 2)."""
     pairs = dict(pairs)
-    lacking_leaves = set(pairing.unused)
-    is_rest_complete = lacking_leaves <= {*pairs, *pairs.values()}
-    # T5's `shared` follows the encoder's embedding rather than the head.
-    for alias in sorted(pairs, key=aliases.is_head):
-        source = pairs[alias]
-        may_turn = alias in pairing.used_shapes and alias not in named and source not in pairs
-        if (
-            may_turn
-            and source in lacking_leaves
-            and (is_rest_complete or not aliases.is_head(alias))
-        ):
+    for alias, source in list(pairs.items()):
+        may_lead = (
+            alias in pairing.used_shapes and alias not in named and not aliases.is_head(alias)
+        )
+        if may_lead and source in pairing.unused and source not in pairs:
             del pairs[alias]
             pairs[source] = alias
     return pairs
@@ -192,18 +190,19 @@ def _must_untie(like: ModelFolder, alias: str, source: str, entries: Mapping[str
     is_stored_head = aliases.is_head(alias) and alias not in like.added
     if is_stored_head and "scale_decoder_outputs" in like.config:
         return False
-    if aliases.can_untie(like, alias, source) and entries.get(TIE_ENTRY) is not True:
-        return True
-
-    if alias in like.added or aliases.is_head(alias):
-        remedy = (
-            "Export like a folder of this model that is not tied, or tie the two in your model."
-        )
-    else:
+    if not aliases.is_head(alias):
         remedy = f"If your model has only the first, pass tied={json.dumps({source: alias})}."
+    elif not aliases.can_untie(like, alias, source):
+        remedy = (
+            f"For this kind of model, {TIE_ENTRY} may change more than the head. Export like a "
+            "folder of it that is not tied, and stores a head of its own."
+        )
+    elif entries.get(TIE_ENTRY):
+        remedy = f"Leave {TIE_ENTRY} out of config."
+    else:
+        return True
     raise ValueError(
-        f"{alias!r} is to be apart from {source!r}, but the config ties the two. Only the lm_head "
-        f"of a decoder-only model can be untied. {remedy}"
+        f"{alias!r} is to be apart from {source!r}, but the config ties the two. {remedy}"
     )
 
 
