@@ -88,12 +88,7 @@ def export_model(request: ExportRequest, params: Params, fetch: Fetch | None = N
     leaves, pairing = with_head_if_needed(request.like, pair)
     fetch = fetch or functools.partial(_fetch_from_memory, leaves)
 
-    # A tied folder stores no head. It may gain one that has a leaf, or that the user has asked for.
-    heads = ties.heads_to_add(request.like, frozen, entries)
-    for head, embedding in aliases.unstored_heads(request.like).items():
-        if head in pairing.used_shapes:
-            heads[head] = embedding
-    with_heads = request.like.with_aliases(heads)
+    with_heads = ties.with_possible_heads(request.like, pairing, frozen, entries)
     named_ties = ties.named_ties(request.tied, with_heads)
     new_value = functools.partial(unrounded_value, pairing, with_heads, fetch)
     sources, is_untied = ties.find_ties(

@@ -75,15 +75,21 @@ def named_ties(tied: Unchecked, like: ModelFolder) -> dict[str, str]:
     return sources
 
 
-def heads_to_add(
-    like: ModelFolder, frozen: Collection[str], entries: Mapping[str, Any]
-) -> dict[str, str]:
-    """Returns the unstored head with its embedding, if the user has asked for the tie to end."""
-    unstored = aliases.unstored_heads(like)
-    names = [clean_name(pattern) for pattern in frozen]
+def with_possible_heads(
+    like: ModelFolder, pairing: TensorPairing, frozen: Collection[str], entries: Mapping[str, Any]
+) -> ModelFolder:
+    """Returns a tied folder with the head that it does not store, if the export may need one.
+
+    It may if the head has a leaf, if `frozen` has its exact name, or if `entries` end the tie.
+    """
+    wanted = {clean_name(pattern) for pattern in frozen}
     if _asks_to_untie(entries):
-        names.append(LM_HEAD)
-    return {name: unstored[name] for name in names if name in unstored}
+        wanted.add(LM_HEAD)
+    heads = {}
+    for head, embedding in aliases.unstored_heads(like).items():
+        if head in wanted or head in pairing.used_shapes:
+            heads[head] = embedding
+    return like.with_aliases(heads) if heads else like
 
 
 def find_ties(
@@ -158,10 +164,9 @@ def _with_leafless_sources_following(
     """Returns `pairs`, with a tie turned around where only its alias has a leaf (rule 2)."""
     pairs = dict(pairs)
     for alias, source in list(pairs.items()):
-        may_lead = (
-            alias in pairing.used_shapes and alias not in named and not aliases.is_head(alias)
-        )
-        if may_lead and source in pairing.unused and source not in pairs:
+        if alias in named or aliases.is_head(alias):
+            continue
+        if alias in pairing.used_shapes and source in pairing.unused and source not in pairs:
             del pairs[alias]
             pairs[source] = alias
     return pairs
