@@ -89,5 +89,5 @@ class DescribedByName(ByName):
         """
         if not isinstance(source, str | os.PathLike):
             arrays, _ = tensors.arrays_and_faults("source", source)
-            return self.describe_tensors(arrays, arrays, notes={})
+            return self.report(arrays, arrays, notes={})
         return loading.describe(self, source)

@@ -1,7 +1,6 @@
 """The values that are shipped: their rounding, their dtypes and shapes, and what has no leaf."""
 
 import json
-import os
 import re
 import sys
 
@@ -12,7 +11,6 @@ import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from safetensors.numpy import load_file
 
 import optax_ema as oe
 from optax_ema._common.sharding import gathering
@@ -24,12 +22,10 @@ BF16 = jnp.bfloat16
 
 
 @pytest.fixture
-def ship(tmp_path):
-    def call(params, tensors, entries=None, **options):
-        out = tmp_path / f"out{len(os.listdir(tmp_path))}"
-        like = lay_out(tmp_path / "like", {MODEL: tensors, "config.json": entries or {}})
-        save_like(out, params, like=like, **options)
-        return load_file(out / MODEL)
+def ship(export):
+    def call(*arguments, **options):
+        tensors, _ = export(*arguments, **options)
+        return tensors
 
     return call
 

@@ -129,7 +129,7 @@ class ByName:
         paths.sort(key=lambda path: -math.prod(pairing.leaf_structs[path].shape))
         return leaves.rebuild({path: _load_like_leaf(pairing, path, arrays) for path in paths})
 
-    def describe_tensors(
+    def report(
         self, arrays: Tensors, tensor_structs: Mapping[str, Leaf], notes: Mapping[str, str]
     ) -> str:
         """Returns a line for each tensor, and for each leaf of the model that has none.
@@ -142,8 +142,8 @@ class ByName:
         faults = Faults(are_raised=False)
         pairing = self.pair(tensor_structs, faults=faults)
         tensor_specs = describe_tensors(tensor_structs, self._options)
-        report = PairingReport(pairing, faults.messages, self._model_specs, tensor_specs)
-        return report.text(arrays, tensor_structs, notes)
+        pairing_report = PairingReport(pairing, faults.messages, self._model_specs, tensor_specs)
+        return pairing_report.text(arrays, tensor_structs, notes)
 
     def _specs_with_rest_of_model(self, leaves: Leaves) -> dict[Path, LeafSpec]:
         """Describes `leaves`. If they overlap the model, its other leaves are added, unrequested.

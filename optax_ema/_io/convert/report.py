@@ -34,7 +34,7 @@ class PairingReport(NamedTuple):
     tensors: Mapping[str, TensorSpec]
 
     def text(self, arrays: Tensors, structs: Mapping[str, Leaf], notes: Mapping[str, str]) -> str:
-        """Returns the lines. The arguments are those of `ByName.describe_tensors`."""
+        """Returns the lines. The arguments are those of `ByName.report`."""
         ties = tied_names(self.pairing.unused, self.pairing.used_shapes, arrays)
         lines = []
         for name in _layers_in_order(list(structs)):

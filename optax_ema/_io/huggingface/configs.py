@@ -88,7 +88,7 @@ def changed_configs(
     return contents
 
 
-def check_index(index: DiskEntry) -> None:
+def _check_totals(index: DiskEntry) -> None:
     """Raises an error if `updated_index` could not change an index's totals."""
     metadata = index.json.get("metadata") or {}
     total = metadata.get("total_parameters", 0)
@@ -115,7 +115,7 @@ def updated_index(
     if new_bytes == old_bytes and added_parameters == 0:
         return index.path.read_bytes()
 
-    check_index(index)
+    _check_totals(index)
     old_metadata = index.json.get("metadata") or {}
     metadata = old_metadata | {"total_size": new_bytes}
     if "total_parameters" in metadata:

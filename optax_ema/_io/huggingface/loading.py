@@ -70,7 +70,7 @@ def describe(convert: ByName, location: Location) -> str:
     for head, embedding in heads.items():
         notes[head] = f"not stored but tied to {embedding}"
     folder = folder.with_aliases(heads)
-    return convert.describe_tensors(folder, folder.lazy_tensors, notes)
+    return convert.report(folder, folder.lazy_tensors, notes)
 
 
 def _heads_with_leaves(convert: ByName, folder: ModelFolder) -> dict[str, str]:
