@@ -92,10 +92,10 @@ def orbax_v1(folder):
 
 
 def flat_at(step, dtype=np.float32):
-    return {
-        f"dense.{name}": np.asarray(x).astype(dtype)
-        for name, x in weights_at(step)["dense"].items()
-    }
+    layer = weights_at(step)["dense"]
+    if np.dtype(dtype).itemsize == 1:  # Float8 matrices that differ have no mean.
+        layer = jax.tree.map(np.ravel, layer)
+    return {f"dense.{name}": np.asarray(x).astype(dtype) for name, x in layer.items()}
 
 
 def safetensors_files(folder, dtype=np.float32):
