@@ -158,7 +158,7 @@ class Destination:
         """Writes a folder with the names and layouts of `like`. `params` fill the mean's gaps."""
         convert = ByName(options=ByNameOptions.from_arguments(rename=self._rename))
         config = None
-        if ema_count is not None and configs.EMA_STEP_ENTRY in models.config(like.folder):
+        if ema_count is not None and configs.EMA_STEP_ENTRY in like.config:
             config = {configs.EMA_STEP_ENTRY: ema_count}
         request = ExportRequest(
             self.path,

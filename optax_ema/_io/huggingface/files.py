@@ -60,14 +60,14 @@ def files_to_copy(like: ModelFolder, base: DiskEntry | None = None) -> Copies:
             supplies what the checkpoint lacks, such as the tokenizer.
     """
     folder = like.folder
-    is_adapter = "adapter_config.json" in folder.entries
+    is_adapter = models.ADAPTER_CONFIG in folder.entries
     copies = _model_files_under(folder)
 
     # Beside a full model's weights, this config would make transformers look for an adapter's.
     # A full model's are in model.safetensors, and an adapter's in adapter_model.safetensors.
     is_full_model = any(file.name.startswith("model") for file in like.model.files.values())
     if is_full_model:
-        copies.pop(FilePath("adapter_config.json"), None)
+        copies.pop(FilePath(models.ADAPTER_CONFIG), None)
     elif is_adapter:  # Beside an adapter's, this one would make it look for a full model's.
         copies.pop(FilePath("config.json"), None)
 
@@ -138,7 +138,7 @@ def _kind(path: FilePath) -> FilePath:
     is_tokenizer_file = _TOKENIZER_FILE.fullmatch(top_name)
     if is_tokenizer_file or top_name in ("tokenizer_config.json", _TEMPLATE_FOLDER):
         return FilePath("tokenizer.json")
-    if top_name in ("config.json", "adapter_config.json"):
+    if top_name in ("config.json", models.ADAPTER_CONFIG):
         return FilePath("config.json")
     return path
 

@@ -11,8 +11,7 @@ import math
 import re
 from typing import Any
 
-import numpy as np
-
+from optax_ema._common import checks
 from optax_ema._common.types import Unchecked
 from optax_ema._io.checkpoints import models
 from optax_ema._io.checkpoints.stored import reporting_read_errors
@@ -36,18 +35,16 @@ def load_factors(folder: ModelFolder, lora_scale: Unchecked) -> dict[str, float]
     if lora_scale is None:
         _check_all_are_one(scales)
         return {}
-    model_scale = _checked_scale(lora_scale)
-    if not scales:
-        raise no_adapter_error()
-    return {name: scale / model_scale for name, scale in scales.items() if scale != model_scale}
-
-
-def no_adapter_error() -> ValueError:
-    """Returns the error for a `lora_scale` that there is no scale to compare with."""
-    return ValueError(
-        "lora_scale (--lora-scale) is given, but there is no LoRA adapter with a config, which "
-        "has its own scale. Pass the adapter's folder, or leave lora_scale out."
+    wanted = "the positive number by which your JAX model multiplies a @ b"
+    model_scale = float(
+        checks.in_range("lora_scale", lora_scale, lambda x: 0 < x < math.inf, wanted)
     )
+    if not scales:
+        raise ValueError(
+            "lora_scale (--lora-scale) is given, but there is no LoRA adapter with a config, which "
+            "has its own scale. Pass the adapter's folder, or leave lora_scale out."
+        )
+    return {name: scale / model_scale for name, scale in scales.items() if scale != model_scale}
 
 
 def adapter_scales(folder: ModelFolder) -> dict[str, float]:
@@ -118,14 +115,3 @@ def _check_all_are_one(scales: dict[str, float]) -> None:
                 f"The adapter scales {name!r} by {scale:g}. Pass lora_scale (--lora-scale), the "
                 "number by which your JAX model multiplies a @ b. For nnx.LoRA, that is 1."
             )
-
-
-def _checked_scale(lora_scale: Unchecked) -> float:
-    """Returns the user's `lora_scale` as a float, or raises an error unless it is positive."""
-    value = np.asarray(lora_scale)
-    if value.shape or value.dtype.kind not in "fiu" or not 0 < value < np.inf:
-        raise ValueError(
-            f"lora_scale is {lora_scale!r}. Pass the positive number by which your JAX model "
-            "multiplies a @ b."
-        )
-    return float(value)

@@ -51,7 +51,7 @@ def check_sizes(
         new_shapes: The shape of each tensor whose shape changes.
         entries: The user's entries.
     """
-    config = models.config(like.folder)
+    config = like.config
     if models.ADAPTER_CONFIG in like.folder.entries and new_shapes and not config:
         name = next(iter(new_shapes))
         raise ValueError(
@@ -62,11 +62,8 @@ def check_sizes(
         return
 
     is_timm_model = "architecture" in config and "num_classes" in config
-    if (
-        is_timm_model
-        and entries.keys() & {"num_labels", "id2label"}
-        and "num_classes" not in entries
-    ):
+    sets_labels = "num_labels" in entries or "id2label" in entries
+    if is_timm_model and sets_labels and "num_classes" not in entries:
         raise ValueError(
             "like is a timm model, which reads neither num_labels nor id2label. Pass config with "
             "num_classes, and perhaps label_names."

@@ -25,7 +25,7 @@ def check_same_config(folders: list[DiskEntry]) -> None:
     """Raises an error if the folders' PEFT configs differ in their rank, scale or targets."""
     configs = {}
     for folder in folders:
-        config = models.config(folder, "adapter_config.json")
+        config = models.config(folder, models.ADAPTER_CONFIG)
         if config:
             configs[folder] = config
 

@@ -54,13 +54,11 @@ def find_ties(source: SourceTree, live: Leaves) -> dict[Path, Path]:
         saved_names = arrays.keys() - missing
         ties |= tied_names(unresolved_names, saved_names, arrays)
 
-    untied = []
-    for name, path in missing.items():
-        other = ties.get(name)
-        if other is None or not _is_certain_tie(
-            name, other, weights[path], live[candidates[other]]
-        ):
-            untied.append(repr(name))
+    certain = set()
+    for name, other in ties.items():
+        if _is_certain_tie(name, other, weights[missing[name]], weights[candidates[other]]):
+            certain.add(name)
+    untied = [repr(name) for name in missing if name not in certain]
     if untied:
         raise ValueError(
             f"No checkpoint has {short_list(untied)}, nor is that tied to another leaf of params, "

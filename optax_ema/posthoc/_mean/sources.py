@@ -33,7 +33,7 @@ def is_averaged(leaf: LazyArray) -> bool:
 def may_be_quantized(leaf: LazyArray) -> bool:
     """Returns whether a leaf is a matrix of integers or 8-bit floats, and is no PRNG key."""
     is_integer = jnp.issubdtype(leaf.dtype, jnp.integer)
-    is_float8 = jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype.itemsize == 1
+    is_float8 = leaf.dtype.itemsize == 1 and jnp.issubdtype(leaf.dtype, jnp.floating)
     return (is_integer or is_float8) and leaf.ndim > 1 and leaf.size > 0 and not leaf.may_be_key
 
 
