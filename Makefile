@@ -113,13 +113,14 @@ notebooks: $(TOOLS)/ready
 	ls notebooks/*.ipynb | PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" xargs -n 1 -P 2 jupyter nbconvert \
 		--execute --inplace --coalesce-streams --ExecutePreprocessor.record_timing=False \
 		--ExecutePreprocessor.extra_arguments="$(WARNINGS_AS_ERRORS)"
+	$(if $(SHORT),,$(TOOLS)/bin/python docs/copy_images.py)
 
 wheel:
 	bash .ci/wheel
 
 docs: $(TOOLS)/ready
-	$(TOOLS)/bin/python docs/write_api.py
-	$(TOOLS)/bin/mkdocs build --strict
+	rm -rf site docs/api
+	$(TOOLS)/bin/sphinx-build --quiet --fail-on-warning --conf-dir docs --doctree-dir site/.doctrees . site
 
 bench: $(TEST)/ready
 	$(TEST)/bin/python benchmarks/training.py
@@ -137,7 +138,7 @@ bench-accumulation: $(TEST)/ready $(VENV)/gpu-newest/ready
 
 bench-memory: $(VENV)/peers/ready
 	$(VENV)/peers/bin/python benchmarks/fresh_state.py
-	$(VENV)/peers/bin/python benchmarks/eight_bits.py --plot docs/low_memory.png
+	$(VENV)/peers/bin/python benchmarks/eight_bits.py --plot docs/images/low_memory.png
 
 # TPU_SKIP_MDS_QUERY keeps libtpu from asking a cloud's metadata service which TPU this is.
 check-tpu: $(VENV)/tpu/ready
@@ -189,7 +190,7 @@ real-memory: $(VENV)/real-size/ready
 		$(VENV)/real-size/bin/python examples/check_smollm2.py --folder "$$folder/resumed"
 
 bench-smollm2: $(VENV)/real-size/ready
-	$(VENV)/real-size/bin/python benchmarks/smollm2.py shipping
+	$(VENV)/real-size/bin/python benchmarks/smollm2.py exporting
 	$(VENV)/real-size/bin/python benchmarks/smollm2.py recipes
 
 .PRECIOUS: $(VENV)/%/ready

@@ -1,7 +1,7 @@
 """Two experiments on SmolLM2, with the model and the text of its example.
 
 `recipes` compares float32 with the ways to train in less memory. The model is cut to its first
-four layers, so it has much to learn. `shipping` measures how much of a small fine-tune survives in
+four layers, so it has much to learn. `exporting` measures how much of a small fine-tune survives in
 a bfloat16 folder.
 """
 
@@ -99,7 +99,7 @@ def compare_recipes(base: str, steps: int = 180, rate: float = 1e-4) -> None:
             print(f"| {name} | {cells} | {np.median(seconds):.2f} |", flush=True)
 
 
-def measure_shipping(base: str, steps: int = 100, rate: float = 1e-5) -> None:
+def measure_exporting(base: str, steps: int = 100, rate: float = 1e-5) -> None:
     """Only the last layers train, in float32."""
     (train, held_out), (structure, params) = load_tokens(base), loaded(base)
     before, layers = score(structure, params, held_out), params.model.layers
@@ -135,7 +135,7 @@ def measure_shipping(base: str, steps: int = 100, rate: float = 1e-5) -> None:
 
 
 def main() -> None:
-    experiments = {"recipes": compare_recipes, "shipping": measure_shipping}
+    experiments = {"recipes": compare_recipes, "exporting": measure_exporting}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=experiments)
     experiment = experiments[parser.parse_args().experiment]

@@ -36,6 +36,9 @@ def stochastic_rounding() -> optax.GradientTransformationExtraArgs:
     Other leaves pass through. It needs no key, and repeats after a resume and on any sharding.
     Every EMA does the same by itself.
 
+    Returns:
+        A transformation whose state is a `StochasticRoundingState`.
+
     Examples:
         >>> tx, params = oe.stochastic_rounding(), jnp.ones(100_000, jnp.bfloat16)
         >>> updates, state = tx.update(jnp.full_like(params, -0.001), tx.init(params), params)

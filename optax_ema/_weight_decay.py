@@ -7,6 +7,8 @@ Read `NEGATIVE_ZERO` as 0, and `with_negative_zero(x)` as `x`. The sign only kee
 these zeros with those that a scanned model's gradients start from, which would cost memory.
 """
 
+from __future__ import annotations
+
 import fnmatch
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -89,6 +91,9 @@ def add_decoupled_weight_decay(
         cautious: Decays an element only where its update does not move it away from zero
             (arXiv 2510.12402).
 
+    Returns:
+        A transformation whose state is a `DecoupledWeightDecayState`.
+
     Examples:
         >>> tx = optax.chain(optax.sgd(0.5), oe.add_decoupled_weight_decay(0.1, 0.5))
         >>> params = jnp.array([2.0])
@@ -164,6 +169,9 @@ def weight_decay_mask(params: Params, *, exclude: str | Iterable[str] = ()) -> P
         exclude: One glob pattern or several, for paths such as `"blocks/0/norm/weight"` that do
             not decay either. Pass it with `functools.partial`. A pattern that matches nothing is
             an error, except in a part of `optax.partition`.
+
+    Returns:
+        A pytree of bools, which is True for the parameters that decay.
 
     Examples:
         >>> params = {"kernel": jnp.ones((2, 3, 3)), "bias": jnp.ones((2, 3)), "embed": jnp.eye(3)}

@@ -3,6 +3,8 @@
 The weights themselves need no helper: they are `ema_params(state.opt_state, params)`.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar, cast
 

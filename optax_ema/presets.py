@@ -4,6 +4,8 @@ Each returns an `ema`, and passes it `mask`, `state_dtype`, `compensated` and `o
 and DALLE2 also average buffers: for that, use `nnx.EMA`, or `update_ema` on the whole model.
 """
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 import optax
 
@@ -45,6 +47,21 @@ def dalle2(
     """The `EMA` of dalle2-pytorch 0.6.13: as `ema_pytorch`, but it copies for one more update.
 
     `beta=1` does not freeze it.
+
+    Args:
+        beta: The cap of the decay.
+        update_after_step: The step until which the EMA is a copy of the parameters.
+        update_every: The stride.
+        inv_gamma: As in `ema_warmup_schedule`.
+        power: As in `ema_warmup_schedule`.
+        min_value: The floor of the decay.
+        mask: As in `ema`.
+        state_dtype: As in `ema`.
+        compensated: As in `ema`.
+        offload: As in `ema`.
+
+    Returns:
+        An `ema`.
     """
     start = checks.whole_number("update_after_step", update_after_step, 0)
     every = checks.whole_number("update_every", update_every, 1)
@@ -77,6 +94,21 @@ def ema_pytorch(
     offload: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`ema_pytorch.EMA`: copies through `update_after_step`, then warms up. `beta=1` freezes it.
+
+    Args:
+        beta: The cap of the decay.
+        update_after_step: The step until which the EMA is a copy of the parameters.
+        update_every: The stride.
+        inv_gamma: As in `ema_warmup_schedule`.
+        power: As in `ema_warmup_schedule`.
+        min_value: The floor of the decay.
+        mask: As in `ema`.
+        state_dtype: As in `ema`.
+        compensated: As in `ema`.
+        offload: As in `ema`.
+
+    Returns:
+        An `ema`.
 
     Examples:
         >>> tx = oe.presets.ema_pytorch(update_after_step=2, update_every=1, power=1)
@@ -112,7 +144,19 @@ def torch_ema(
     compensated: bool = False,
     offload: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """`torch_ema.ExponentialMovingAverage`: `ema_num_updates_schedule(decay)`, or a constant."""
+    """`torch_ema.ExponentialMovingAverage`: `ema_num_updates_schedule(decay)`, or a constant.
+
+    Args:
+        decay: The cap of the warmup, or the constant decay.
+        use_num_updates: Whether the decay warms up.
+        mask: As in `ema`.
+        state_dtype: As in `ema`.
+        compensated: As in `ema`.
+        offload: As in `ema`.
+
+    Returns:
+        An `ema`.
+    """
     decay = checks.fraction("decay", decay)
     warms_up = checks.boolean("use_num_updates", use_num_updates)
     schedule = ema_num_updates_schedule(decay) if warms_up else decay
@@ -130,7 +174,19 @@ def ijepa(
     compensated: bool = False,
     offload: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """The teacher of I-JEPA: a decay that rises in a line from `momentum` to 1 at `T_max`."""
+    """The teacher of I-JEPA: a decay that rises in a line from `momentum` to 1 at `T_max`.
+
+    Args:
+        momentum: The decay at step 0.
+        T_max: The step from which the decay is 1.
+        mask: As in `ema`.
+        state_dtype: As in `ema`.
+        compensated: As in `ema`.
+        offload: As in `ema`.
+
+    Returns:
+        An `ema`.
+    """
     momentum = checks.fraction("momentum", momentum)
     check_steps("T_max", T_max)
     schedule = ema_linear_schedule(momentum, 1.0, T_max)
@@ -154,7 +210,20 @@ def diffusers(
 ) -> optax.GradientTransformationExtraArgs:
     """diffusers' `EMAModel`: a copy, then `(1 + k) / (10 + k)` or the warmup.
 
-    The floor wins over the cap.
+    Args:
+        decay: The cap of the decay.
+        min_decay: The floor of the decay, which wins over the cap.
+        update_after_step: The step until which the EMA is a copy of the parameters.
+        use_ema_warmup: Uses `ema_warmup_schedule` in the place of `(1 + k) / (10 + k)`.
+        inv_gamma: As in `ema_warmup_schedule`.
+        power: As in `ema_warmup_schedule`.
+        mask: As in `ema`.
+        state_dtype: As in `ema`.
+        compensated: As in `ema`.
+        offload: As in `ema`.
+
+    Returns:
+        An `ema`.
     """
     decay = checks.fraction("decay", decay)
     warmup = as_decay_function(ema_warmup_schedule(decay, inv_gamma, power))
@@ -186,10 +255,24 @@ def timm(
     compensated: bool = False,
     offload: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """timm's `ModelEmaV3`, given the step: a constant, or the warmup, where the floor wins.
+    """timm's `ModelEmaV3`, given the step: a constant decay, or the warmup.
 
-    `first_step` is what its `update` got as `step` on the first call. timm's own training script
-    starts at 1.
+    Args:
+        decay: The constant decay, or the cap of the warmup.
+        min_decay: The floor of the warmup, which wins over the cap.
+        update_after_step: The step until which the EMA is a copy of the parameters.
+        use_warmup: Uses `ema_warmup_schedule` in the place of the constant.
+        warmup_gamma: The `inv_gamma` of that warmup.
+        warmup_power: Its `power`.
+        first_step: What timm's `update` got as `step` on the first call. timm's own training script
+            starts at 1.
+        mask: As in `ema`.
+        state_dtype: As in `ema`.
+        compensated: As in `ema`.
+        offload: As in `ema`.
+
+    Returns:
+        An `ema`.
     """
     decay = checks.fraction("decay", decay)
     gamma = checks.positive("warmup_gamma", warmup_gamma)
@@ -225,7 +308,19 @@ def swa(
     compensated: bool = False,
     offload: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """`torch.optim.swa_utils.AveragedModel`: SWA, the uniform mean of the weights."""
+    """`torch.optim.swa_utils.AveragedModel`: SWA, the uniform mean of the weights.
+
+    Args:
+        update_after_step: The step at which the mean starts.
+        update_every: The stride.
+        mask: As in `ema`.
+        state_dtype: As in `ema`.
+        compensated: As in `ema`.
+        offload: As in `ema`.
+
+    Returns:
+        An `ema`.
+    """
     every = checks.whole_number("update_every", update_every, 1)
 
     def uniform(k: Count) -> Decay:

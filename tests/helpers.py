@@ -1,6 +1,7 @@
 import collections
 import contextlib
 import functools
+import io
 import json
 import pickle
 import re
@@ -313,10 +314,14 @@ def pages(torch):
 
 
 def run_snippets(page):
-    """Runs a page's Python blocks and its `optax-ema` commands, in order."""
+    """Runs a page's Python blocks and its `optax-ema` commands, and checks its printed output."""
     namespace = {}
-    for language, block in re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.M | re.S):
+    blocks = re.findall(r"^```(python|sh|output)\n(.*?)^```", page.read_text(), re.M | re.S)
+    for language, block in blocks:
         if language == "python":
-            exec(compile(block, page.name, "exec"), namespace)
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
+                exec(compile(block, page.name, "exec"), namespace)
+        if language == "output":
+            assert printed.getvalue() == block, printed.getvalue()
         for command in re.findall(r"^optax-ema (.*)", block, re.M):
             _cli.main(shlex.split(command, comments=True))

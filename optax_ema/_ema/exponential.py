@@ -1,5 +1,7 @@
 """`ema`, the exponential moving average of the parameters with a constant or scheduled decay."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -29,16 +31,19 @@ def ema(
     compensated: bool = False,
     offload: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """An exponential moving average (EMA) of the parameters. It goes last in the chain.
+    r"""An exponential moving average (EMA) of the parameters. It goes last in the chain.
 
     The updates of bfloat16 and float16 weights are rounded as by `stochastic_rounding`, so that
     none is lost. Other updates pass through unchanged. The EMA `a` starts from the parameters that
     the first `update` is given, whatever `init` saw. It follows `x`, the parameters once updated.
-    On call `n`, counted from 0:
+    With the decay `d`, an update is
 
-        if n % update_every != 0:      nothing
-        elif n < update_after_step:    a = x
-        else:                          a += (1 - decay(n - update_after_step)) * (x - a)
+    .. math::
+
+        a \leftarrow a + (1 - d) (x - a)
+
+    Call `n`, counted from 0, updates the EMA if `n % update_every == 0`. Its decay is 0 while
+    `n < update_after_step`, and then `decay(n - update_after_step)`.
 
     An element of `a` that is not finite takes the next `x`. Integer and bool leaves are copied.
     `optax.ema` is another thing: it averages the updates.
@@ -58,6 +63,9 @@ def ema(
             Without it, a slow EMA is stochastically rounded, and has noise in its last digits.
         offload: Keeps the EMA and its residual in the host's pinned memory, and brings them to the
             device a leaf at a time. The numbers are the same. It needs JAX 0.10 or later.
+
+    Returns:
+        A transformation whose state is a `ParamsEmaState`. Read the EMA with `ema_params`.
 
     Examples:
         >>> tx, params = optax.chain(optax.sgd(1.0), oe.ema(0.5)), jnp.array(0.0)

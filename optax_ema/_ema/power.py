@@ -5,6 +5,8 @@ its *profile*. The exponent `g`, which is the paper's gamma, follows from the EM
 `sigma_rel`: the profile's standard deviation, over `T`.
 """
 
+from __future__ import annotations
+
 import functools
 from types import ModuleType
 
@@ -48,6 +50,9 @@ def power_ema(
         state_dtype: As in `ema`.
         compensated: As in `ema`.
         offload: As in `ema`.
+
+    Returns:
+        A transformation whose state is a `ParamsEmaState`. Read the EMA with `ema_params`.
 
     Examples:
         >>> tx = oe.power_ema(12**-0.5)

@@ -6,6 +6,8 @@ Only `y` and `a` are stored, so each step recovers `z` from them, and then repla
 update that takes `y` to its new value.
 """
 
+from __future__ import annotations
+
 import functools
 from typing import Any, NamedTuple
 
@@ -47,7 +49,7 @@ def primal_averaging(
     """Generalized Primal Averaging (arXiv 2512.17131). It wraps an EMA, and takes its place.
 
     The optimizer moves `z`, the EMA `a` follows `z`, and the parameters `y`, at which gradients
-    are taken, lie between the two. With `u` the incoming update and `c` the interpolation:
+    are taken, lie between the two. With `u` the incoming update and `c` the interpolation::
 
         z = a + (y - a) / (1 - c) + u
         a = the step of `tx` toward z
@@ -62,6 +64,9 @@ def primal_averaging(
         tx: An `ema` or a preset. The paper has `ema(0.9967)`, and `presets.swa()` gives
             Schedule-Free.
         interpolation: The EMA's share in the parameters, in [0, 1). 0 is `tx` alone.
+
+    Returns:
+        A transformation that takes the place of `tx` in the chain, and has the same state.
 
     Examples:
         >>> tx = oe.primal_averaging(oe.ema(0.75), interpolation=0.5)

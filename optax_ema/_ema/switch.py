@@ -1,5 +1,7 @@
 """Switch EMA: at regular intervals, the parameters are set to their EMA."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +34,9 @@ def switch_ema(
         tx: An `ema` or a preset.
         every: The calls between two switches.
         keep: The share of the live parameters that survives a switch.
+
+    Returns:
+        A transformation that takes the place of `tx` in the chain, and has the same state.
 
     Examples:
         >>> tx = oe.switch_ema(oe.ema(0.5), every=1)

@@ -31,7 +31,7 @@ class EmaWindow(NamedTuple):
 def ema_window(average: optax.GradientTransformation, steps: int) -> EmaWindow:
     """How much the weights of each step count in an EMA after `steps` calls.
 
-    With the decay `d(s)` on step `s`, the weights after that step have the share
+    With the decay `d(s)` on step `s`, the weights after that step have the share::
 
         (1 - d(s)) * d(s + 1) * ... * d(steps)
 
@@ -40,6 +40,9 @@ def ema_window(average: optax.GradientTransformation, steps: int) -> EmaWindow:
     Args:
         average: An `ema`, a `power_ema` or a preset, alone or in one of this library's wrappers.
         steps: The length of the run.
+
+    Returns:
+        The share of each step's weights, with their mean age and the EMA length.
 
     Examples:
         >>> window = oe.ema_window(oe.ema(0.5), steps=3)

@@ -1,5 +1,7 @@
 """`accumulated_value_and_grad`: what it takes from the user, and what it gives back."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 

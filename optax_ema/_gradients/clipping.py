@@ -1,5 +1,7 @@
 """Clipping by a global norm that is right for half-precision gradients too."""
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 import optax
 
@@ -18,6 +20,9 @@ def clip_by_global_norm(max_norm: Scalar) -> optax.GradientTransformationExtraAr
 
     Args:
         max_norm: The largest norm of all the gradients together, as one vector.
+
+    Returns:
+        A transformation with an empty state. It goes first in the chain.
 
     Examples:
         >>> grads = [jnp.ones(1, jnp.bfloat16)] * 1024

@@ -1,5 +1,7 @@
 """Skipping a step whose gradients are not finite, with no second copy of the optimizer's state."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import TypeAlias
@@ -33,6 +35,9 @@ def apply_if_finite(
         inner: The whole chain, with its EMA.
         max_consecutive_errors: The most steps in a row to skip. The next one is applied whatever
             its gradients are, so that a run that has diverged does not stand still unnoticed.
+
+    Returns:
+        A transformation whose state is an `optax.ApplyIfFiniteState`.
 
     Examples:
         >>> tx, params = oe.apply_if_finite(optax.chain(oe.nadam(), oe.ema()), 5), jnp.ones(2)

@@ -31,6 +31,8 @@ From elsewhere in the package:
 Users' pickles look for `Coded` and `LowMemoryState` in this module.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 import optax
@@ -76,6 +78,9 @@ def low_memory(
         fields: Further fields of `tx`'s states to store in low precision, each with its sign, as in
             `{"m": "signed", "v": "nonnegative"}`. In 8 bits, a negative number in a
             `"nonnegative"` field becomes NaN.
+
+    Returns:
+        A transformation whose state is a `LowMemoryState`.
 
     Examples:
         >>> params = {"kernel": jnp.ones((512, 512), jnp.bfloat16)}

@@ -1,5 +1,7 @@
 """`migrate`: its stages in order, and its result."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 

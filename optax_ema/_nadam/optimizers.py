@@ -1,5 +1,7 @@
 """`nadam`, `nadamw` and `scale_by_nadam`, which check their arguments and build the step."""
 
+from __future__ import annotations
+
 import math
 
 import jax.numpy as jnp
@@ -29,14 +31,21 @@ def nadam(
     per_leaf_count: bool = False,
     cautious_weight_decay: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """`torch.optim.NAdam`: Adam with Nesterov momentum that warms up from `b1 / 2` to `b1`.
+    r"""`torch.optim.NAdam`: Adam with Nesterov momentum that warms up from `b1 / 2` to `b1`.
 
-    On step `t`, counted from 1, with `P` the product of the momenta `q(1)` to `q(t)`:
+    On step :math:`t`, counted from 1, it turns the gradient :math:`g_t` into the update
+    :math:`u_t`. The learning rate is :math:`\eta`, and `momentum_decay` is :math:`\psi`.
 
-        q(t) = b1 * (1 - 0.5 * 0.96**(t * momentum_decay))
-        m = b1*m + (1-b1)*g
-        v = b2*v + (1-b2)*g*g
-        update = -lr * ((1-q(t))/(1-P) * g + q(t+1)/(1-P*q(t+1)) * m) / (sqrt(v/(1-b2**t)) + eps)
+    .. math::
+
+        \begin{aligned}
+        \mu_t &= \beta_1 (1 - 0.5 \cdot 0.96^{t \psi}) \\
+        P_t &= \mu_1 \mu_2 \cdots \mu_t \\
+        m_t &= \beta_1 m_{t-1} + (1 - \beta_1) g_t \\
+        v_t &= \beta_2 v_{t-1} + (1 - \beta_2) g_t^2 \\
+        \hat{m}_t &= \frac{1 - \mu_t}{1 - P_t} g_t + \frac{\mu_{t+1}}{1 - P_{t+1}} m_t \\
+        u_t &= -\eta \frac{\hat{m}_t}{\sqrt{v_t / (1 - \beta_2^t)} + \varepsilon}
+        \end{aligned}
 
     A complex number is two independent reals. Conjugate JAX's gradient first, as usual in Optax.
 
@@ -57,6 +66,10 @@ def nadam(
             joins late starts as on step 1. The schedules still follow the shared count.
         cautious_weight_decay: Decays an element only where the update does not move it away from
             zero (arXiv 2510.12402). It needs decoupled decay.
+
+    Returns:
+        A transformation whose state is an `NAdamState`, or with `per_leaf_count` an
+        `NAdamLeafState`.
 
     Examples:
         >>> tx, params = oe.nadam(0.1), jnp.array(1.0)
@@ -83,7 +96,24 @@ def nadamw(
     per_leaf_count: bool = False,
     cautious_weight_decay: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """`nadam` with decoupled weight decay, of 0.01 by default. The arguments are the same.
+    """`nadam` with decoupled weight decay, of 0.01 by default.
+
+    Args:
+        learning_rate: As in `nadam`.
+        b1: As in `nadam`.
+        b2: As in `nadam`.
+        eps: As in `nadam`.
+        weight_decay: A float or a schedule. Each step multiplies the parameters by `1 -
+            learning_rate * weight_decay`.
+        momentum_decay: As in `nadam`.
+        mask: As in `nadam`.
+        state_dtype: As in `nadam`.
+        per_leaf_count: As in `nadam`.
+        cautious_weight_decay: As in `nadam`.
+
+    Returns:
+        A transformation whose state is an `NAdamState`, or with `per_leaf_count` an
+        `NAdamLeafState`.
 
     Examples:
         >>> tx, params = oe.nadamw(0.1, weight_decay=0.1), jnp.array(1.0)
@@ -117,7 +147,17 @@ def scale_by_nadam(
 ) -> optax.GradientTransformationExtraArgs:
     """The direction of `nadam` alone, with no learning rate, minus sign or weight decay.
 
-    The arguments are those of `nadam`.
+    Args:
+        b1: As in `nadam`.
+        b2: As in `nadam`.
+        eps: As in `nadam`.
+        momentum_decay: As in `nadam`.
+        state_dtype: As in `nadam`.
+        per_leaf_count: As in `nadam`.
+
+    Returns:
+        A transformation whose state is an `NAdamState`, or with `per_leaf_count` an
+        `NAdamLeafState`.
 
     Examples:
         >>> tx = optax.chain(oe.scale_by_nadam(), optax.scale_by_learning_rate(0.1))

@@ -4,6 +4,8 @@
 a stride skips count too.
 """
 
+from __future__ import annotations
+
 import math
 
 import jax
@@ -40,6 +42,9 @@ def ema_warmup_schedule(
         inv_gamma: Stretches the warmup in time.
         power: 1 gives the plain mean; less forgets early weights sooner.
         min_decay: The floor, from step 1 on.
+
+    Returns:
+        A schedule to pass to `ema` as its `decay`.
 
     Examples:
         >>> decay = oe.ema_warmup_schedule(max_decay=0.99)
@@ -79,6 +84,9 @@ def ema_num_updates_schedule(max_decay: Scalar) -> Schedule:
     Args:
         max_decay: The cap.
 
+    Returns:
+        A schedule to pass to `ema` as its `decay`.
+
     Examples:
         >>> decay = oe.ema_num_updates_schedule(0.99)
         >>> [round(float(decay(step)), 3) for step in (0, 79, 10_000)]
@@ -102,6 +110,9 @@ def ema_linear_schedule(init_decay: Scalar, end_decay: Scalar, total_steps: Coun
         end_decay: The decay from `total_steps` on.
         total_steps: The length of the line.
 
+    Returns:
+        A schedule to pass to `ema` as its `decay`.
+
     Examples:
         >>> decay = oe.ema_linear_schedule(0.996, 1.0, total_steps=1000)
         >>> [round(float(decay(step)), 4) for step in (0, 800, 1500)]
@@ -117,6 +128,9 @@ def ema_cosine_schedule(init_decay: Scalar, end_decay: Scalar, total_steps: Coun
         init_decay: The decay at step 0.
         end_decay: The decay from `total_steps` on.
         total_steps: The length of the cosine.
+
+    Returns:
+        A schedule to pass to `ema` as its `decay`.
 
     Examples:
         >>> decay = oe.ema_cosine_schedule(0.996, 1.0, total_steps=900)
@@ -153,6 +167,9 @@ def half_life_decay(half_life: Scalar, per_update: Scalar = 1) -> Scalar:
         per_update: How much of that unit passes between two updates of the EMA: the stride
             for steps, the stride times the batch size for samples.
 
+    Returns:
+        A number to pass to `ema` as its `decay`.
+
     Examples:
         >>> round(oe.half_life_decay(500_000, per_update=256), 6)
         0.999645
@@ -178,6 +195,9 @@ def ema_half_life_schedule(
         half_life: In steps, samples or tokens: a float or a schedule. At 0, the EMA is a copy.
         per_update: How much of that unit passes between two updates of the EMA: a float or a
             schedule. With a stride, it is the sum of that many batches.
+
+    Returns:
+        A schedule to pass to `ema` as its `decay`.
 
     Examples:
         >>> ramp = lambda step: jnp.minimum(500_000, 0.05 * 512 * step)  # As in EDM.

@@ -1,5 +1,7 @@
 """Schedules for the learning rate and the weight decay."""
 
+from __future__ import annotations
+
 import dataclasses
 
 import jax
@@ -40,6 +42,9 @@ def warmup_cosine_schedule(
         warmup_steps: The length of the warmup, which may be 0.
         total_steps: The step, warmup included, at which `end_value` is reached.
         end_value: The last value, and the floor of all values after the warmup.
+
+    Returns:
+        A function from the step count to the learning rate.
 
     Examples:
         >>> learning_rate = oe.warmup_cosine_schedule(0.0, 1.0, warmup_steps=2, total_steps=6)
@@ -87,6 +92,9 @@ def cosine_weight_decay_schedule(
         init_value: The value at step 0, which may be 0.
         end_value: The value from `total_steps` on.
         total_steps: The length of the cosine.
+
+    Returns:
+        A function from the step count to the weight decay.
 
     Examples:
         >>> decay = oe.cosine_weight_decay_schedule(0.0, 0.4, total_steps=2)

@@ -1,5 +1,7 @@
 """Numbers that describe an EMA during a run."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 

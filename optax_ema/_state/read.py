@@ -7,6 +7,8 @@ is then given. Trainers often load their weights after `init`, so a fresh EMA re
 weights, and not as the values that it holds.
 """
 
+from __future__ import annotations
+
 from collections.abc import Container
 
 import jax
@@ -50,6 +52,10 @@ def ema_params(
             `optax.named_chain`, or its whole path.
         share_frozen: Makes no copy of the leaves that are not averaged, such as the base model
             under LoRA. A step that donates `params` then invalidates the result.
+
+    Returns:
+        A pytree like the parameters. Without `params`, a leaf that is masked out is an
+        `optax.MaskedNode`.
 
     Examples:
         >>> tx = optax.named_chain(("fast", oe.ema(0.5)), ("slow", oe.ema(0.75)))

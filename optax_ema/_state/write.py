@@ -4,6 +4,8 @@
 `rewrite` puts those values into the tree. `update_ema` runs the EMA's own `update` instead.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Iterable, Mapping
 

@@ -3,6 +3,8 @@
 The loop is in `optax_ema._gradients`. This module turns the model into arrays for it, and back.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable
 from typing import Any
 

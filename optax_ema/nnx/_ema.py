@@ -3,6 +3,8 @@
 Checkpoints hold this module's path and the names of `EMA`'s attributes, so those must not change.
 """
 
+from __future__ import annotations
+
 from typing import TypeVar
 
 import jax

@@ -1,5 +1,7 @@
 """Builds a second model on the EMA that an `nnx.Optimizer` holds."""
 
+from __future__ import annotations
+
 from typing import TypeVar
 
 import jax
@@ -45,6 +47,9 @@ def ema_model(
             those layers are frozen.
         forward: As in `recompute_batch_stats`.
 
+    Returns:
+        A new model of the same class, which does not follow later steps.
+
     Examples:
         >>> model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
         >>> tx = optax.chain(optax.sgd(1.0), oe.ema(0.5))
@@ -77,6 +82,9 @@ def teacher(model: _Model, optimizer: nnx.Optimizer | EMA, *, name: Name = None)
             EMA, as for batch statistics.
         optimizer: Its optimizer, with an EMA in its chain, or an `EMA` object of it.
         name: As in `ema_params`.
+
+    Returns:
+        A model of the same class, to call within the current step.
 
     Examples:
         >>> model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))

@@ -3,6 +3,8 @@
 The arithmetic is in `optax_ema._batch_stats`, which Linen shares. This module runs the NNX model.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 

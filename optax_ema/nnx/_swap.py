@@ -1,5 +1,7 @@
 """Puts the EMA into the live model for a `with` block, and locks the optimizer meanwhile."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple, NoReturn, TypeVar

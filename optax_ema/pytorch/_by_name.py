@@ -1,5 +1,7 @@
 """`by_name`, the public face of `ByName`."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -23,7 +25,7 @@ def by_name(
     stacked: Mapping[str, int] | None = None,
     ignore: str | Iterable[str] = (),
     through: Mapping[str, tuple[ArrayFunction, ArrayFunction]] | None = None,
-) -> "DescribedByName":
+) -> DescribedByName:
     """Returns a `convert` that pairs torch's tensors with the leaves of `params` by their names.
 
     Called on a state dict, it returns copies of the tensors, in a pytree with the dtypes and
@@ -43,7 +45,7 @@ def by_name(
     tensor. The pairing sees only names and shapes, so compare the two models' outputs once.
 
     Args:
-        params: The Flax parameters or variables, which may be `ShapeDtypeStruct`s.
+        params: The Flax parameters or variables, which may be `ShapeDtypeStruct` objects.
         rename: Maps prefixes of torch names to prefixes of paths. A key with which no name starts
             applies anywhere inside the names. It may also be a function of the torch name. A tuple
             of paths splits a fused tensor along its output axis, and None leaves a tensor out.
@@ -59,6 +61,9 @@ def by_name(
             float32 or wider. A result of three or more axes that has the shape of its leaf is taken
             as it is, unless the leaf is a convolution's. An optimizer's moments skip a pair that
             adds a constant.
+
+    Returns:
+        A function from a state dict to a pytree like `params`, with the method `describe`.
 
     Examples:
         >>> params = {"head": {"kernel": jnp.zeros((2, 1))}}

@@ -1,5 +1,7 @@
 """Exports an EMA into a copy of a PyTorch library's state dict, the template."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple

@@ -1,5 +1,7 @@
 """Exports the state of NAdam or Adam into a copy of a torch optimizer's, the template."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple

@@ -1,5 +1,7 @@
 """Loads the EMA of a PyTorch library into an Optax state."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeVar

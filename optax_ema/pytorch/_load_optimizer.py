@@ -1,5 +1,7 @@
 """Loads the state of torch's NAdam, Adam or AdamW into an Optax state."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeVar
 

@@ -1,5 +1,7 @@
 """Loading a model's weights from PyTorch's formats, and exporting them as a Hugging Face folder."""
 
+from __future__ import annotations
+
 import functools
 import os
 from collections.abc import Iterable, Mapping
@@ -44,7 +46,7 @@ def load_weights(
 
     Args:
         params: The parameters or the variables, or a part of them. They may be
-            `ShapeDtypeStruct`s. NNX's random streams are returned as they are.
+            `ShapeDtypeStruct` objects. NNX's random streams are returned as they are.
         source: A state dict, a `.safetensors` file, or the folder of a transformers model, a
             diffusers component or a PEFT adapter. A trainer's run folder stands for the model at
             its top, or else for its latest checkpoint.

@@ -381,12 +381,13 @@ def test_the_example_resumes_without_torch_and_transformers_agrees(example, monk
     assert "In transformers" in example("examples/check_smollm2.py", *where)
 
 
-def test_the_readmes_fine_tune(tmp_path, monkeypatch):
+def test_the_manuals_outline_of_a_fine_tune(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (original := llama()).save_pretrained("base")
     names = {"nnx": nnx, "oe": oe, "optax": optax, "base": "base", "batches": [1]}
     names["model"] = Llama(config_in("base"), nnx.Rngs(0))
     names["train_step"] = lambda m, o, x: o.update(m, optax.tree.full_like(nnx.state(m), x))
-    exec(re.search(r"```py\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1], names)
+    page = (ROOT / "docs/hugging_face.md").read_text()
+    exec(re.search(r"```py\n(.*?)```", page, re.S)[1], names)
     moved = original.lm_head.weight - loaded("tuned").lm_head.weight
     assert 0 < moved.min() <= moved.max() < 2e-5

@@ -4,6 +4,8 @@ A `by_name` has a `TensorPairing`, which serves both directions. A user's own fu
 element by element, as `numbering.py` explains with an example.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 
@@ -30,6 +32,9 @@ def inverse(convert: Convert, weights: StateDict) -> Callable[[Params], Arrays]:
     Args:
         convert: Maps `{torch name: NumPy array}` to the parameter tree, as `by_name` gives it.
         weights: The torch model's `state_dict()`, on which the result is checked.
+
+    Returns:
+        A function to pass to the exporters as `convert`.
 
     Examples:
         >>> weights = {"fc.weight": np.float32([[1, 2]])}

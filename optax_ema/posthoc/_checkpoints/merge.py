@@ -1,5 +1,7 @@
 """`merge`: a weighted mean of ordinary checkpoints."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -89,9 +91,12 @@ def merge(
         decay: Weights the checkpoints as an `ema` with this decay per training step would.
         sigma_rel: Weights the checkpoints as a `power_ema` of this length would.
         params: A pytree whose structure, dtypes and shardings the result takes, as in `ema_params`.
-            Its leaves may be `ShapeDtypeStruct`s. Where they are sharded, each host reads only its
+            Its leaves may be `ShapeDtypeStruct` objects. Where they are sharded, each host reads only its
             own shards of an Orbax checkpoint. A weight that no checkpoint has must be tied to one
             that they have.
+
+    Returns:
+        The mean, with the step and the coefficient of each checkpoint.
     """
     if item is None and items.is_only_named_like_optimizer(params):
         # On disk, a layer named "optimizer" looks like an optimizer's state, which would be an

@@ -4,6 +4,8 @@ A tree that is only to be read is described as a `WeightedMean` of one source. S
 saved by the same code as a merge.
 """
 
+from __future__ import annotations
+
 import numpy as np
 
 from optax_ema._common.storage import copy_tree
@@ -41,6 +43,9 @@ def read_average(
             wrong order.
         params: As in `merge`. Without them, the result is nested dicts and lists of NumPy arrays,
             with None for masked-out leaves.
+
+    Returns:
+        The EMA, as a pytree like the parameters.
     """
     folder = listing.open_entry(checkpoint, finding.FORMATS_ADVICE)
     entry = finding.at_step(folder, finding.find_series(folder), step)

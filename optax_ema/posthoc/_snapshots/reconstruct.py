@@ -1,5 +1,7 @@
 """`reconstruct` and `sweep`: combining snapshots into EMAs that the run never tracked."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -91,6 +93,9 @@ def reconstruct(
             arrays.
         max_error: Raises an error if the fit's `error` is above this, or if the fit amplifies the
             rounding error of bfloat16 snapshots more than `20 * max_error` times.
+
+    Returns:
+        The EMA, with the error of the fit and its step.
     """
     target = make_target(sigma_rel, decay)
     (reconstruction,) = _reconstruct_all(directory, [target], step, params, max_error)
@@ -105,7 +110,18 @@ def sweep(
     params: Params = None,
     max_error: float = 0.1,
 ) -> list[Reconstruction]:
-    """Returns what `reconstruct` would for each of `sigma_rels`, but reads each snapshot once."""
+    """Returns what `reconstruct` would for each of `sigma_rels`, but reads each snapshot once.
+
+    Args:
+        directory: As in `reconstruct`.
+        sigma_rels: The EMA lengths to reconstruct.
+        step: As in `reconstruct`.
+        params: As in `reconstruct`.
+        max_error: As in `reconstruct`.
+
+    Returns:
+        A `Reconstruction` for each length, in the order given.
+    """
     if np.isscalar(sigma_rels):
         raise TypeError(
             f"sigma_rels is {sigma_rels!r}. Pass a list of EMA lengths, or use reconstruct."

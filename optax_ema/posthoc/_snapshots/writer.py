@@ -7,6 +7,8 @@ A writer can meet saves that are not part of its run's history in three ways:
 - Another writer saves into the folder at the same time. That is always an error.
 """
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax
