@@ -257,7 +257,7 @@ def main() -> None:
     meshes = [mesh_of(chips[:n]) for n in sorted({1, len(chips)})]
 
     print(f"Compiled, not run, for {'TPU v5e' if tpu else 'H100'} by jax {jax.__version__}.")
-    print("Held and moved are bytes a parameter. Held is weights and state, on the device.")
+    print("Held and moved are bytes per parameter. Held is weights and state, on the device.")
     every = cases(tpu)
     # The GPU's stand-in devices have no host memory, so it cannot be told that an input is there.
     chosen = [case for case in every.values() if tpu or "offload" not in case.name]

@@ -1,5 +1,7 @@
 """The settings of the site. `make docs` builds it from the root of the repository."""
 
+import functools
+import inspect
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -12,6 +14,7 @@ from sphinx.util.inspect import TypeAliasForwardRef
 from sphinx.writers.html5 import HTML5Translator
 
 import optax_ema
+from optax_ema.nnx import EMA
 
 project = "optax_ema"
 release = optax_ema.__version__
@@ -47,6 +50,8 @@ autodoc_type_aliases = {name: f"optax_ema.{name}" for name in ALIASES} | {
 }
 # Within a union, Sphinx 9.0 would print an alias as `TypeAliasForwardRef('optax_ema.Scalar')`.
 TypeAliasForwardRef.__repr__ = lambda alias: alias.name
+# Flax's metaclass would hide this signature behind `*args, **kwargs`.
+EMA.__signature__ = inspect.signature(functools.partial(EMA.__init__, None))
 
 html_title = f"optax_ema {release}"
 html_theme = "sphinx_book_theme"

@@ -127,7 +127,7 @@ def main() -> None:
         return optax.apply_updates(params, updates), state
 
     def run(tx: optax.GradientTransformation, dtype: str, seed: int) -> list[float]:
-        """The held-out losses of the live and the averaged weights, and the bytes a parameter."""
+        """The held-out losses of the live and the averaged weights, and the bytes per parameter."""
         params = optax.tree.cast(nnx.state(Transformer(nnx.Rngs(seed))), dtype)
         state = tx.init(params)
         for step in trange(args.steps, mininterval=1, leave=False, disable=None):
@@ -145,7 +145,7 @@ def main() -> None:
             live, averaged, held = runs.mean(axis=0)
             print(
                 f"{optimizer:6}{name:20}  live {live:.4f}, averaged {averaged:.4f}  (the seeds' "
-                f"live losses span {np.ptp(runs[:, 0]):.4f})  {held:.1f} bytes a parameter",
+                f"live losses span {np.ptp(runs[:, 0]):.4f})  {held:.1f} bytes per parameter",
                 flush=True,
             )
 

@@ -1,7 +1,7 @@
 """Moves a distilgpt2 run (82M parameters, tied embeddings) from PyTorch to NNX and back.
 
 An unbroken PyTorch run supplies the gradients, and is the reference at the end. Last, the average
-that JAX holds is shipped as a Hugging Face folder. It downloads distilbert/distilgpt2 from Hugging
+that JAX holds is exported as a Hugging Face folder. It downloads distilbert/distilgpt2 from Hugging
 Face, and needs the `real-size` extra and 10 GB of memory.
 """
 
@@ -77,19 +77,19 @@ def logits_in_jax(model: Any, tokens: np.ndarray, heads: int) -> jax.Array:
     return model.wte.attend(model.ln_f(x))
 
 
-def ship(model: nnx.Module, average: nnx.State, convert: Callable[..., Any], text: str) -> None:
+def export(model: nnx.Module, average: nnx.State, convert: Callable[..., Any], text: str) -> None:
     """Writes the average as a folder, from which transformers must give the logits of JAX."""
     like = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     with tempfile.TemporaryDirectory() as scratch:
         folder, start = f"{scratch}/average", time.perf_counter()
         oe.pytorch.save_like(folder, average, like=like, convert=convert)
         print(f"save_like took {time.perf_counter() - start:.1f} s")
-        shipped = AutoModelForCausalLM.from_pretrained(folder)
+        exported = AutoModelForCausalLM.from_pretrained(folder)
         tokens = np.array([AutoTokenizer.from_pretrained(folder)(text).input_ids])
-        logits = shipped(torch.tensor(tokens)).logits.numpy(force=True)
+        logits = exported(torch.tensor(tokens)).logits.numpy(force=True)
 
     def distance(params: nnx.State) -> float:
-        ours = logits_in_jax(nnx.merge(nnx.graphdef(model), params), tokens, shipped.config.n_head)
+        ours = logits_in_jax(nnx.merge(nnx.graphdef(model), params), tokens, exported.config.n_head)
         return float(np.linalg.norm(ours - logits) / np.linalg.norm(logits))
 
     error, to_live = distance(average), distance(nnx.state(model))
@@ -161,7 +161,7 @@ def main() -> None:
         if not error < 1e-5:
             sys.exit("That is over 1e-5.")
 
-    ship(model, oe.ema_params(state, nnx.state(model)), convert, text[:500])
+    export(model, oe.ema_params(state, nnx.state(model)), convert, text[:500])
 
 
 if __name__ == "__main__":

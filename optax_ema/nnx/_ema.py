@@ -83,7 +83,7 @@ class EMA(nnx.Pytree):
 
     @property
     def decay(self) -> Scalar | Schedule | optax.GradientTransformation | None:
-        """What was passed as `decay`. It cannot be set: make a new `EMA`, and `migrate` to it."""
+        """What was passed as `decay`. To change it, make a new `EMA` and `migrate` to that."""
         return self._decay
 
     @property
@@ -112,9 +112,13 @@ class EMA(nnx.Pytree):
         It has the EMA's dtypes. Its BatchNorms use their running averages, so that running it does
         not change the EMA. Dropout keeps its mode, and never draws from the random streams of
         `model`. For an independent copy of the weights in the model's dtypes, use
-        `ema_params(ema, params)`. `name` is as in `ema_params`.
+        `ema_params(ema, params)`.
 
         An offloaded EMA cannot be shared. The model then gets a copy of it, with a warning.
+
+        Args:
+            model: The live model, which is left as it is.
+            name: As in `ema_params`.
         """
         has_parameters = bool(nnx.state(model, nnx.Param, graph=self.graph))
         if has_parameters:  # Otherwise an EMA that holds no leaf is no mistake.

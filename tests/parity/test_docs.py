@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 import torch
-import transformers
+import transformers.optimization
 
 import optax_ema as oe
 from tests.helpers import ROOT, pages, run_snippets
@@ -24,8 +24,8 @@ def test_each_schedule_in_the_manuals_table_equals_its_scheduler():
     assert rows
     for theirs, ours in rows:
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=1e-3)
-        names = {"optimizer": optimizer, "transformers": transformers}
-        scheduler = eval(theirs, vars(torch.optim.lr_scheduler) | names)
+        names = vars(torch.optim.lr_scheduler) | vars(transformers.optimization)
+        scheduler = eval(theirs, names | {"optimizer": optimizer})
         expected = []
         for _ in range(100):
             expected.append(scheduler.get_last_lr()[0])

@@ -91,9 +91,9 @@ def merge(
         decay: Weights the checkpoints as an `ema` with this decay per training step would.
         sigma_rel: Weights the checkpoints as a `power_ema` of this length would.
         params: A pytree whose structure, dtypes and shardings the result takes, as in `ema_params`.
-            Its leaves may be `ShapeDtypeStruct` objects. Where they are sharded, each host reads only its
-            own shards of an Orbax checkpoint. A weight that no checkpoint has must be tied to one
-            that they have.
+            Its leaves may be `ShapeDtypeStruct` objects. Where they are sharded, each host reads
+            only its own shards of an Orbax checkpoint. A weight that no checkpoint has must be tied
+            to one that they have.
 
     Returns:
         The mean, with the step and the coefficient of each checkpoint.
