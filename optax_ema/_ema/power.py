@@ -43,8 +43,8 @@ def power_ema(
     if `t % update_every == 0`, with the decay `(1 - update_every/t)**(g+1)`.
 
     Args:
-        sigma_rel: The EMA length: the standard deviation of those shares' steps, over `T`. It is
-            above 0 and at most `12**-0.5`, which gives the uniform mean.
+        sigma_rel: The EMA length: the standard deviation of those shares' steps, divided by `T`. It
+            is above 0 and at most `12**-0.5`, which gives the uniform mean.
         update_every: The stride. The EMA length does not depend on it.
         mask: As in `ema`.
         state_dtype: As in `ema`.

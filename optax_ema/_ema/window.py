@@ -19,8 +19,8 @@ class EmaWindow(NamedTuple):
         shares: `steps + 1` numbers in float64 that add up to 1. They are the share of the initial
             weights in the EMA, and then that of the weights after each step.
         mean_age: The mean number of steps by which those weights are older than the latest.
-        sigma_rel: The standard deviation of that age, over `steps`. It is the EMA length that
-            `power_ema` and `optax_ema.posthoc` take.
+        sigma_rel: The standard deviation of that age, divided by `steps`. It is the EMA length
+            that `power_ema` and `optax_ema.posthoc` take.
     """
 
     shares: np.ndarray
