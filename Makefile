@@ -120,7 +120,7 @@ wheel:
 
 docs: $(TOOLS)/ready
 	rm -rf site docs/api
-	$(TOOLS)/bin/sphinx-build --quiet --fail-on-warning --conf-dir docs --doctree-dir site/.doctrees . site
+	$(TOOLS)/bin/sphinx-build --quiet --fail-on-warning --conf-dir docs . site/html
 
 bench: $(TEST)/ready
 	$(TEST)/bin/python benchmarks/training.py

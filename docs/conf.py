@@ -17,6 +17,7 @@ import optax_ema
 from optax_ema.nnx import EMA
 
 project = "optax_ema"
+author = ""
 release = optax_ema.__version__
 
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.autosummary", "sphinx.ext.napoleon"]
