@@ -103,8 +103,8 @@ def nadamw(
         b1: As in `nadam`.
         b2: As in `nadam`.
         eps: As in `nadam`.
-        weight_decay: A float or a schedule. Each step multiplies the parameters by `1 -
-            learning_rate * weight_decay`.
+        weight_decay: A float or a schedule. Each step multiplies the parameters by
+            `1 - learning_rate * weight_decay`.
         momentum_decay: As in `nadam`.
         mask: As in `nadam`.
         state_dtype: As in `nadam`.
